@@ -59,6 +59,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                     'fastai_mpfix/changes.py'),
                                       'fastai_mpfix.changes.ChangeFinder.find': ( 'changes.html#changefinder.find',
                                                                                   'fastai_mpfix/changes.py'),
+                                      'fastai_mpfix.changes._can_be_remade': ('changes.html#_can_be_remade', 'fastai_mpfix/changes.py'),
                                       'fastai_mpfix.changes._common_classes': ('changes.html#_common_classes', 'fastai_mpfix/changes.py'),
                                       'fastai_mpfix.changes._contents': ('changes.html#_contents', 'fastai_mpfix/changes.py'),
                                       'fastai_mpfix.changes._is_patch': ('changes.html#_is_patch', 'fastai_mpfix/changes.py'),

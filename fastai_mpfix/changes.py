@@ -6,9 +6,10 @@
 __all__ = ['Change', 'is_setting', 'is_literal', 'has_added_rules', 'patches_of', 'class_settings', 'own_names',
            'module_settings', 'fastai_data_modules', 'ChangeFinder']
 
-# %% ../nbs/23_changes.ipynb #f2c6468b
+# %% ../nbs/23_changes.ipynb #27fd8876
 import argparse
 import collections
+import copy
 import dataclasses
 import enum
 import functools
@@ -16,6 +17,7 @@ import operator
 import random
 import re
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
@@ -26,6 +28,7 @@ import torch
 from .cargo import IMMUTABLE
 from fastai_mpfix.origins import (
     FASTAI,
+    MAIN,
     functions_in,
     has_address,
     is_dispatcher,
@@ -35,6 +38,7 @@ from fastai_mpfix.origins import (
     loaded,
     names_in,
     namespace,
+    nested_code,
     package_of,
 )
 from .paths import instance_variables
@@ -58,12 +62,31 @@ _VALUES = (
 _VALUES += (range, slice, np.generic, random.Random, np.random.Generator, np.random.RandomState, torch.Generator)  # type: ignore[assignment]
 _COLLECTIONS = (list, tuple, set, frozenset, collections.deque)
 
+# %% ../nbs/23_changes.ipynb #acb245dd
+_remakeable: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
+
+# %% ../nbs/23_changes.ipynb #a3d4c7cd
+def _can_be_remade(value: Any) -> bool:
+    "Whether its class survives what unpickling does. One that does not is left to the worker's own import."
+    if (kind := type(value)) not in _remakeable:
+        try:
+            _remakeable[kind] = not hasattr(kind, "__del__") and type(copy.copy(value)) is kind
+        except Exception:
+            _remakeable[kind] = False
+    return _remakeable[kind]
+
 # %% ../nbs/23_changes.ipynb #d0cc2d20
 def _parts(value: Any) -> list[Any] | None:
     "What a setting is made of, or `None` if `value` is not one."
     kind = type(value)
     if issubclass(kind, _VALUES) or issubclass(kind, (loaded("pandas", "DataFrame"), loaded("pandas", "Series"))):
         return []
+    is_record = kind in (SimpleNamespace, argparse.Namespace) or dataclasses.is_dataclass(kind)
+    is_record |= kind.__module__.startswith("torchvision.transforms") or (
+        is_user_code(kind) and not issubclass(kind, torch.nn.Module)
+    )
+    if (is_record or issubclass(kind, (dict, *_COLLECTIONS))) and not _can_be_remade(value):
+        return None
     if issubclass(kind, dict):
         return [*value.keys(), *value.values()]
     if issubclass(kind, _COLLECTIONS) or kind is loaded("fastcore.foundation", "L"):
@@ -74,9 +97,7 @@ def _parts(value: Any) -> list[Any] | None:
         return [] if value.is_cpu else None
     if kind is functools.partial:
         return [value.func, value.args, value.keywords]
-    is_record = kind in (SimpleNamespace, argparse.Namespace) or dataclasses.is_dataclass(kind)
-    is_transform = kind.__module__.startswith("torchvision.transforms")
-    if is_record or is_transform or (is_user_code(kind) and not issubclass(kind, torch.nn.Module)):
+    if is_record:
         return list(instance_variables(value).values()) or None  # One with no attributes is a sentinel.
     return None
 
@@ -154,7 +175,9 @@ def _suspects(owner: Any) -> list[str]:
 
 # %% ../nbs/23_changes.ipynb #97a15599
 def _is_patch(function: FunctionType, home: str) -> bool:
-    return is_user_code(function) and function.__globals__.get("__name__") != home
+    author = function.__globals__.get("__name__")
+    # Not a module made at run time: libraries generate code in those.
+    return author != home and is_user_module(author) and (author in MAIN or is_importable(author))
 
 # %% ../nbs/23_changes.ipynb #2e754d66
 def has_added_rules(dispatcher: Any, home: str) -> bool:
@@ -185,13 +208,17 @@ def class_settings(cls: type) -> Iterator[Change]:
 def own_names(module: ModuleType) -> list[str]:
     "The variables of a user's module, less its definitions and what it imported from libraries."
     imported = [name for name in names_in(code_on_disk(module.__name__), "IMPORT_NAME") if not is_user_module(name)]
+    defined = {code.co_name for code in nested_code(code_on_disk(module.__name__))}
     libraries = [namespace(sys.modules.get(name)) for name in imported]
 
     def is_own(name: str, value: Any) -> bool:
         if _is_private(name) or any(library.get(name, is_own) is value for library in libraries):
             return False
-        is_definition = issubclass(type(value), (type, FunctionType)) and value.__module__ == module.__name__
-        return not (is_definition and value.__qualname__ == name and name in code_on_disk(module.__name__).co_names)
+        is_definition = issubclass(type(value), (type, FunctionType)) and value.__name__ == name in defined
+        is_replaced = is_definition and (
+            value.__module__ in MAIN or any(each.__globals__.get("__name__") in MAIN for each in functions_in(value))
+        )
+        return not is_definition or is_replaced
 
     return [name for name, value in list(namespace(module).items()) if is_own(name, value)]
 

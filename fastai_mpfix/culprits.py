@@ -196,7 +196,9 @@ class _Search:
         reduction = NotImplemented if type(obj) in _ATOMS else self.pickler.reduction(obj, shallow_stack=True)
         if reduction is NotImplemented or id(obj) in self.pickler.failures:
             return
-        names = {id(part): (place, step) for step, part in list(named_parts(obj))[::-1]} | (place.names or {})
+        is_scaffolding = place.names is not None and package_of(type(obj).__module__) in ("fastai_mpfix", "pandas")
+        own_names = [] if is_scaffolding else list(named_parts(obj))[::-1]
+        names = {id(part): (place, step) for step, part in own_names} | (place.names or {})
         for position, part in enumerate(reduction[:5]):
             step = Step(f".__reduce_ex__({PROTOCOL})[{position}]" if position < 3 else "")
             if position == 2 and "__getstate__" in vars(type(obj)):

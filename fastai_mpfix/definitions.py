@@ -164,6 +164,9 @@ class DefinitionPickler(cloudpickle.Pickler):
         "A class: by name, or as cloudpickle stores it."
         if self.by_name(cls):
             return NotImplemented
+        for example in (ctypes.Structure, ctypes.Union, ctypes.Array):
+            if cls is type(example):  # ctypes does not export its metaclasses.
+                return type, (example,)
         if issubclass(cls, ctypes.Array) and cls.__bases__ == (ctypes.Array,):
             return operator.mul, (cls._type_, cls._length_)
         if cls.__module__ == "builtins" or not has_address(cls) and not is_user_code(cls):

@@ -119,7 +119,7 @@ def reduce_mapped(array: np.ndarray, whole: Any) -> tuple[Any, ...]:
     offset = array.ctypes.data - whole.ctypes.data
     layout = {"shape": array.shape, "dtype": array.dtype, "strides": array.strides, "offset": offset}
     mode = "r" if whole.mode == "r" else "r+"
-    return _map_again, (type(array), os.fspath(whole.filename), mode, whole.offset, whole.nbytes, layout)
+    return _map_again, (type(array), whole.filename, mode, whole.offset, whole.nbytes, layout)
 
 # %% ../nbs/13_files.ipynb #808145cf
 def read_positions(also: Iterable[int] = ()) -> list[tuple[int, int, int]]:

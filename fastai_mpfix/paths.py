@@ -74,6 +74,12 @@ def _frame_cells(frame: Any) -> Iterator[tuple[Step, Any]]:
             if type(value) is not str:
                 yield Step(f".iloc[{row}]" if number is None else f".iloc[{row}, {number}]"), value
 
+# %% ../nbs/04_paths.ipynb #f29fe356
+def _child_step(module: Any, position: int, name: str) -> Step:
+    if isinstance(module, (loaded("torch.nn", "Sequential"), loaded("torch.nn", "ModuleList"))) and name.isdigit():
+        return Step(f"[{position}]")
+    return attribute_step(name) if name.isidentifier() else Step(f".get_submodule({name!r})")
+
 # %% ../nbs/04_paths.ipynb #090ac8ab
 _PARTS: dict[type, tuple[str, ...]] = {
     FunctionType: ("__defaults__", "__kwdefaults__", "__annotations__"),
@@ -100,13 +106,17 @@ def named_parts(obj: Any) -> Iterator[tuple[Step, Any]]:
     elif issubclass(kind, (loaded("pandas", "DataFrame"), loaded("pandas", "Series"))):
         yield from _frame_cells(obj)
     elif issubclass(kind, loaded("torch.nn", "Module")):
-        yield from ((attribute_step(name), child) for name, child in obj.named_children() if name.isidentifier())
+        yield from ((_child_step(obj, i, name), child) for i, (name, child) in enumerate(obj._modules.items()))
     elif issubclass(kind, loaded("numpy", "ndarray")) and obj.dtype == object:
         yield from ((Step(f".flat[{i}]"), value) for i, value in enumerate(obj.flat) if type(value) is not str)
     elif issubclass(kind, tuple):
         yield from ((Step(f"[{i}]"), value) for i, value in enumerate(obj))
     yield from ((Step(f".{name}"), getattr(obj, name)) for name in _PARTS.get(kind, ()))
     for name, value in variables.items():
+        if name in ("_modules", "_mgr") or (
+            name == "loaders" and issubclass(kind, loaded("fastai.data.core", "DataLoaders")) and len(value) < 3
+        ):
+            continue  # What is inside has a better name above.
         if type(value) in (classmethod, staticmethod):
             yield Step(f".__dict__[{name!r}].__func__"), value.__func__
         yield attribute_step(name), value
