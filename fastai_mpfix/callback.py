@@ -40,10 +40,11 @@ def _callbacks_of_this_fit() -> list[Any] | None:
 
 # %% ../nbs/45_callback.ipynb #aed2c4a3
 class _DevicePickler(JobPickler):
-    def reduce_tensor(self, tensor: torch.Tensor) -> Any:
+    def reduce_shared(self, obj: Any) -> Any:
         return int, ()
 
-    reduce_shared = reduce_tensor
+    def reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        return int, ()
 
 # %% ../nbs/45_callback.ipynb #b49d887f
 def _gpu_tensors(loader: Any, name: str) -> PickleReport:

@@ -81,7 +81,7 @@ class Buffer:
     owner: weakref.ref[Any]
     digest: int
     size: int
-    data: np.ndarray | None
+    data: Any
     segment: Segment | None = None
     offset: int = 0
     last_job: int = 0

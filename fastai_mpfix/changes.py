@@ -48,18 +48,9 @@ from .usermodules import code_on_disk, user_modules, written_together
 Change = tuple[Any, str, Any]
 
 # %% ../nbs/23_changes.ipynb #14c72792
-_VALUES = (
-    enum.Enum,
-    type,
-    FunctionType,
-    BuiltinFunctionType,
-    np.ufunc,
-    np.dtype,
-    torch.dtype,
-    torch.device,
-    re.Pattern,
-)
-_VALUES += (range, slice, np.generic, random.Random, np.random.Generator, np.random.RandomState, torch.Generator)  # type: ignore[assignment]
+_VALUES: tuple[type, ...] = (enum.Enum, type, FunctionType, BuiltinFunctionType, re.Pattern, range, slice)
+_VALUES += (np.ufunc, np.dtype, np.generic, torch.dtype, torch.device)
+_VALUES += (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _COLLECTIONS = (list, tuple, set, frozenset, collections.deque)
 
 # %% ../nbs/23_changes.ipynb #acb245dd
@@ -104,7 +95,7 @@ def _parts(value: Any) -> list[Any] | None:
 # %% ../nbs/23_changes.ipynb #b4e7c353
 def is_setting(value: Any) -> bool:
     "Whether `value` is data that a worker should have as the parent has it now."
-    level, seen = [value], set()
+    level, seen = [value], set[int]()
     while level:
         if IMMUTABLE.issuperset(map(type, level)):
             return True
@@ -234,7 +225,10 @@ def module_settings(module: ModuleType, is_wanted: Callable[[Any], bool]) -> dic
     return {name: variables[name] for name in own_names(module) if name not in refused}
 
 # %% ../nbs/23_changes.ipynb #fe712708
-_TRAINING = r"fastai\.(\w+\.)?(all|basics|callback|learner|models|model|metrics|optimizer|interpret|distributed|widgets|gan|collab)\b"
+_TRAINING = re.compile(
+    r"fastai\.(\w+\.)?(all|basics|callback|learner|models?|metrics|optimizer|interpret|distributed"
+    r"|widgets|gan|collab)\b"
+)
 _PATCHED_BY_FASTAI = [("torch", "Tensor"), ("torch.nn", "Module"), ("pathlib", "Path"), ("PIL.Image", "Image")]
 _PATCHED_BY_FASTAI += [("pandas", "DataFrame"), ("pandas", "Series"), ("pydicom.dataset", "Dataset")]
 
@@ -243,7 +237,7 @@ def fastai_data_modules() -> list[str]:
     "The imported modules of fastai that loading data can depend on. Importing them patches other libraries."
     names = [name for name in list(sys.modules) if name.startswith(("fastai.", "fasttransform"))]
     core = [name for name in ("fastcore.foundation", "fastcore.xtras") if name in sys.modules]
-    return core + [name for name in names if not re.match(_TRAINING, name)]
+    return core + [name for name in names if not _TRAINING.match(name)]
 
 # %% ../nbs/23_changes.ipynb #5a1ec7a5
 @_until_changed

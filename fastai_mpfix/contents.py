@@ -37,15 +37,8 @@ _MACHINERY |= {"inspect", "typing", "matplotlib", "_pytest"}
 
 # %% ../nbs/33_contents.ipynb #6ed1be57
 def _is_closed(kind: type) -> bool:
-    closed = (
-        ModuleType,
-        CodeType,
-        FrameType,
-        GeneratorType,
-        PerWorker,
-        DataLoader,
-        loaded("fastai.data.load", "DataLoader"),
-    )
+    code = ModuleType, CodeType, FrameType, GeneratorType
+    closed = *code, PerWorker, DataLoader, loaded("fastai.data.load", "DataLoader")
     return kind in IMMUTABLE or issubclass(kind, closed) or package_of(kind.__module__) in _MACHINERY
 
 # %% ../nbs/33_contents.ipynb #3c58078a
@@ -61,8 +54,8 @@ def _sample(container: Any) -> list[Any]:
     if isinstance(container, dict):
         ends = iter(dict.values(container)), reversed(dict.values(container))
         return [item for end in ends for item in itertools.islice(end, _SAMPLE // 2)]
-    base = list if isinstance(container, list) else tuple
-    return [base.__getitem__(container, i * (base.__len__(container) - 1) // (_SAMPLE - 1)) for i in range(_SAMPLE)]  # type: ignore[attr-defined]
+    base: Any = list if isinstance(container, list) else tuple
+    return [base.__getitem__(container, i * (base.__len__(container) - 1) // (_SAMPLE - 1)) for i in range(_SAMPLE)]
 
 # %% ../nbs/33_contents.ipynb #ecf8539b
 class _Search:
@@ -81,7 +74,7 @@ class _Search:
         if is_dispatcher(obj):
             return functions_in(obj)
         if kind is np.ndarray:
-            return obj.flat[:: max(obj.size // MANY_ITEMS, 1)] if obj.dtype == object else []
+            return obj.flat[:: max(obj.size // MANY_ITEMS, 1)].tolist() if obj.dtype == object else []
         base: Any = next((base for base in (list, dict, tuple) if issubclass(kind, base)), None)
         if base is not None and base.__len__(obj) > MANY_ITEMS:
             before = len(self.found)
@@ -96,7 +89,8 @@ class _Search:
             obj = waiting.pop()
             kind = type(obj)
             if kind not in closed:
-                closed[kind] = _is_closed(kind) or (not self.inside_streams and IterableDataset in kind.__mro__)
+                is_stream = not self.inside_streams and IterableDataset in kind.__mro__
+                closed[kind] = (is_stream or _is_closed(kind)) and not issubclass(kind, self.kinds)
             if closed[kind] or id(obj) in self.seen:
                 continue
             self.seen[id(obj)] = obj

@@ -89,11 +89,9 @@ class WorkerContext(multiprocessing.context.BaseContext):
 
     def Process(self, *args: Any, **kwargs: Any) -> Any:
         maker, method = self._maker(), self.get_start_method()
-        return (
-            maker.Process(*args, **kwargs)
-            if isinstance(maker, Loop) or method == "fork"
-            else _ByValueProcess(method, *args, **kwargs)
-        )
+        if isinstance(maker, Loop) or method == "fork":
+            return maker.Process(*args, **kwargs)
+        return _ByValueProcess(method, *args, **kwargs)
 
     def __repr__(self) -> str:
         return f"worker_context({self.method!r})"
@@ -116,7 +114,7 @@ def context_of(loader: Any) -> Any:
 # %% ../nbs/39_context.ipynb #87d01e46
 def iterate_with_workers(loader: Any) -> Any:
     "torch's iterator over `loader`, with our context whether or not the patches are applied."
-    return _MultiProcessingDataLoaderIter(_WithContext(loader, context_of(loader)))  # type: ignore[arg-type]
+    return _MultiProcessingDataLoaderIter(_WithContext(loader, context_of(loader)))
 
 # %% ../nbs/39_context.ipynb #70c38d46
 def patch_iterator(original: Callable[..., None]) -> Callable[..., None]:

@@ -146,14 +146,14 @@ class _Scout(pickle.Pickler):
     def __init__(self, search: "_Search", place: Place) -> None:
         super().__init__(io.BytesIO(), PROTOCOL)
         self.search = search
-        self.memo = {id(above.obj): (i, above.obj) for i, above in enumerate(place.trail())}  # type: ignore[assignment]
+        self.memo = {id(above.obj): (i, above.obj) for i, above in enumerate(place.trail())}
 
     def reducer_override(self, obj: Any) -> Any:
         if id(obj) in self.search.wanted:
             raise StopIteration
-        return (
-            (int, ()) if id(obj) in self.search.seen and obj is not int else self.search.pickler.reducer_override(obj)
-        )
+        if id(obj) in self.search.seen and obj is not int:
+            return int, ()
+        return self.search.pickler.reducer_override(obj)
 
 # %% ../nbs/06_culprits.ipynb #ecf8539b
 class _Search:
@@ -224,8 +224,8 @@ def locate(pickler: Any, roots: dict[str, Any], wanted: Iterable[int], everywher
         return _Search(pickler, wanted, everywhere).run(roots)
 
 # %% ../nbs/06_culprits.ipynb #1fe8816e
-_HOLDERS = (*FASTAI, "fastai_mpfix", "torch", "torchvision", "plum", "builtins", "collections", "functools", "types")
-_HOLDERS += ("argparse", "numpy", "pandas")
+_HOLDERS = {*FASTAI, "fastai_mpfix", "torch", "torchvision", "plum", "numpy", "pandas"}
+_HOLDERS |= {"builtins", "collections", "functools", "types", "argparse"}
 
 # %% ../nbs/06_culprits.ipynb #9696daf3
 def _owner(place: Place) -> Place:

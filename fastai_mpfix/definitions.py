@@ -187,6 +187,6 @@ def _is_generated(attribute: Any) -> bool:
 # %% ../nbs/08_definitions.ipynb #330993c8
 def _member_attributes(cls: type) -> list[Call]:
     "What an Enum's `__init__` stored on its members, which cloudpickle leaves out."
-    members = cls if isinstance(cls, enum.EnumMeta) else ()
-    pairs: Any = ((member, pair) for member in members for pair in vars(member).items())
+    members: Any = cls if isinstance(cls, enum.EnumMeta) else ()
+    pairs = ((member, pair) for member in members for pair in vars(member).items())
     return [Call(setattr, member, name, value) for member, (name, value) in pairs if not name.endswith("_")]

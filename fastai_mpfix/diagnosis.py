@@ -57,9 +57,8 @@ def _ask(worker: Worker, mode: str, packing: Packing) -> tuple[Any, str]:
 # %% ../nbs/32_diagnosis.ipynb #c4ca23f1
 def _unplaced(roots: dict[str, Any], failure: str) -> list[Problem]:
     reason = f"it pickles, but does not load in another process ({failure})"
-    return [
-        Problem(next(iter(roots)), reason, "mend the on_worker_start hook, import or __setstate__ that the error names")
-    ]
+    fix = "mend the on_worker_start hook, import or __setstate__ that the error names"
+    return [Problem(next(iter(roots)), reason, fix)] if failure else []
 
 # %% ../nbs/32_diagnosis.ipynb #2d996451
 def diagnose_job(
@@ -80,9 +79,7 @@ def diagnose_job(
             packing = pack()  # A descriptor can be handed over only once.
             unloadable = _ask(worker, "find", packing)[0]
         with packing.handover.active():  # type: ignore[union-attr]
-            return problems_in(packing.pickler, roots, unloadable) or (
-                _unplaced(roots, failure) if failure else []
-            ), packing
+            return problems_in(packing.pickler, roots, unloadable) or _unplaced(roots, failure), packing
 
 # %% ../nbs/32_diagnosis.ipynb #86588234
 def _try_loading(data: bytes, unpicklers: tuple[Callable[..., Any], Callable[..., Any]], link: Any, _: Any) -> None:
@@ -110,4 +107,4 @@ def diagnose_pickle(
         with _a_worker(spawning_method(), replay) as worker:
             task = functools.partial(_try_loading, file.getvalue(), unpicklers)
             unloadable, failure = _ask(worker, "run", Packing(task, None, with_state=False, with_hooks=False))
-    return problems_in(pickler, roots, unloadable) or (_unplaced(roots, failure) if failure else [])
+    return problems_in(pickler, roots, unloadable) or _unplaced(roots, failure)

@@ -107,8 +107,8 @@ def _warn_of_patches(named: set[Any]) -> None:
 
     if names := sorted({f"{owner.__name__}.{name}" for owner, name, value in changes if matters(owner, name, value)}):
         warnings.warn(
-            f"The export may depend on your @patch of {', '.join(names)}, which does not go with it, since loading a model "
-            "must not patch the serving process. Run the same patch before load_learner, or use a subclass instead.",
+            f"The export may depend on your @patch of {', '.join(names)}, which does not go with it, since loading a "
+            "model must not patch the serving process. Run the same patch before load_learner, or use a subclass.",
             stacklevel=4,
         )
 
@@ -267,8 +267,8 @@ def load(stock: Callable[..., Any], fname: Any, cpu: bool, pickle_module: Any) -
         learn = stock(fname, cpu, module)
     except _MissingModule as missing:
         error = missing.args[0]
-        message = f"{fname} needs the module {error.name!r}, which cannot be imported ({error}). Install it, or put it on sys.path."
-        raise type(error)(message, name=error.name) from error
+        message = f"{fname} needs the module {error.name!r}, which cannot be imported ({error})."
+        raise type(error)(f"{message} Install it, or put it on sys.path.", name=error.name) from error
     for dl in filter(is_fastai_loader, getattr(learn.dls, "loaders", [])):
         fit_default_count(dl, dl.fake_l.num_workers)  # The number was chosen for another machine.
     return learn

@@ -154,8 +154,4 @@ def detach_files(positions: list[tuple[int, int, int]]) -> None:
 # %% ../nbs/13_files.ipynb #2ceaad1e
 def updatable_descriptor(file: Any) -> int | None:
     "The descriptor of a file opened as 'r+'. It is read from, unlike a log, whose writers must share a position."
-    is_updatable = isinstance(file, (io.BufferedRandom, io.TextIOWrapper)) and getattr(file, "mode", "") in (
-        "r+",
-        "rb+",
-    )
-    return file.fileno() if is_updatable and not file.closed else None
+    return file.fileno() if getattr(file, "mode", "") in ("r+", "rb+") and not file.closed else None

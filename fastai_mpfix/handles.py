@@ -43,6 +43,10 @@ def _open_h5py(path: str, swmr: bool, name: str | None) -> Any:
     return file if name is None else file[name]
 
 # %% ../nbs/14_handles.ipynb #6ce5c83b
+def _reduce_npz(archive: Any) -> tuple[Any, ...]:
+    return (type(archive), (archive.zip.fp, True, archive.allow_pickle)) if archive.zip else (type(None), ())
+
+# %% ../nbs/14_handles.ipynb #1bf889c7
 def _reduce_lmdb(environment: Any) -> tuple[Any, ...]:
     try:
         flags, info = environment.flags(), environment.info()
@@ -69,9 +73,8 @@ def _detected_types(cursor: Any) -> int:
     saved = dict(sqlite3.converters)
     sqlite3.converters["TEXT"] = lambda _: marker
     try:
-        return names | sqlite3.PARSE_DECLTYPES * (
-            cursor.execute("select type from sqlite_master").fetchone() == (marker,)
-        )
+        converts = cursor.execute("select type from sqlite_master").fetchone() == (marker,)
+        return names | sqlite3.PARSE_DECLTYPES * converts
     finally:
         sqlite3.converters.clear()
         sqlite3.converters.update(saved)
@@ -100,13 +103,8 @@ def _reduce_sqlite(connection: Any) -> tuple[Any, ...]:
     cursor.close()
     converters = sys.modules["sqlite3"].converters if detect_types else {}
     settings = {name: getattr(connection, name) for name in ("row_factory", "text_factory", "isolation_level")}
-    return _open_sqlite, (
-        type(connection),
-        files,
-        detect_types,
-        converters,
-        settings | getattr(connection, "__dict__", {}),
-    )
+    settings |= getattr(connection, "__dict__", {})
+    return _open_sqlite, (type(connection), files, detect_types, converters, settings)
 
 # %% ../nbs/14_handles.ipynb #83c98363
 def _open_sqlite(cls: type, files: dict[str, str], detect_types: int, converters: Any, settings: dict[str, Any]) -> Any:
@@ -133,7 +131,7 @@ def _open_cursor(connection: Any, row_factory: Any) -> Any:
 
 # %% ../nbs/14_handles.ipynb #830e3778
 def _spent_generator() -> Iterator[Any]:
-    generator = (item for item in ())
+    generator = (item for item in range(0))
     next(generator, None)
     return generator
 
@@ -167,12 +165,7 @@ _RULES: list[tuple[str, str, Reducer, str]] = [
     ("gzip", "GzipFile", reduce_compressed, "reopened"),
     ("bz2", "BZ2File", reduce_compressed, "reopened"),
     ("lzma", "LZMAFile", reduce_compressed, "reopened"),
-    (
-        "numpy.lib.npyio",
-        "NpzFile",
-        lambda npz: (type(npz), (npz.zip.fp, True, npz.allow_pickle)) if npz.zip else (type(None), ()),
-        "",
-    ),
+    ("numpy.lib.npyio", "NpzFile", _reduce_npz, ""),
     ("h5py", "HLObject", _reduce_h5py, "reopened"),
     ("lmdb", "Environment", _reduce_lmdb, "reopened"),
     *[("lmdb", name, _refuse_lmdb_part, "") for name in ("Transaction", "Cursor", "_Database")],

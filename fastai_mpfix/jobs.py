@@ -83,9 +83,7 @@ class Packing:
     "A payload, pickled for one worker. If it holds nothing shared, it suits any."
 
     payload: Any
-    handover: (
-        sharing.Handover | None
-    )  # `None` while multiprocessing starts the process, or if nothing can be handed over.
+    handover: sharing.Handover | None  # `None` where the job does not go over a worker's channel.
     options: dict[str, Any] = field(default_factory=dict)  # For `JobPickler`.
     is_tolerant: bool = False
     with_state: bool = True
@@ -111,17 +109,19 @@ class Packing:
         with self.handover.active() if self.handover else contextlib.nullcontext(), collector_paused():
             for part in (list(state.hooks.values()) if self.with_hooks else [], self.payload):
                 pickler.dump(part)
-                changes = state.added_collate_rules() if self.with_state and part is self.payload else []
-                while self.with_state and (
-                    changes := changes + self.finder.find(pickler.modules, pickler.classes, pickler.names)
-                ):
-                    changes = [kept for change in changes for kept in _sift(change)] if careful else changes
-                    pickler.dump(
-                        [(*where, _Rules(value) if is_dispatcher(value) else value) for *where, value in changes]
-                    )
-                    changes = []
+                if self.with_state:
+                    self._dump_changes(state.added_collate_rules() if part is self.payload else [], careful)
                 pickler.dump([])
         self.stream = file.getvalue()
+
+    def _dump_changes(self, changes: list[Change], careful: bool) -> None:
+        "Dump in rounds, since a change may name modules that have changes of their own."
+        pickler = self.pickler
+        while changes := changes + self.finder.find(pickler.modules, pickler.classes, pickler.names):
+            kept = [each for change in changes for each in _sift(change)] if careful else changes
+            if kept:  # An empty list ends the run.
+                pickler.dump([(*where, _Rules(value) if is_dispatcher(value) else value) for *where, value in kept])
+            changes = []
 
     @functools.cached_property
     def surroundings(self) -> state.Surroundings:

@@ -61,9 +61,8 @@ def stop_server() -> None:
     with _starting:
         server, _Server.current = _Server.current, None
         if server is not None and server._forkserver_pid is not None:
-            os.kill(
-                server._forkserver_pid, signal.SIGKILL
-            )  # It holds nothing, and would take a second to unload torch.
+            # It holds nothing, and would take a second to unload torch.
+            os.kill(server._forkserver_pid, signal.SIGKILL)
             server._stop()
 
 # %% ../nbs/30_launch.ipynb #db0bde1c

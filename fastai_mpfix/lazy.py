@@ -6,6 +6,7 @@
 __all__ = ['PerWorker', 'per_worker']
 
 # %% ../nbs/12_lazy.ipynb #b59e640a
+import builtins
 import operator
 import os
 from collections.abc import Callable
@@ -57,19 +58,13 @@ def _forward(operation: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, *args: operation(_target(self), *args)
 
 # %% ../nbs/12_lazy.ipynb #fa8b516a
-for _name, _operation in {
-    "len": len,
-    "iter": iter,
-    "bool": bool,
-    "next": next,
-    "reversed": reversed,
-    "getitem": operator.getitem,
-    "setitem": operator.setitem,
-    "delitem": operator.delitem,
-    "contains": operator.contains,
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(builtins, name) for name in ("len", "iter", "bool", "next", "reversed")},
+    **{name: getattr(operator, name) for name in ("getitem", "setitem", "delitem", "contains")},
     "enter": lambda target: target.__enter__(),
     "exit": lambda target, *error: target.__exit__(*error),
-}.items():
+}
+for _name, _operation in _OPERATIONS.items():
     setattr(PerWorker, f"__{_name}__", _forward(_operation))
 
 # %% ../nbs/12_lazy.ipynb #3bb7a13e

@@ -38,7 +38,7 @@ def _free_memory() -> int:
 def fit_default_count(dl: Any, wanted: int) -> None:
     "Give `dl` as many of the `wanted` workers as fit, and note that the user did not choose the number."
     if wanted and context_of(dl.fake_l).get_start_method() != "fork":
-        running = len(pool.idle) + pool.on_loan
+        running = len(pool.idle) + len(pool.on_loan)
         wanted = min(wanted, max(1, (_free_memory() + running * _WORKER_MEMORY) // 2 // _WORKER_MEMORY))
     dl.fake_l.num_workers = dl.fake_l.default_count = wanted
 
@@ -126,9 +126,8 @@ def stays_serial(stand_in: Any, report: PickleReport) -> bool:
     if sys.platform not in ("win32", "darwin") or not _has_default_count(stand_in):
         return False
     stand_in.num_workers = stand_in.default_count = 0
-    if (
-        culprits := tuple(problem.path.rpartition(".")[2] + problem.reason for problem in report.problems)
-    ) not in _explained:
+    culprits = tuple(problem.path.rpartition(".")[2] + problem.reason for problem in report.problems)
+    if culprits not in _explained:
         _explained.add(culprits)
         warnings.warn(f"This loader stays at num_workers=0, since {report}", stacklevel=3)
     return True

@@ -200,7 +200,7 @@ def _unloadable_batch(error: Exception) -> WorkerError:
 class _Results(_Queue):
     def __init__(self, loop: Loop, is_pinning: bool) -> None:
         self.loop = loop
-        self.bell = multiprocessing.Pipe(duplex=False) if is_pinning else ()
+        self.bell: Any = multiprocessing.Pipe(duplex=False) if is_pinning else ()
 
     def put(self, item: Any) -> None:
         "torch wakes its pin-memory thread this way, to end it."
@@ -234,11 +234,12 @@ class _Results(_Queue):
                 self.loop.failure = broken[0], "interrupted" if broken[0].process.is_alive() else "died", None
                 break
             sources = {each.channel.connection: each for each in workers}
-            ready = multiprocessing.connection.wait([*sources, *self.bell[:1]], max(deadline - time.monotonic(), 0))
+            left = max(deadline - time.monotonic(), 0)
+            ready: list[Any] = multiprocessing.connection.wait([*sources, *self.bell[:1]], left)
             if not ready:
                 break
             if ready[0] not in sources:
-                return ready[0].recv()  # type: ignore[union-attr]
+                return ready[0].recv()
             if (result := self._read(sources[ready[0]])) is not None:
                 return result
         raise queue.Empty  # torch now asks each process whether it is alive.

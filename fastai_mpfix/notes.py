@@ -24,12 +24,8 @@ _SHOWN = 3
 # %% ../nbs/43_notes.ipynb #df554b79
 def _weight(obj: Any) -> int:
     "The bytes that `obj` takes: exact for a buffer, and estimated from 20 items for a long container."
-    if (
-        type(obj) is np.ndarray
-        and not obj.dtype.hasobject
-        or type(obj) in (torch.Tensor, torch.nn.Parameter)
-        and obj.layout is torch.strided
-    ):
+    is_array = type(obj) is np.ndarray and not obj.dtype.hasobject
+    if is_array or (type(obj) in (torch.Tensor, torch.nn.Parameter) and obj.layout is torch.strided):
         return obj.nbytes
     if type(obj) in (bytes, str, bytearray):
         return len(obj)

@@ -98,7 +98,10 @@ def has_address(definition: Any) -> bool:
         if not is_user_module(module_name) or not is_importable(definition.__globals__.get("__name__")):
             return False
     first, *rest = getattr(definition, "__qualname__", "").split(".")
-    return look_up({first: getattr(sys.modules[str(module_name)], first, None)}, ".".join([first, *rest])) is definition
+    outermost = getattr(sys.modules[str(module_name)], first, None)
+    if rest and is_user_module(module_name) and getattr(outermost, "__module__", None) != module_name:
+        return False  # `@patch` names a method after a class that the user's module has only imported.
+    return look_up({first: outermost}, ".".join([first, *rest])) is definition
 
 # %% ../nbs/00_origins.ipynb #acb58b42
 def home_of(function: FunctionType) -> ModuleType | None:
@@ -180,7 +183,8 @@ def subclasses(base: type) -> list[type]:
     found: dict[int, type] = {}
     waiting = [base]
     while waiting:
-        for cls in type.__subclasses__(waiting.pop()):
+        children: list[type] = type.__subclasses__(waiting.pop())
+        for cls in children:
             if id(cls) not in found:
                 found[id(cls)] = cls
                 waiting.append(cls)

@@ -26,7 +26,7 @@ def is_fastai_loader(obj: Any) -> bool:
 
 # %% ../nbs/35_parts.ipynb #e4c115e3
 def fastai_loaders(dataset: Any) -> list[Any]:
-    "The fastai loader behind torch's `dataset`, then any that it wraps, as `DistributedDL` does. Empty for torch's own."
+    "The fastai loader behind torch's `dataset`, then any that it wraps, as `DistributedDL` does. Or none."
     loaders = [dataset.d] if isinstance(dataset, loaded("fastai.data.load", "_FakeLoader")) else []
     while loaders and is_fastai_loader(inner := instance_variables(loaders[-1]).get("dl")):
         loaders.append(inner)

@@ -109,7 +109,7 @@ def global_generators() -> list[tuple[Any, str, str]]:
         (random._inst, "random", "_inst"),
         (numpy_s, "numpy.random.mtrand", "_rand"),
         (torch.default_generator, "torch", "default_generator"),
-    ]  # type: ignore[attr-defined]
+    ]
 
 # %% ../nbs/21_pickler.ipynb #1e734433
 class JobPickler(DefinitionPickler):
@@ -152,10 +152,8 @@ class JobPickler(DefinitionPickler):
             items = cargo.add_items(container) if self.use_cargo else None
             if items is not None:
                 self.items[items.key] = items
-            self._tickets[id(container)] = (
-                container,
-                items and (items.key, type(container), getattr(container, "shape", ())),
-            )
+            ticket = items and (items.key, type(container), getattr(container, "shape", ()))
+            self._tickets[id(container)] = container, ticket
         return self._tickets[id(container)][1]
 
     def is_cargo(self, container: Any) -> bool:
@@ -305,21 +303,14 @@ class JobPickler(DefinitionPickler):
             return reduction
         make, arguments, (attributes, slots), _, _, set_state = reduction
         self.sent.append(cls)
-        name = (
-            cls.__qualname__ if cls.__module__ in MAIN and look_up(_main_variables(), cls.__qualname__) is cls else ""
-        )
+        is_top_level = cls.__module__ in MAIN and look_up(_main_variables(), cls.__qualname__) is cls
+        name = cls.__qualname__ if is_top_level else ""
         is_replayed = name.partition(".")[0] in self.replayed
         if is_replayed and self.lenient:
             attributes = {key: value for key, value in attributes.items() if self._can_send(value)}
         arguments = tokens.issue_token(cls), name, is_replayed, make, arguments
-        return (
-            _find_class,
-            arguments,
-            (attributes, slots),
-            None,
-            None,
-            Call(functools.partial, _set_class_state, set_state),
-        )
+        set_state = Call(functools.partial, _set_class_state, set_state)
+        return _find_class, arguments, (attributes, slots), None, None, set_state
 
 # %% ../nbs/21_pickler.ipynb #6aef9057
 class _Ticket:

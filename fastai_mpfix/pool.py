@@ -7,6 +7,7 @@ __all__ = ['options', 'pool', 'Options', 'Worker', 'Pool', 'stop_workers']
 
 # %% ../nbs/31_pool.ipynb #f560aee9
 import contextlib
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -47,7 +48,7 @@ class Worker:
         self.is_busy, self.is_worn, self.idle_since = method == "fork", False, 0.0
         here, there = multiprocessing.Pipe()
         self.channel = Channel(here)
-        self.process = multiprocessing.get_context(method).Process(target=target, args=(there, *arguments), daemon=True)  # type: ignore[attr-defined]
+        self.process = multiprocessing.get_context(method).Process(target=target, args=(there, *arguments), daemon=True)
         with there, contextlib.nullcontext() if method == "fork" else launching(replay, pooled=True):
             self.process.start()
 
@@ -116,14 +117,14 @@ def _drain(workers: list[Worker], seconds: float) -> None:
 
 # %% ../nbs/31_pool.ipynb #a6ddcbd7
 class Pool:
-    "The idle workers, and a count of those on loan."
+    "The idle workers, and those on loan."
 
     def __init__(self) -> None:
         # Re-entrant, since the collector may end a loop, and so give workers back, at any point.
         self.lock = threading.RLock()
         self.idle: list[Worker] = []
         self.spare_inboxes: list[Inbox] = []
-        self.on_loan = 0
+        self.on_loan: set[Worker] = set()  # Held here, or the collector would close the pipes of an abandoned loop.
         self._timer: threading.Timer | None = None
 
     def _take_idle(self, is_wanted: Any, most: int | None = None) -> list[Worker]:
@@ -136,6 +137,8 @@ class Pool:
         "`count` spawned workers. New ones import side by side while the caller pickles their job."
         with self.lock:
             kind = method, replay, code_version()
+            if self.on_loan and sum(each.kind == kind for each in self.idle) < count:
+                gc.collect()  # An abandoned loop may be waiting in a cycle, and this costs less than a new process.
             _end(self._take_idle(lambda each: each.kind[2] != kind[2] or not each.process.is_alive()))
             workers = self._take_idle(lambda each: each.kind == kind, count)
             try:
@@ -144,7 +147,7 @@ class Pool:
             except BaseException:
                 _end(workers)
                 raise
-            self.on_loan += count
+            self.on_loan.update(workers)
             return workers
 
     def fork(self, *arguments: Any) -> Worker:
@@ -152,7 +155,7 @@ class Pool:
         with self.lock:
             inbox = self.spare_inboxes.pop() if self.spare_inboxes else Inbox()
             forked = Worker(("fork", False, 0), inbox, worker.serve_forked, inbox.buffers, *arguments)
-            self.on_loan += 1
+            self.on_loan.add(forked)
             return forked
 
     def give_back(self, workers: list[Worker], patience: float = 5) -> None:
@@ -171,7 +174,7 @@ class Pool:
         for each in warm:
             each.idle_since = time.monotonic()
         with self.lock:
-            self.on_loan -= len(workers)
+            self.on_loan.difference_update(workers)
             self.spare_inboxes += [each.inbox for each in sound if each.kind[0] == "fork"]
             self.idle += warm
             most = 3 * max(len(workers), 2)  # Enough for loaders that run side by side.
@@ -182,9 +185,8 @@ class Pool:
 
     def _arm_timer(self) -> None:
         if self._timer is None and self.idle:
-            self._timer = threading.Timer(
-                self.idle[0].idle_since + options.idle_seconds - time.monotonic(), self._expire
-            )
+            left = self.idle[0].idle_since + options.idle_seconds - time.monotonic()
+            self._timer = threading.Timer(left, self._expire)
             self._timer.daemon = True
             self._timer.start()
 

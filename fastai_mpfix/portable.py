@@ -27,6 +27,7 @@ from .sources import compile_function, source_of
 
 # %% ../nbs/10_portable.ipynb #7d820a5b
 _LABEL = "fastai_mpfix"
+_loaded_sources: weakref.WeakKeyDictionary[CodeType, str] = weakref.WeakKeyDictionary()  # For saving it again.
 
 # %% ../nbs/10_portable.ipynb #5e0372a7
 def python_version() -> str:
@@ -35,9 +36,8 @@ def python_version() -> str:
 
 # %% ../nbs/10_portable.ipynb #b8742232
 def _path_class() -> Call:
-    return Call(
-        getattr, Call(importlib.import_module, "pathlib"), "Path"
-    )  # Python 3.13 calls it `pathlib._local.Path`.
+    "Python 3.13 would store `Path` as `pathlib._local.Path`."
+    return Call(getattr, Call(importlib.import_module, "pathlib"), "Path")
 
 # %% ../nbs/10_portable.ipynb #5dad750d
 class PortablePickler(DefinitionPickler):
@@ -51,7 +51,8 @@ class PortablePickler(DefinitionPickler):
     def reduce_code(self, code: CodeType) -> Any:
         "The bytecode, labelled with its version and its source."
         make, arguments = self.dispatch_table[CodeType](code)
-        return same_as(Call(make, *arguments), (_LABEL, python_version(), source_of(code), code.co_name))
+        source = _loaded_sources.get(code) or source_of(code)
+        return same_as(Call(make, *arguments), (_LABEL, python_version(), source, code.co_name))
 
     def reduce_class(self, cls: type) -> Any:
         if cls in (pathlib.Path, pathlib.PosixPath, pathlib.WindowsPath) or isinstance(cls, _ForeignPath):
@@ -146,9 +147,9 @@ class PortableLoading:
         obj = super().load()  # type: ignore[misc]
         for function in self._sourceless.values():
             raise pickle.UnpicklingError(
-                f"The function {function.name} was saved as bytecode for Python {function.version}, with no source, and "
-                f"this is Python {python_version()}. Load it on the Python that saved it, or define the function in a "
-                "file or a notebook cell and save it again with fastai_mpfix imported."
+                f"The function {function.name} was saved as bytecode for Python {function.version}, with no source, "
+                f"and this is Python {python_version()}. Load it on the Python that saved it, or define the function "
+                "in a file or a notebook cell and save it again with fastai_mpfix imported."
             )
         return obj
 
@@ -156,9 +157,11 @@ class PortableLoading:
         if not isinstance(container[key], _Bytecode):
             return container[key]
         bytecode, (_, version, source, name) = container
-        if version == python_version():
-            return bytecode.build()
-        return compile_function(source, f"<{name}>") if source else _Sourceless(name, version)
+        if not source:
+            return bytecode.build() if version == python_version() else _Sourceless(name, version)
+        code = bytecode.build() if version == python_version() else compile_function(source, f"<{name}>")
+        _loaded_sources[code] = source
+        return code
 
     def _on_builtin_type(self, find: Callable[[str], Any], name: str) -> Any:
         return _Bytecode if name == "CodeType" else find(name)

@@ -79,8 +79,9 @@ class PickleReport:
         )
         notes = "".join(f"<li>{html.escape(note)}</li>" for note in self.notes)
         headline = f"<p><strong>{html.escape(self._headline())}</strong></p>"
+        content = headline + table * bool(rows) + (notes and f"<ul>{notes}</ul>")
         # The classes keep MathJax from reading a `$` in the user's text as a formula.
-        return f'<div class="tex2jax_ignore mathjax_ignore">{headline}{table * bool(rows)}{notes and f"<ul>{notes}</ul>"}</div>'
+        return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'
 
 # %% ../nbs/03_report.ipynb #89443e0f
 class PickleCheckError(pickle.PicklingError):

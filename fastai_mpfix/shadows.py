@@ -84,7 +84,7 @@ class _SharedName:
             return method
         if callable(value):
             return value
-        base = tuple if type(value) is torch.Size else type(value)
+        base: Any = tuple if type(value) is torch.Size else type(value)
         if base not in (int, float, str, bytes, tuple, list):
             # `None`, a bool or an array cannot be made callable without changing what it is.
             return method if _wants_the_method(sys._getframe(1)) else value
@@ -184,7 +184,7 @@ def is_guard(attribute: Any) -> bool:
 # %% ../nbs/01_shadows.ipynb #7eb4b1c9
 def init_subclass(cls: type, **kwargs: Any) -> None:
     "The `__init_subclass__` that `Tensor` is given."
-    super(Tensor, cls).__init_subclass__(**kwargs)  # type: ignore[arg-type]
+    super(Tensor, cls).__init_subclass__(**kwargs)  # type: ignore[misc]
     guard_class(cls)
 
 # %% ../nbs/01_shadows.ipynb #aaa05937

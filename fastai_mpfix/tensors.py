@@ -93,7 +93,7 @@ def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
 def _reduce_plain(data: Tensor, protocol: int) -> tuple[Any, ...]:
     if data.is_cuda:  # multiprocessing can share a CUDA tensor, but not a CUDA storage.
         return torch._utils._rebuild_parameter, (data.detach(), data.requires_grad, OrderedDict())
-    rebuild, arguments = data.__reduce_ex__(protocol)  # type: ignore[misc]
+    rebuild, arguments = data.__reduce_ex__(protocol)
     if isinstance(arguments[0], torch.UntypedStorage):  # As for uint16: the standard pickler cannot load one.
         arguments = (typed_storage(arguments[0], torch.uint8), *arguments[1:])
     return rebuild, arguments

@@ -38,15 +38,14 @@ _INLINE = 1 << 12
 outbox: Outbox | None = None  # Set in a worker.
 
 # %% ../nbs/27_transport.ipynb #77d4033b
-def _stacks_plainly(cls: type[Tensor]) -> bool:
+def _stacks_plainly(cls: Any) -> bool:
     "Whether `torch.stack` on this class does nothing but stack, and perhaps keep the first item's attributes."
     base = loaded("fastai.torch_core", "TensorBase")
     if cls is Tensor or not issubclass(cls, base):
         return cls is Tensor
     hooks = ("__torch_function__", "set_meta", "as_subclass")
-    return not cls.debug and not any(
-        name in vars(own) for own in cls.__mro__[: cls.__mro__.index(base)] for name in hooks
-    )  # type: ignore[attr-defined]
+    below = cls.__mro__[: cls.__mro__.index(base)]
+    return not cls.debug and not any(name in vars(own) for own in below for name in hooks)
 
 # %% ../nbs/27_transport.ipynb #e73f0d49
 def patch_collate(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -105,7 +104,8 @@ def _reduce_tensor(tensor: Tensor) -> Any:
     if not data.is_contiguous():
         data = data.clone()  # Keeps the order of the dimensions in memory, and closes any gaps.
     address, size = data.data_ptr(), data.nbytes
-    content = ctypes.string_at(address, size) if size < _INLINE else pickle.PickleBuffer(bytes_at(address, size, data))
+    is_small = size < _INLINE
+    content = ctypes.string_at(address, size) if is_small else pickle.PickleBuffer(bytes_at(address, size, data).data)
     arguments = type(tensor), requires_grad, content, data.dtype, tuple(data.shape), data.stride()
     return _rebuild, arguments, get_state(tensor) or None, None, None, set_state
 
@@ -121,7 +121,8 @@ def _reduce_error(error: BaseException) -> Any:
     base: Any = next(cls for cls in type(error).__mro__ if cls.__module__ == "builtins")
     if type(error).__reduce__ is not base.__reduce__:
         return NotImplemented
-    _, arguments, *state = base.__reduce__(error)
+    reduction: Any = base.__reduce__(error)
+    _, arguments, *state = reduction
     return _rebuild_error, (type(error), base, arguments), *state
 
 # %% ../nbs/27_transport.ipynb #0bc709c7
@@ -136,11 +137,9 @@ class BatchPickler(DefinitionPickler):
         return reduce_shared if not issubclass(kind, type) and is_shared_type(kind) else super().reducer_for(kind)
 
     def reduce_function(self, function: FunctionType) -> Any:
-        return (
-            NotImplemented
-            if self.by_name(function)
-            else tokens.reduce_by_token(function, False) or super().reduce_function(function)
-        )
+        if self.by_name(function):
+            return NotImplemented
+        return tokens.reduce_by_token(function, False) or super().reduce_function(function)
 
     def reduce_class(self, cls: type) -> Any:
         if cls.__module__ == "builtins":
@@ -159,9 +158,8 @@ def _unsendable(batch: Any) -> PickleCheckError | None:
     def as_data(problem: Problem) -> Problem:
         if "per_worker" not in problem.fix and "keep a list" not in problem.fix:
             return problem
-        return Problem(
-            problem.path, problem.reason, "return the data itself (a list, an array or a tensor) in the sample"
-        )
+        fix = "return the data itself (a list, an array or a tensor) in the sample"
+        return Problem(problem.path, problem.reason, fix)
 
     problems = [as_data(problem) for problem in find_problems(BatchPickler, "batch", batch)]
     return PickleCheckError(PickleReport(problems, "come back from a DataLoader worker")) if problems else None
@@ -208,7 +206,7 @@ class WorkerError(ExceptionWrapper):
     "The exception being handled, in a form that always reaches the parent. torch's iterator calls `reraise`."
 
     def __init__(self, exc_info: Any = None, where: str = "in a DataLoader worker process") -> None:
-        error = (exc_info or sys.exc_info())[1]
+        error: Any = (exc_info or sys.exc_info())[1]
         self.where, self.summary = where, f"{type(error).__name__}: {error}"
         self.exc_msg = "".join(traceback.format_exception(error))
         if isinstance(error, StopIteration) or not isinstance(error, Exception):

@@ -81,7 +81,7 @@ _RESTING_PLACE = os.path.abspath(os.sep)
 
 # %% ../nbs/29_worker.ipynb #8439deb0
 def _private_memory() -> int:
-    memory = psutil.Process().memory_info()
+    memory: Any = psutil.Process().memory_info()
     return memory.private if hasattr(memory, "private") else memory.rss - getattr(memory, "shared", 0)
 
 # %% ../nbs/29_worker.ipynb #3c291ce3
