@@ -1,0 +1,63 @@
+import multiprocessing
+import os
+
+import pytest
+
+import fastai_mpfix  # noqa: F401 (importing applies the patches)
+
+pytest.register_assert_rewrite("support")
+
+from support import METHODS, Kernel  # noqa: E402
+
+os.environ.setdefault("MPLBACKEND", "Agg")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail, rather than skip, where there is no GPU")
+    parser.addoption("--other-python", help="an interpreter of another version, with the package, for exports")
+
+
+def _using(method):
+    before = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method(method, force=True)
+    yield method
+    multiprocessing.set_start_method(before, force=True)
+
+
+@pytest.fixture(params=METHODS)
+def method(request):
+    """Each start method in turn, as the program's own."""
+    yield from _using(request.param)
+
+
+@pytest.fixture
+def spawn():
+    yield from _using("spawn")
+
+
+@pytest.fixture
+def fork():
+    if "fork" not in METHODS:
+        pytest.skip("this system cannot fork")
+    yield from _using("fork")
+
+
+@pytest.fixture(scope="session")
+def kernel(tmp_path_factory):
+    """One kernel for all tests, since each new interpreter is dear."""
+    kernel = Kernel(tmp_path_factory.mktemp("notebook"))
+    kernel.run("""
+        from fastai.vision.all import *
+        from fastai_mpfix import *
+        from torch.utils.data import DataLoader as TorchLoader
+        multiprocessing.set_start_method("spawn", force=True)
+    """)
+    yield kernel
+    kernel.close()
+
+
+@pytest.fixture(scope="session")
+def digits(tmp_path_factory):
+    from fastai_mpfix.demo import write_digits
+
+    return write_digits(tmp_path_factory.mktemp("digits"))

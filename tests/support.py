@@ -1,0 +1,130 @@
+"""What the tests share: comparing batches, and running code in other processes."""
+
+import dataclasses
+import multiprocessing
+import os
+import re
+import subprocess
+import sys
+import textwrap
+import time
+from collections.abc import Mapping
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+METHODS = multiprocessing.get_all_start_methods()
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals, limits or fork")
+
+
+class Items(Dataset):
+    """`count` items, each made by `make(index)`. Keywords become attributes."""
+
+    def __init__(self, make, count=8, **attributes):
+        self.make, self.count = make, count
+        vars(self).update(attributes)
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, i):
+        return self.make(i)
+
+
+def plain(tensor):
+    with torch._C.DisableTorchFunctionSubclass():
+        return torch.detach(tensor)
+
+
+def assert_same(expected, got):
+    assert type(got) is type(expected)
+    if isinstance(expected, torch.Tensor):
+        assert plain(got).dtype == plain(expected).dtype
+        assert plain(got).shape == plain(expected).shape
+        assert plain(got).tolist() == plain(expected).tolist()
+        assert_same(vars(expected), vars(got))
+    elif isinstance(expected, np.ndarray):
+        assert got.dtype == expected.dtype and np.array_equal(got, expected)
+    elif isinstance(expected, Mapping):
+        assert got.keys() == expected.keys()
+        assert_same([expected[key] for key in expected], [got[key] for key in expected])
+    elif isinstance(expected, (list, tuple)):
+        assert len(got) == len(expected)
+        for pair in zip(expected, got):
+            assert_same(*pair)
+    elif dataclasses.is_dataclass(expected):
+        assert_same(vars(expected), vars(got))
+    else:
+        assert got == expected
+
+
+def assert_as_serial(dataset, batch_size=2, **options):
+    """Two workers give what no workers give."""
+    got = list(DataLoader(dataset, batch_size, num_workers=2, **options))
+    assert got
+    assert_same(list(DataLoader(dataset, batch_size, **options)), got)
+
+
+def values(dataset, **options):
+    """Each item, as two workers make it."""
+    return list(DataLoader(dataset, None, num_workers=2, collate_fn=unchanged, **options))
+
+
+def unchanged(item):
+    return item
+
+
+def worker_pids():
+    return set(values(Items(lambda i: os.getpid(), 2)))
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return condition()
+
+
+def run_script(folder, code, python=sys.executable, launcher=(), check=True):
+    """Run `code` as a script in `folder`, and return what it printed."""
+    (folder / "program.py").write_text(textwrap.dedent(code), encoding="utf-8")
+    command = [python, *launcher, "program.py"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=240, stdin=subprocess.DEVNULL)
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+class Kernel:
+    """A real Jupyter kernel. `run` is one cell."""
+
+    def __init__(self, folder):
+        from jupyter_client.manager import start_new_kernel
+
+        path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+        environment = {**os.environ, "PATH": path, "MPLBACKEND": "Agg"}
+        self.folder = folder
+        self.manager, self.client = start_new_kernel(startup_timeout=120, cwd=str(folder), env=environment)
+
+    def run(self, code):
+        printed = []
+
+        def collect(message):
+            printed.append(message["content"].get("text", ""))
+
+        reply = self.client.execute_interactive(textwrap.dedent(code), timeout=240, output_hook=collect)["content"]
+        assert reply["status"] == "ok", re.sub(r"\x1b\[[\d;]*m", "", "\n".join(reply["traceback"]))
+        return "".join(printed)
+
+    def close(self):
+        self.client.stop_channels()
+        self.manager.shutdown_kernel(now=True)
