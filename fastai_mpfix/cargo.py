@@ -6,6 +6,7 @@
 __all__ = ['MANY_ITEMS', 'MANY_BYTES', 'IMMUTABLE', 'cargo', 'Items', 'unpack_items', 'Buffer', 'Cargo', 'place_buffers']
 
 # %% ../nbs/16_cargo.ipynb #183b115c
+import ctypes
 import datetime
 import itertools
 import operator
@@ -71,7 +72,10 @@ def unpack_items(columns: list[tuple[Any, ...]], kind: type, shape: tuple[int, .
     "A container that the job may change, from the snapshot that the worker keeps."
     if kind is np.ndarray:
         return np.fromiter(columns[0], object, len(columns[0])).reshape(shape)
-    return dict(zip(*columns)) if kind is dict else kind(columns[0])
+    container = dict(zip(*columns)) if kind is dict else kind(columns[0])
+    if kind is list:  # Its items are in no cycle, so the collection after each job need not walk them.
+        ctypes.pythonapi.PyObject_GC_UnTrack(ctypes.py_object(container))
+    return container
 
 # %% ../nbs/16_cargo.ipynb #18d9d3b0
 @dataclass

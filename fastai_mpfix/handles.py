@@ -6,6 +6,7 @@
 __all__ = ['handle_rule']
 
 # %% ../nbs/14_handles.ipynb #2ac9e07a
+import functools
 import gc
 import importlib
 import itertools
@@ -185,6 +186,7 @@ _RULES: list[tuple[str, str, Reducer, str]] = [
 ]
 
 # %% ../nbs/14_handles.ipynb #16719c23
+@functools.lru_cache(maxsize=256)
 def handle_rule(kind: type) -> tuple[Reducer, str] | None:
     "The reducer for objects of type `kind`, and what it does to them. A subclass that pickles itself has none."
     for module, name, reducer, outcome in _RULES:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['num_workers', 'fit_default_count', 'patch_loader_init', 'patch_default_count', 'patch_new', 'stays_serial',
-           'patch_iterators', 'patch_from_name_func']
+           'patch_iterators', 'patch_resolve', 'patch_from_name_func']
 
 # %% ../nbs/40_loaders.ipynb #522b705a
 import contextlib
@@ -13,6 +13,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import psutil
@@ -156,6 +157,27 @@ def patch_iterators(original: tuple[Any, Any]) -> tuple[Any, Any]:
     return batches, without_workers
 
 # %% ../nbs/40_loaders.ipynb #94e0d2e4
+def patch_resolve(original: Callable[..., Any]) -> Callable[..., Any]:
+    "plum remembers the rule for a type, but searches again for each item that has none, such as a label in `ToTensor`."
+    if not isinstance(original, FunctionType):
+        return original  # This plum is compiled.
+
+    def resolve_method(rules: Any, target: Any) -> Any:
+        if type(target) is not tuple or rules._pending or not rules._resolver.is_faithful:
+            return original(rules, target)
+        key = "no rule", *map(type, target)  # In plum's own cache, which it clears when a rule is added.
+        not_found = sys.modules["plum"].NotFoundLookupError
+        if key in rules._cache:
+            raise not_found(rules._cache[key], target, rules._resolver.methods)
+        try:
+            return original(rules, target)
+        except not_found as error:
+            rules._cache[key] = error.f_name
+            raise
+
+    return resolve_method
+
+# %% ../nbs/40_loaders.ipynb #b73bef8c
 def patch_from_name_func(original: Any) -> Any:
     "`from_name_func` without its refusal of lambdas on Windows."
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAIN', 'FASTAI', 'CACHED_FUNCTION', 'package_of', 'namespace', 'loaded', 'is_importable', 'is_user_module',
            'is_user_code', 'look_up', 'has_address', 'home_of', 'nested_code', 'names_in', 'globals_of', 'captured_by',
-           'is_dispatcher', 'rules_of', 'functions_in', 'subclasses']
+           'is_dispatcher', 'rules_of', 'functions_in', 'until_next_import', 'subclasses']
 
 # %% ../nbs/00_origins.ipynb #9ceefcf5
 import dis
@@ -14,7 +14,7 @@ import os
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -178,6 +178,16 @@ def functions_in(value: Any) -> list[FunctionType]:
 CACHED_FUNCTION = type(functools.lru_cache(len))
 
 # %% ../nbs/00_origins.ipynb #908559cd
+def until_next_import(search: Callable[[], list[str]]) -> Callable[[], list[str]]:
+    "Keep the result of a search through `sys.modules` until a module is added or removed."
+    cached = functools.lru_cache(maxsize=1)(lambda *_: search())
+
+    def latest() -> list[str]:
+        return cached(len(sys.modules), last := next(reversed(sys.modules)), id(sys.modules.get(last)))
+
+    return functools.update_wrapper(latest, search)
+
+# %% ../nbs/00_origins.ipynb #3051d4cb
 def subclasses(base: type) -> list[type]:
     "Every class that descends from `base`, each once."
     found: dict[int, type] = {}

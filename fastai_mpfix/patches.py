@@ -53,7 +53,8 @@ class Patch:
             own = vars(owner).get(key, _ABSENT) if isinstance(owner, type) else inherited
             write, delete = setattr, delattr  # type: ignore[assignment]
         original = inherited if own is _ABSENT else own
-        replacement = self.make(original)
+        if (replacement := self.make(original)) is original:
+            return lambda: None
         if isinstance(original, FunctionType) and "<locals>" in getattr(replacement, "__qualname__", ""):
             functools.update_wrapper(replacement, original)  # fastai builds signatures and docs from these.
         write(owner, key, replacement)
@@ -126,6 +127,7 @@ PATCHES = [
         "A `Transform` pickles as its rules, without the types that it has seen.",
         "copyreg:dispatch_table",
     ),
+    Patch("plum", "Function.resolve_method", loaders.patch_resolve, "Remembers that a type has no rule, for speed."),
     Patch(
         "fastai.data.load",
         "DataLoader.__init__",

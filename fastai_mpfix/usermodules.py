@@ -17,27 +17,30 @@ from typing import Any
 
 import psutil
 
-from .origins import MAIN, functions_in, is_importable, is_user_module, names_in, namespace, nested_code
+from fastai_mpfix.origins import (
+    MAIN,
+    functions_in,
+    is_importable,
+    is_user_module,
+    names_in,
+    namespace,
+    nested_code,
+    until_next_import,
+)
 from .sources import fingerprint
 
 # %% ../nbs/20_usermodules.ipynb #34c213b3
-class _Listing:
-    "What was found in `sys.modules`, kept until that changes."
-
-    modules: list[Any] = []
-    user: dict[str, ModuleType] = {}
+@until_next_import
+def _user_module_names() -> list[str]:
+    return [name for name in list(sys.modules) if name not in MAIN and is_importable(name) and is_user_module(name)]
 
 # %% ../nbs/20_usermodules.ipynb #684a8fe0
 def user_modules() -> dict[str, ModuleType]:
     "The imported modules that are the user's own files."
-    if (modules := list(sys.modules.values())) != _Listing.modules:
-        names = [
-            name for name in list(sys.modules) if name not in MAIN and is_importable(name) and is_user_module(name)
-        ]
-        main = sys.modules["__main__"]
-        _Listing.user = {name: sys.modules[name] for name in names if sys.modules[name] is not main}
-        _Listing.modules = modules
-    return _Listing.user
+    modules = {
+        name: sys.modules[name] for name in _user_module_names() if "__file__" in namespace(sys.modules.get(name))
+    }
+    return {name: module for name, module in modules.items() if module is not sys.modules["__main__"]}
 
 # %% ../nbs/20_usermodules.ipynb #2e9afd32
 def _stamp(path: str) -> tuple[int, int]:

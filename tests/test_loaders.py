@@ -22,6 +22,7 @@ from fastai.vision.all import (
     ImageDataLoaders,
     Learner,
     TfmdDL,
+    Transform,
     defaults,
     get_image_files,
     parent_label,
@@ -106,6 +107,22 @@ def test_a_dataset_of_unknown_length(method):
             return iter(range(7))
 
     assert torch.cat(list(DataLoader(Stream(), bs=2, num_workers=1))).tolist() == list(range(7))
+
+
+def test_a_rule_added_after_a_miss_is_used():
+    class Double(Transform):
+        def encodes(self, x: int):
+            return 2 * x
+
+    assert [Double()(x) for x in ("a", "a", 2, "a")] == ["a", "a", 4, "a"]
+    with pytest.raises(LookupError, match="could not be resolved"):
+        Double().encodes("a")
+
+    @Double
+    def encodes(self, x: str):
+        return x + x
+
+    assert Double()("a") == "aa"
 
 
 def test_setting_num_workers_loses_nothing(method):
