@@ -52,6 +52,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                     'fastai_mpfix.cargo.Items.matches': ('cargo.html#items.matches', 'fastai_mpfix/cargo.py'),
                                     'fastai_mpfix.cargo._are_immutable': ('cargo.html#_are_immutable', 'fastai_mpfix/cargo.py'),
                                     'fastai_mpfix.cargo._columns': ('cargo.html#_columns', 'fastai_mpfix/cargo.py'),
+                                    'fastai_mpfix.cargo._dump_piece': ('cargo.html#_dump_piece', 'fastai_mpfix/cargo.py'),
+                                    'fastai_mpfix.cargo.load_items': ('cargo.html#load_items', 'fastai_mpfix/cargo.py'),
                                     'fastai_mpfix.cargo.place_buffers': ('cargo.html#place_buffers', 'fastai_mpfix/cargo.py'),
                                     'fastai_mpfix.cargo.unpack_items': ('cargo.html#unpack_items', 'fastai_mpfix/cargo.py')},
             'fastai_mpfix.changes': { 'fastai_mpfix.changes.ChangeFinder': ('changes.html#changefinder', 'fastai_mpfix/changes.py'),

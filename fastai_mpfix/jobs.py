@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from . import sharing, state, tokens
-from .cargo import cargo, place_buffers, unpack_items
+from .cargo import cargo, load_items, place_buffers, unpack_items
 from .changes import Change, ChangeFinder, fastai_data_modules
 from .culprits import collector_paused, find_problems, tolerant
 from .definitions import Call, reduce_dispatcher
@@ -39,7 +39,7 @@ class Job:
     surroundings: state.Surroundings
     buffers: list[tuple[int, int, int] | bytearray]  # (segment, offset, size), or the bytes if there was no room.
     segments: list[tuple[Handle, int]]  # A handle is a name, or a position among the descriptors.
-    new_items: dict[int, bytes]
+    new_items: dict[int, list[list[bytes]]]
     kept_items: set[int]
 
 # %% ../nbs/25_jobs.ipynb #e8959498
@@ -103,7 +103,7 @@ class Packing:
         file = io.BytesIO()
         pickler_class = tolerant(JobPickler) if self.is_tolerant else JobPickler
         self.pickler = pickler = pickler_class(file, lenient=careful, use_cargo=bool(self.handover), **self.options)
-        self.finder, self._blobs = ChangeFinder(), dict[int, bytes]()
+        self.finder, self._blobs = ChangeFinder(), dict[int, Any]()
         if self.handover:
             self.handover.descriptors.clear()
         with self.handover.active() if self.handover else contextlib.nullcontext(), collector_paused():
@@ -184,7 +184,7 @@ def take_in(job: Job, descriptors: list[int]) -> None:
         del _items[key]
     while job.new_items:
         key, blob = job.new_items.popitem()
-        _items[key] = pickle.loads(blob)
+        _items[key] = load_items(blob)
     state.enter(job.surroundings)
 
 # %% ../nbs/25_jobs.ipynb #9a112798

@@ -28,6 +28,7 @@ _METHODS = frozenset(name for name in dir(Tensor) if not name.startswith("_") an
 _PROPERTIES = frozenset({"shape", "dtype", "device", "ndim", "layout", "requires_grad"})
 _originals: weakref.WeakKeyDictionary[type, dict[str, Any]] = weakref.WeakKeyDictionary()
 _warned: set[str] = set()
+_set_attribute, _set_dict = object.__setattr__, vars(Tensor)["__dict__"].__set__  # Looked up once, for speed.
 
 # %% ../nbs/01_shadows.ipynb #b33fc1fb
 class _CallableValue:
@@ -135,7 +136,7 @@ def _share(cls: type, name: str, value: Any) -> None:
 def _watch_attribute(self: Tensor, name: str, value: Any) -> None:
     if name in _METHODS:
         _share(type(self), name, value)
-    object.__setattr__(self, name, value)
+    _set_attribute(self, name, value)
 
 # %% ../nbs/01_shadows.ipynb #4a1896be
 def _own_bases(cls: type) -> list[type]:
@@ -190,8 +191,9 @@ def init_subclass(cls: type, **kwargs: Any) -> None:
 # %% ../nbs/01_shadows.ipynb #aaa05937
 def set_meta(self: Tensor, x: Any, as_copy: bool = False) -> None:
     "Give `self` the attributes of `x`."
-    if hasattr(x, "__dict__"):
-        object.__setattr__(self, "__dict__", x.__dict__.copy() if as_copy else x.__dict__)
+    attributes = getattr(x, "__dict__", None)
+    if attributes is not None and (as_copy or attributes is not self.__dict__):
+        _set_dict(self, attributes.copy() if as_copy else attributes)
 
 # %% ../nbs/01_shadows.ipynb #8919d0ab
 def start_guarding() -> None:
