@@ -1,0 +1,98 @@
+"""Turns the samples of the last run into the tables and the chart that the docs show."""
+
+import json
+from pathlib import Path
+from statistics import median, quantiles
+from typing import Any
+
+from matplotlib.figure import Figure
+
+SAMPLES = Path(__file__).with_name("samples.json")
+DOCS = Path(__file__).parent.parent / "nbs"
+FORK, FASTER = ["stock fork"], ["stock fork", "torch persistent"]
+TARGETS = [  # The workload, our configuration, its peers, and the highest ratio that will do.
+    ("tiny", "ours spawn", FORK, 0.33),
+    ("digits", "ours spawn", FASTER, 1.0),
+    ("photos", "ours spawn", FASTER, 1.0),
+    ("arrays", "ours spawn", FASTER, 0.6),
+    ("manifest", "ours spawn", FORK, 1.0),
+    *[(name, "ours fork", FORK, 1.05) for name in ("tiny", "digits", "photos", "manifest")],
+    ("arrays", "ours fork", FORK, 0.6),
+]
+
+
+def rounded(number: str | float) -> float:
+    return float(f"{float(number):.4g}")
+
+
+def summary(values: list[float]) -> str:
+    "The median, and half the distance between the quartiles."
+    if len(values) == 1:
+        return f"{values[0]:.2f}"
+    low, middle, high = quantiles(values, method="inclusive")
+    places = 0 if middle >= 100 else 1 if middle >= 10 else 2 if middle >= 1 else 3
+    return f"{middle:.{places}f}&nbsp;±{(high - low) / 2:.{places}f}"
+
+
+def table(heading: str, columns: list[str], rows: list[list[str]]) -> str:
+    lines = ["| " + " | ".join(row) + " |" for row in [columns, ["---"] * len(columns), *rows]]
+    return f"### {heading}\n\n" + "\n".join(lines) + "\n"
+
+
+def target_row(label: str, samples: dict[str, list[float]], ours: str, peers: list[str], most: float) -> list[str]:
+    peer = min(peers, key=lambda name: median(samples[name]))
+    ratio = median(samples[ours]) / median(samples[peer])
+    return [label, ours, peer, f"**{ratio:.2f}**", f"{most}" + " (missed)" * (ratio > most)]
+
+
+def tables(run: dict[str, Any]) -> str:
+    later, first, memory = run["later"], run["first"], run["memory"]
+    targets = [target_row(f"later epochs, {name}", later[name], *rest) for name, *rest in TARGETS]
+    targets.append(target_row("first epoch, digits", first, "ours spawn", ["stock spawn"], 0.33))
+    targets.append(target_row("memory, digits", memory, "ours spawn", ["torch persistent"], 0.7))
+    times = [[name, *(summary(samples[name]) for samples in later.values())] for name in later["tiny"]]
+    starts = [[name, summary(first[name]), summary(memory[name])] for name in first]
+    slowest = max(run["operations"], key=lambda name: median(run["operations"][name]))
+    costs = {
+        "Importing `fastai.basics` and the package, over `fastai.basics` alone": run["import"],
+        f"The most slowed of {len(run['operations'])} tensor operations (`{slowest}`)": run["operations"][slowest],
+        "Assigning an attribute of a `TensorImage`, which is watched for hidden methods": run["assignment"],
+        **{f"{name.capitalize()} after 200 more epochs of arrays": ratio for name, ratio in run["drift"].items()},
+        **{f"Ten times the paths, {name} epoch": ratios for name, ratios in run["scaling"].items()},
+        "`check_pickle` finding one lock in a million rows, over one dump": run["search"],
+        "Seconds that the callback adds to a fit on the digits, with warm workers": run["callback"],
+    }
+    parts = [
+        f"Measured on {run['machine']}.\n",
+        table("Ratios", ["Measure", "Configuration", "Against", "Ratio", "Target"], targets),
+        table("Seconds for each later epoch", ["Configuration", *later], times),
+        table("Starting, on the digits", ["Configuration", "First epoch, seconds", "Memory, MB"], starts),
+        table("What the package costs", ["Measure", "Result"], [[name, summary(each)] for name, each in costs.items()]),
+    ]
+    return "\n".join(parts)
+
+
+def chart(later: dict[str, dict[str, list[float]]]) -> Figure:
+    colours = {"num_workers=0": "#c4c8cc", "stock fork": "#8d949b", "torch persistent": "#8d949b"}
+    colours |= {"ours fork": "#6fb1e0", "ours spawn": "#1668a8"}
+    figure = Figure(figsize=(6.4, 7), layout="constrained")
+    figure.suptitle("Seconds for an epoch with 2 workers (shorter is better)", fontsize=12)
+    for axes, (workload, samples) in zip(figure.subplots(len(later)), later.items()):
+        seconds = [median(samples[name]) for name in colours]
+        axes.bar_label(axes.barh(list(colours), seconds, color=colours.values()), fmt="%.2f", padding=3)
+        axes.set_title(f"{workload}  (stock spawn: {median(samples['stock spawn']):.0f} s)", loc="left", fontsize=11)
+        axes.set(xticks=[], xlim=(0, 1.12 * max(seconds)), ylim=(len(colours) - 0.5, -0.5), frame_on=False)
+        axes.tick_params(length=0)
+    return figure
+
+
+def main() -> None:
+    run = json.loads(SAMPLES.read_text())
+    text = tables(run)
+    (DOCS / "_results.md").write_text(text, encoding="utf-8")
+    chart(run["later"]).savefig(DOCS / "images" / "epochs.png", dpi=110)
+    print(text.replace("&nbsp;", " "))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+"""Measure everything, print the tables, and rewrite the docs' figures. Linux only; leave the machine idle meanwhile."""
+
+import argparse
+import importlib.metadata
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import epochs
+import psutil
+import results
+import workloads
+
+
+def machine() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    model = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("fastai", "torch"))
+    hardware = f"{os.cpu_count()} cores of {model}, {psutil.virtual_memory().total / 2**30:.0f} GiB"
+    return f"{hardware}; Linux, Python {platform.python_version()}, {versions}"
+
+
+def measure(folder: Path) -> dict[str, object]:
+    workloads.write_files(folder)
+    later = {}
+    for workload in epochs.WORKLOADS:
+        print(f"Later epochs of {workload}...", flush=True)
+        later[workload] = epochs.later_epochs(workload, epochs.CONFIGURATIONS, folder, rounds=21)
+    print("First epochs and memory...", flush=True)
+    first, memory = epochs.first_epoch_and_memory(folder, repeats=3)
+    print("Overheads...", flush=True)
+    script = Path(__file__).with_name("overheads.py")
+    overheads = json.loads(subprocess.check_output([sys.executable, "-W", "ignore", script, folder]))
+    return {"machine": machine(), "later": later, "first": first, "memory": memory, **overheads}
+
+
+if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        samples = measure(Path(name))
+    results.SAMPLES.write_text(json.dumps(json.loads(json.dumps(samples), parse_float=results.rounded)) + "\n")
+    results.main()
