@@ -90,10 +90,12 @@ def try_loader(loader: Any, name: str, method: str) -> tuple[PickleReport, bool,
 def merged(reports: list[PickleReport], goal: str) -> PickleReport:
     "One report from several. Its goal is theirs, if those that failed agree on one."
     goals = {report.goal for report in reports if not report.ok}
-    problems = list(dict.fromkeys(problem for report in reports for problem in report.problems))
-    return PickleReport(
-        problems, goals.pop() if len(goals) == 1 else goal, [note for each in reports for note in each.notes]
-    )
+    problems: dict[Any, Problem] = {}
+    for each in (problem for report in reports for problem in report.problems):
+        # The training and validation loaders often share a culprit, which needs only one fix.
+        problems.setdefault((each.culprit_id or each.path, each.path.rpartition(".")[2], each.reason), each)
+    notes = [note for each in reports for note in each.notes]
+    return PickleReport(list(problems.values()), goals.pop() if len(goals) == 1 else goal, notes)
 
 # %% ../nbs/44_check.ipynb #ab35bd00
 def _check_loader(loader: Any, name: str) -> PickleReport:

@@ -247,7 +247,9 @@ def _problem(place: Place, explain: Callable[[Place], tuple[str, str]]) -> Probl
     if owner is not place and type(owner.obj) not in (FunctionType, type):
         reason = f"{describe_type(owner.obj)} has no safe copy: {reason}"
     variable = next((above.step.variable for above in reversed(owner.trail()) if above.step.variable), "")
-    return Problem(owner.path, reason + (variable and f" (a function uses it through `{variable}`)"), fix)
+    return Problem(
+        owner.path, reason + (variable and f" (a function uses it through `{variable}`)"), fix, id(owner.obj)
+    )
 
 # %% ../nbs/06_culprits.ipynb #dd963f7a
 def _too_deep(places: dict[int, Place], error: Exception) -> Problem:

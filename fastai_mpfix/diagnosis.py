@@ -36,7 +36,7 @@ def _a_worker(method: str, replay: bool) -> Iterator[Worker]:
     try:
         yield workers[0]
     finally:
-        pool.give_back(workers, patience=0)
+        pool.give_back(workers, in_a_hurry=True)
 
 # %% ../nbs/32_diagnosis.ipynb #658cbb5e
 def _ask(worker: Worker, mode: str, packing: Packing) -> tuple[Any, str]:

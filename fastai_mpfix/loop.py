@@ -56,7 +56,7 @@ class Loop:
         self.dismissed: set[Worker] = set()
         self.failure: tuple[Worker, str, WorkerError | None] | None = None
         self.is_stopping = False
-        self.patience = 5.0  # How long a busy worker gets to finish, once the loop ends.
+        self.in_a_hurry = False  # After a failure or Ctrl-C.
         self._sent: list[Any] = []
         self._process, self._queues = os.getpid(), 0
 
@@ -116,7 +116,7 @@ class Loop:
         "Give the workers back."
         workers, self.workers, self.is_stopping = self.workers, [], True
         if workers and self._process == os.getpid():
-            pool.give_back(workers, self.patience)
+            pool.give_back(workers, self.in_a_hurry)
 
     def __del__(self) -> None:
         if self.workers and not torch.utils.data._utils.python_exit_status:
@@ -131,6 +131,7 @@ class Loop:
 
     def abandon(self) -> None:
         "After a failure: make a loader with persistent workers start new ones for its next loop."
+        self.in_a_hurry = True
         loader: Any = self.loader()
         if loader is not None and vars(loader).get("_iterator") is self.iterator():
             loader._iterator = None
@@ -146,7 +147,6 @@ class Loop:
         else:
             error = remote.error()
         self.abandon()
-        self.patience = 2
         self.iterator()._shutdown_workers()  # type: ignore[union-attr]
         return self._named(error) if stage == "load" else error
 
@@ -222,7 +222,7 @@ class _Results(_Queue):
                 return key, _unloadable_batch(error)
         if kind == "failed":
             self.loop.failure = worker, key, load()
-        elif worker not in self.loop.dismissed:
+        elif kind == "done" and worker not in self.loop.dismissed:
             self.loop.failure = worker, "interrupted", None
         return None
 
@@ -235,7 +235,11 @@ class _Results(_Queue):
                 break
             sources = {each.channel.connection: each for each in workers}
             left = max(deadline - time.monotonic(), 0)
-            ready: list[Any] = multiprocessing.connection.wait([*sources, *self.bell[:1]], left)
+            try:
+                ready: list[Any] = multiprocessing.connection.wait([*sources, *self.bell[:1]], left)
+            except KeyboardInterrupt:
+                self.loop.in_a_hurry = True
+                raise
             if not ready:
                 break
             if ready[0] not in sources:

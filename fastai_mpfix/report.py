@@ -20,6 +20,7 @@ class Problem:
     path: str
     reason: str
     fix: str
+    culprit_id: int = field(default=0, compare=False, repr=False)  # Tells when two paths lead to one object.
 
 # %% ../nbs/03_report.ipynb #cd6b3aef
 def in_units(size: float) -> str:

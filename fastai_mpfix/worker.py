@@ -81,23 +81,25 @@ _RESTING_PLACE = os.path.abspath(os.sep)
 
 # %% ../nbs/29_worker.ipynb #8439deb0
 def _private_memory() -> int:
-    memory: Any = psutil.Process().memory_info()
-    return memory.private if hasattr(memory, "private") else memory.rss - getattr(memory, "shared", 0)
+    "On Windows, `vms` is the memory that is committed to this process alone."
+    memory = psutil.Process().memory_info()
+    return memory.vms if os.name == "nt" else memory.rss - getattr(memory, "shared", 0)
 
 # %% ../nbs/29_worker.ipynb #3c291ce3
 def _run_job(link: Link, mode: str, job: jobs.Job, argument: Any, descriptors: list[int]) -> int:
-    "Run one job. Returns the memory that its imports and cargo took, which is no leak."
+    "Run one job. Returns the memory that its cargo took, which is no leak."
     modules, has_cargo, before = len(sys.modules), bool(job.new_items), _private_memory()
 
     def load() -> Any:
         jobs.take_in(job, descriptors)
+        link.send("imported", None, None)
         if len(sys.modules) > modules or has_cargo:
             gc.freeze()  # These stay, and would otherwise be walked by the collection after each job.
         return jobs.find_unloadable(job) if mode == "find" else jobs.load_payload(job)
 
     with collector_paused():
         is_loaded, payload = _attempt(link, "load", load)
-    taken = max(_private_memory() - before, 0) if len(sys.modules) > modules or has_cargo else 0
+    taken = max(_private_memory() - before, 0) if has_cargo else 0
     if is_loaded and mode == "run":
         _attempt(link, "run", lambda: payload(link, argument))
     elif is_loaded and mode == "find":
@@ -119,6 +121,7 @@ def serve(connection: Any) -> None:
         gc.collect()  # Closes the dataset's files before the parent goes on.
         if modules != (modules := len(sys.modules)):
             gc.freeze()
+            baseline = 0  # What an import takes is no leak either.
         for stream in filter(None, (sys.stdout, sys.stderr)):
             stream.flush()
         os.chdir(_RESTING_PLACE)  # Windows cannot delete a folder that is some process's working folder.

@@ -160,6 +160,13 @@ def test_loaders_are_named_and_their_batches_come_back(method):
     assert paths == ["dls.train.dataset.source", "next(iter(dls.valid))[0]"]
 
 
+def test_a_culprit_that_loaders_share_is_listed_once(spawn):
+    shared = running()
+    dls = DataLoaders(*[DataLoader(Items(abs, shared=shared, own=running())) for _ in range(2)])
+    paths = [each.path for each in dls.check_pickle().problems]
+    assert paths == ["dls.train.dataset.shared", "dls.train.dataset.own", "dls.valid.dataset.own"]
+
+
 def test_notes_and_no_change_to_the_object(spawn, tmp_path):
     (tmp_path / "rows").write_text("abc")
     with open(tmp_path / "rows") as file:
