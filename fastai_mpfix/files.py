@@ -21,17 +21,27 @@ import numpy as np
 from .origins import loaded
 from .report import Refused
 
-if sys.platform != "win32":
+if sys.platform == "win32":
+    import ctypes
+    import msvcrt
+
+    def _windows_path(descriptor: int) -> str:
+        path, handle = ctypes.create_unicode_buffer(32768), ctypes.c_void_p(msvcrt.get_osfhandle(descriptor))
+        ctypes.windll.kernel32.GetFinalPathNameByHandleW(handle, path, len(path), 0)  # Leaves it empty on failure.
+        return path.value
+else:
     import fcntl
 
 # %% ../nbs/13_files.ipynb #f64225e2
 def path_of(descriptor: int, name: Any = None) -> str | None:
     "A path that opens the same file as `descriptor`, even after a rename or a change of folder."
     candidates = [os.path.abspath(name)] if isinstance(name, (str, bytes, os.PathLike)) else []
-    if os.path.isdir("/proc/self/fd"):
+    if sys.platform == "win32":
+        candidates.append(_windows_path(descriptor))
+    elif os.path.isdir("/proc/self/fd"):
         link = f"/proc/{os.getpid()}/fd/{descriptor}"
         candidates += [os.readlink(link), link]  # The link opens even a deleted file.
-    elif os.name == "posix" and hasattr(fcntl, "F_GETPATH"):
+    elif hasattr(fcntl, "F_GETPATH"):
         candidates.append(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
     for path in candidates:
         with contextlib.suppress(OSError):

@@ -45,7 +45,7 @@ class Worker:
     def __init__(self, kind: tuple[Any, ...], inbox: Inbox, target: Any, *arguments: Any) -> None:
         self.kind, self.inbox, self.held_items = kind, inbox, set[int]()
         method, replay, _ = kind
-        self.is_busy, self.is_importing, self.is_worn, self.idle_since = method == "fork", False, False, 0.0
+        self.is_busy, self.is_loading, self.is_worn, self.idle_since = method == "fork", False, False, 0.0
         here, there = multiprocessing.Pipe()
         self.channel = Channel(here)
         self.process = multiprocessing.get_context(method).Process(target=target, args=(there, *arguments), daemon=True)
@@ -60,7 +60,7 @@ class Worker:
 
     def assign(self, mode: str, packing: Packing, argument: Any = None) -> None:
         "Send a job, to 'run', only to 'load', or to 'find' what does not load."
-        self.is_busy = self.is_importing = True
+        self.is_busy = self.is_loading = True
         job, descriptors = packing.job(self.held_items)
         self.tell("job", mode, job, argument, descriptors=descriptors)
 
@@ -70,7 +70,7 @@ class Worker:
         def collect(message: Any, descriptors: list[int]) -> tuple[str, Any, Any]:
             kind, key, stream, manifest = message
             parts = self.inbox.collect(manifest, descriptors)
-            self.is_importing = False
+            self.is_loading = False
             if kind == "done":
                 self.is_busy, self.is_worn = False, load_batch(stream, parts)
             return kind, key, lambda: load_batch(stream, parts)
@@ -107,17 +107,17 @@ def _end(workers: list[Worker]) -> None:
 
 # %% ../nbs/31_pool.ipynb #579c3715
 def _drain(workers: list[Worker], seconds: float, for_imports: float) -> None:
-    "Drop the workers' messages until each is done, or the time is up. It starts once all have made their imports."
+    "Drop the workers' messages until each is done, or the time is up. It starts once all have loaded their job."
     deadline = time.monotonic() + seconds
     while busy := {each.channel.connection: each for each in workers if each.is_busy and each.channel.is_sound}:
-        is_importing = any(each.is_importing for each in busy.values())
-        left = max(deadline + for_imports * is_importing - time.monotonic(), 0)
+        is_loading = any(each.is_loading for each in busy.values())
+        left = max(deadline + for_imports * is_loading - time.monotonic(), 0)
         if not (ready := multiprocessing.connection.wait(list(busy), left)):
             return
         for connection in ready:
             with contextlib.suppress(EOFError, OSError):  # Its channel is now unsound, so it will be ended.
                 busy[connection].receive()
-        deadline = time.monotonic() + seconds if is_importing else deadline
+        deadline = time.monotonic() + seconds if is_loading else deadline
 
 # %% ../nbs/31_pool.ipynb #a6ddcbd7
 class Pool:
@@ -163,7 +163,7 @@ class Pool:
             return forked
 
     def give_back(self, workers: list[Worker], in_a_hurry: bool = False) -> None:
-        "Take workers back. One that stays busy is ended; but one that is importing is dear, and worth a longer wait."
+        "Take workers back. One that stays busy is ended; but one that is still importing is dear, and worth a longer wait."
         try:
             for each in workers:
                 if each.is_busy:

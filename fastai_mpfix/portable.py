@@ -40,12 +40,32 @@ def _path_class() -> Call:
     return Call(getattr, Call(importlib.import_module, "pathlib"), "Path")
 
 # %% ../nbs/10_portable.ipynb #5dad750d
+_FIELD_OPTIONS = ("default", "default_factory", "init", "repr", "hash", "compare", "kw_only")
+_CLASS_OPTIONS = ("init", "repr", "eq", "order", "unsafe_hash", "frozen")
+
+# %% ../nbs/10_portable.ipynb #c1fda7fe
+def _options(record: Any, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(record, name)) is not dataclasses.MISSING}
+
+# %% ../nbs/10_portable.ipynb #ed4c985b
+def _reduce_field(field: Any) -> Any:
+    "Each Python gives a dataclass's records other slots, so start from a new one and set those that all have."
+    return dataclasses.field, (), (None, _options(field, (*_FIELD_OPTIONS, "name", "type", "metadata", "_field_type")))
+
+# %% ../nbs/10_portable.ipynb #83b23e21
+def _reduce_class_options(options: Any) -> Any:
+    blank = Call(dataclasses.make_dataclass, "Blank", ())
+    return getattr, (blank, "__dataclass_params__"), (None, _options(options, _CLASS_OPTIONS))
+
+# %% ../nbs/10_portable.ipynb #f6746875
 class PortablePickler(DefinitionPickler):
     "Adds each function's source, and stores paths in a form that every system reads."
 
     def reducer_for(self, kind: type) -> Any:
         if kind in (pathlib.PosixPath, pathlib.WindowsPath):
             return lambda path: (_path_class(), (path.as_posix(),))
+        if kind.__module__ == "dataclasses" and kind.__name__ in ("Field", "_DataclassParams"):
+            return _reduce_field if kind is dataclasses.Field else _reduce_class_options
         return "reduce_code" if kind is CodeType else super().reducer_for(kind)
 
     def reduce_code(self, code: CodeType) -> Any:
@@ -108,16 +128,9 @@ def _remake_generated_methods(cls: type, attributes: dict[str, Any]) -> dict[str
         return dict(vars(collections.namedtuple(cls.__name__, attributes["_fields"], rename=True, defaults=defaults)))
     if "__dataclass_fields__" not in attributes:
         return {}
-    keys = ("default", "default_factory", "init", "repr", "hash", "compare", "kw_only")
-
-    def remake(old: Any) -> tuple[str, Any, Any]:
-        options = {key: getattr(old, key) for key in keys if type(getattr(old, key)) is not type(dataclasses.MISSING)}
-        return old.name, old.type, dataclasses.field(**options)
-
-    fields = map(remake, attributes["__dataclass_fields__"].values())
-    options = {
-        key: getattr(attributes["__dataclass_params__"], key) for key in ("eq", "order", "unsafe_hash", "frozen")
-    }
+    stored = attributes["__dataclass_fields__"].values()
+    fields = [(each.name, each.type, dataclasses.field(**_options(each, _FIELD_OPTIONS))) for each in stored]
+    options = _options(attributes["__dataclass_params__"], _CLASS_OPTIONS)
     hook = {"__post_init__": None} if "__post_init__" in attributes or hasattr(cls, "__post_init__") else {}
     return dict(vars(dataclasses.make_dataclass(cls.__name__, fields, namespace=hook, **options)))
 
@@ -137,6 +150,8 @@ class PortableLoading:
             module = "pathlib"
             if name == ("PosixPath" if os.name == "nt" else "WindowsPath"):
                 return _ForeignPath(name, (), {})
+        if (module, name) == ("dataclasses", "_replace"):  # A dataclass's `__replace__`, from Python 3.13.
+            return dataclasses.replace
         found = super().find_class(module, name)  # type: ignore[misc]
         if found is operator.getitem:
             return self._read_label

@@ -12,6 +12,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib.machinery import SourceFileLoader
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -116,7 +117,8 @@ def code_version() -> int:
         if before is not None and before.spec is now.spec and before.stamp == now.stamp and name not in _edited:
             continue
         is_reloaded = before is not None and before.spec is not now.spec
-        is_untouched = before is None and 0 < now.stamp[0] / 1e9 < psutil.Process().create_time()
+        is_rewritten = not isinstance(module.__loader__, SourceFileLoader)  # As by pytest: it never matches its file.
+        is_untouched = before is None and (is_rewritten or 0 < now.stamp[0] / 1e9 < psutil.Process().create_time())
         is_fresh = is_reloaded and before is not None and before.stamp == now.stamp
         # `%autoreload` may swap a function's code and leave the module's spec as it was.
         matches = is_untouched or is_fresh or _matches_its_file(module)

@@ -92,13 +92,13 @@ def _run_job(link: Link, mode: str, job: jobs.Job, argument: Any, descriptors: l
 
     def load() -> Any:
         jobs.take_in(job, descriptors)
-        link.send("imported", None, None)
         if len(sys.modules) > modules or has_cargo:
             gc.freeze()  # These stay, and would otherwise be walked by the collection after each job.
         return jobs.find_unloadable(job) if mode == "find" else jobs.load_payload(job)
 
     with collector_paused():
         is_loaded, payload = _attempt(link, "load", load)
+    link.send("loaded", None, None)
     taken = max(_private_memory() - before, 0) if has_cargo else 0
     if is_loaded and mode == "run":
         _attempt(link, "run", lambda: payload(link, argument))
