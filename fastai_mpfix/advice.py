@@ -71,6 +71,8 @@ def fix_for(obj: Any, path: str, error: BaseException) -> str:
         return error.fix
     if isinstance(obj, Iterator) and not isinstance(obj, io.IOBase):
         return "make it inside the method that reads it, or keep a list"
+    if isinstance(obj, (ctypes._Pointer, ctypes.c_void_p)):
+        return "make the object that holds this pointer in each process, with per_worker(its_class, ...)"
     if isinstance(obj, FunctionType):
         return "wrap it in picklable(...)"
     if isinstance(obj, type):

@@ -168,7 +168,7 @@ class JobPickler(DefinitionPickler):
             return make, arguments, state, *rest
         return super().reducer_override(obj)
 
-    def reducer_for(self, kind: type) -> Any:
+    def reducer_for(self, kind: Any) -> Any:
         if issubclass(kind, Tensor):
             return "reduce_tensor"
         if kind in (torch.UntypedStorage, torch.storage.TypedStorage):
@@ -188,7 +188,7 @@ class JobPickler(DefinitionPickler):
         return super().reducer_for(kind)
 
     def reduce_handle(self, handle: Any) -> Any:
-        reducer, outcome = handle_rule(type(handle))  # type: ignore[misc]
+        reducer, outcome = handle_rule(type(handle))  # type: ignore[misc, arg-type]
         reduction = reducer(handle)
         if outcome:
             self.outcomes.append((handle, outcome))
