@@ -1,5 +1,6 @@
 """Whole programs, each in an interpreter of its own."""
 
+import glob
 import json
 import os
 import socket
@@ -74,6 +75,11 @@ def test_a_guarded_script_keeps_its_top_level_set_up(tmp_path):
     assert run_script(tmp_path, code).splitlines() == [f"[('image/scan', 0), ('image/scan', {n})]" for n in (5, 1)]
 
 
+def shared_memory_files():
+    """Less the semaphores, which tests that run beside this one make for their own locks."""
+    return set(glob.glob("/dev/shm/*")) - set(glob.glob("/dev/shm/sem.*"))
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_nothing_outlives_a_killed_parent(tmp_path, method):
     (tmp_path / "program.py").write_text(f"""
@@ -87,8 +93,7 @@ kept = next(batches), next(batches)
 print(os.getpid(), *[child.pid for child in psutil.Process().children(recursive=True)], flush=True)
 time.sleep(600)
 """)
-    listing = lambda: set(os.listdir("/dev/shm")) if os.path.isdir("/dev/shm") else set()  # noqa: E731
-    before = listing()
+    before = shared_memory_files()
     with subprocess.Popen(
         [sys.executable, "program.py"], cwd=tmp_path, stdout=subprocess.PIPE, stdin=subprocess.DEVNULL
     ) as parent:
@@ -97,7 +102,7 @@ time.sleep(600)
         finally:
             parent.kill()
     assert len(pids) >= 3 and eventually(lambda: not any(map(is_running, pids)))
-    assert listing() <= before
+    assert shared_memory_files() <= before
 
 
 @posix_only
