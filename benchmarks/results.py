@@ -5,6 +5,7 @@ from pathlib import Path
 from statistics import median, quantiles
 from typing import Any
 
+import nbformat
 from matplotlib.figure import Figure
 
 SAMPLES = Path(__file__).with_name("samples.json")
@@ -89,7 +90,9 @@ def chart(later: dict[str, dict[str, list[float]]]) -> Figure:
 def main() -> None:
     run = json.loads(SAMPLES.read_text())
     text = tables(run)
-    (DOCS / "_results.md").write_text(text, encoding="utf-8")
+    page = nbformat.read(DOCS / "benchmarks.ipynb", as_version=4)
+    next(cell for cell in page.cells if cell.source.startswith("Measured on")).source = text.strip()
+    nbformat.write(page, DOCS / "benchmarks.ipynb")
     chart(run["later"]).savefig(DOCS / "images" / "epochs.png", dpi=110)
     print(text.replace("&nbsp;", " "))
 

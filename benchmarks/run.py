@@ -29,7 +29,7 @@ def measure(folder: Path) -> dict[str, object]:
     later = {}
     for workload in epochs.WORKLOADS:
         print(f"Later epochs of {workload}...", flush=True)
-        later[workload] = epochs.later_epochs(workload, epochs.CONFIGURATIONS, folder, rounds=21)
+        later[workload] = epochs.later_epochs(workload, epochs.CONFIGURATIONS, folder, rounds=15)
     print("First epochs and memory...", flush=True)
     first, memory = epochs.first_epoch_and_memory(folder, repeats=3)
     print("Overheads...", flush=True)
