@@ -20,4 +20,6 @@ website:
     style: floating
     collapse-level: 1
 
+filters: [readme.lua]
+
 metadata-files: [nbdev.yml, sidebar.yml]
