@@ -2,16 +2,17 @@
 
 __version__ = "0.1.0"
 
+import sys
 from typing import TYPE_CHECKING, Any
 
-from .check import check_pickle
+from .checks.targets import check_pickle
 from .closures import picklable
-from .context import worker_context
+from .loaders.context import worker_context
 from .lazy import per_worker
 from .patches import disable_mpfix, enable_mpfix
-from .pool import stop_workers
+from .workers.pool import stop_workers
 from .report import PickleCheckError, PickleReport
-from .state import on_worker_start
+from .parent_state.surroundings import on_worker_start
 
 if TYPE_CHECKING:
     from .callback import PickleCheckCallback
@@ -39,5 +40,16 @@ def __getattr__(name: str) -> Any:
         return PickleCheckCallback
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
+
+# A pickle names a function or class by its module. These are the modules that format 1 named and that have moved.
+_MOVED = {
+    "check": "checks.targets",
+    "context": "loaders.context",
+    "export": "exports.save",
+    "pool": "workers.pool",
+    "state": "parent_state.surroundings",
+}
+for _old, _new in _MOVED.items():
+    globals()[_old] = sys.modules[f"{__name__}.{_old}"] = sys.modules[f"{__name__}.{_new}"]
 
 enable_mpfix()

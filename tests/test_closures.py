@@ -21,7 +21,8 @@ from fastai.vision.all import (
     using_attr,
 )
 
-from fastai_mpfix import PickleCheckError, picklable, portable
+from fastai_mpfix import PickleCheckError, picklable
+from fastai_mpfix.pickling import portable
 
 from support import run_script
 

@@ -11,7 +11,8 @@ import pytest
 import torch
 from fastai.vision.all import ImageDataLoaders, Learner, get_image_files, load_learner
 
-from fastai_mpfix import PickleCheckCallback, PickleCheckError, disable_mpfix, enable_mpfix, portable
+from fastai_mpfix import PickleCheckCallback, PickleCheckError, disable_mpfix, enable_mpfix
+from fastai_mpfix.pickling import portable
 
 from support import run_script
 
@@ -90,7 +91,7 @@ def test_it_loads_where_the_package_is_missing(written, tmp_path):
 
 def test_it_loads_from_source_alone(written, tmp_path):
     never_the_same = "portable.python_version = lambda: str(time.perf_counter_ns())"
-    prelude = f"from fastai_mpfix import portable; {never_the_same}; portable._Bytecode.build = None"
+    prelude = f"from fastai_mpfix.pickling import portable; {never_the_same}; portable._Bytecode.build = None"
     assert predicts(tmp_path, written, prelude)
 
 

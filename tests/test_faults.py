@@ -16,7 +16,7 @@ from fastai.data.load import DataLoader as FastaiLoader
 from torch.utils.data import DataLoader
 
 from fastai_mpfix import PickleCheckError, stop_workers
-from fastai_mpfix.pool import options, pool
+from fastai_mpfix.workers.pool import options, pool
 
 from support import Items, eventually, is_running, posix_only, values, worker_pids
 

@@ -31,7 +31,9 @@ from fastai.vision.all import (
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from fastai_mpfix import PickleCheckError, epoch, loaders, stop_workers, worker_context
+from fastai_mpfix import PickleCheckError, stop_workers, worker_context
+from fastai_mpfix.loaders import fastai_options as loaders
+from fastai_mpfix.loaders import worker_side as epoch
 
 from support import Items, assert_same
 
