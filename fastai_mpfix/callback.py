@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PickleCheckCallback']
 
-# %% ../nbs/source/callback.ipynb #3582cf27
+# %% ../nbs/source/callback.ipynb #4b67640c
 import io
 import sys
 import warnings
@@ -16,7 +16,8 @@ from fastai.callback.core import Callback
 
 from .checks.targets import loaders_in, merged, try_loader
 from .culprits.expressions import name_of
-from .culprits.locate import locate, tolerant
+from .culprits.locate import locate
+from .culprits.tolerant import tolerant
 from .exports.save import as_exported, export_problems, missing_new_empty
 from .loaders.context import WorkerContext, context_of
 from .loaders.fastai_options import stays_serial
@@ -24,7 +25,7 @@ from .loaders.parent_side import explain
 from .loaders.search import find_held
 from .loaders.view import item_makers, loader_roots, unsent_attributes
 from .report import PickleCheckError, PickleReport, Problem
-from .transport.job_pickler import JobPickler
+from .transport.job_pickler import JobPickler, as_stub
 
 # %% ../nbs/source/callback.ipynb #014921f3
 def _callbacks_of_this_fit() -> list[Any] | None:
@@ -38,20 +39,14 @@ def _callbacks_of_this_fit() -> list[Any] | None:
         frame = frame.f_back
     return []
 
-# %% ../nbs/source/callback.ipynb #aed2c4a3
-class _DevicePickler(JobPickler):
-    def reduce_shared(self, obj: Any) -> Any:
-        return int, ()
-
-    def reduce_tensor(self, tensor: torch.Tensor) -> Any:
-        return int, ()
-
 # %% ../nbs/source/callback.ipynb #b49d887f
 def _gpu_tensors(loader: Any, name: str) -> PickleReport:
     tensors = find_held(
         item_makers(loader.dataset, loader.collate_fn), (torch.Tensor,), lambda tensor: not tensor.is_cpu
     )
-    pickler = tolerant(_DevicePickler)(io.BytesIO(), omit=unsent_attributes(loader.dataset))
+    pickler = tolerant(JobPickler)(
+        io.BytesIO(), dry_run=True, overrides={torch.Tensor: as_stub}, omit=unsent_attributes(loader.dataset)
+    )
     places = locate(pickler, loader_roots(loader, name), map(id, tensors)) if tensors else {}
     fix = "keep it on the CPU with .cpu(), and do GPU work in batch_tfms or the model"
     problems = [

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..culprits.locate import Place, locate, tolerant
+from ..culprits.locate import Place, locate
+from ..culprits.tolerant import tolerant
 from ..report import in_units
 from ..transport.job import Packing
 from ..transport.job_pickler import JobPickler
@@ -45,22 +46,22 @@ def _owner_path(place: Place) -> str:
 def describe_job(packing: Packing, roots: dict[str, Any], reseeded: list[Any]) -> list[str]:
     "Sentences on a tolerant `packing`, with paths from `roots`."
     pickler = packing.pickler
-    held = [obj for _, obj in pickler.memo.copy().values()] + [items.source for items in pickler.items.values()]
+    held = [obj for _, obj in pickler.memo.copy().values()] + [items.source for items in pickler.needs.items.values()]
     kinds = (np.ndarray, torch.Tensor, torch.nn.Parameter, bytes, str, bytearray, list, tuple, dict)
     candidates = [obj for obj in held if type(obj) in kinds and (type(obj) in kinds[:3] or len(obj) >= 100)]
     candidates = sorted(
         candidates, key=lambda obj: getattr(obj, "nbytes", None) or len(obj) * 20 ** (type(obj) in kinds[6:])
     )[-12:]
     weights = {id(obj): weight for obj in candidates if (weight := _weight(obj)) >= 10_000}
-    outcomes = [*pickler.outcomes, *((generator, "reseeded") for generator in reseeded)]
+    outcomes = [*pickler.needs.outcomes, *((generator, "reseeded") for generator in reseeded)]
     shown = {
         word: [obj for obj, outcome in outcomes if outcome == word] for word in ("reopened", "made anew", "reseeded")
     }
     wanted = [*weights, *(id(obj) for objects in shown.values() for obj in objects[:_SHOWN])]
     with packing.handover.active():  # type: ignore[union-attr]
         places = locate(pickler, roots, wanted)
-    shared = sum(buffer.size for buffer in pickler.buffers)
-    sent = len(packing.stream) + sum(_weight(items.source) for items in pickler.items.values())
+    shared = sum(buffer.size for buffer in pickler.needs.buffers)
+    sent = len(packing.stream) + sum(_weight(items.source) for items in pickler.needs.items.values())
     name = next(iter(roots)).removesuffix(".dataset")
     notes = [
         f"{name}: {in_units(sent)} is sent to each worker" + f", and {in_units(shared)} is shared" * bool(shared) + "."

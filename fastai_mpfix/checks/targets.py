@@ -5,39 +5,41 @@
 # %% auto #0
 __all__ = ['loaders_in', 'try_loader', 'merged', 'check_pickle']
 
-# %% ../../nbs/source/checks/targets.ipynb #1d1cd739
+# %% ../../nbs/source/checks/targets.ipynb #4a3df6f1
 import io
 import pickle
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from .summary import describe_job
 from .trial_batch import replays_one_stream, trial_batches
-from ..core.origins import loaded
-from ..culprits.advice import describe_error
+from ..core.fastai_internals import is_fastai_loader
+from ..core.libraries import type_if_imported
+from ..core.random_state import random_state_kept
 from ..culprits.expressions import name_of
-from ..culprits.locate import PROTOCOL, tolerant
-from ..exports.save import as_exported, export_problems, missing_new_empty, random_state_kept
+from ..culprits.tolerant import PROTOCOL, tolerant
+from ..exports.save import as_exported, export_problems, missing_new_empty
 from ..loaders.context import context_of
-from ..loaders.parent_side import explain, reach_goal
+from ..loaders.parent_side import explain, workers_goal
 from ..loaders.reseed import find_generators
 from ..loaders.search import find_held
-from ..loaders.view import is_fastai_loader, is_stream, item_makers, loader_roots
+from ..loaders.view import is_stream, item_makers, loader_roots
 from ..parent_state.main_script import replayed_names
-from ..report import PickleCheckError, PickleReport, Problem
+from ..report import Kind, PickleCheckError, PickleReport, Problem, describe_error
 from ..transport.large_data import cargo
 from ..workers.pool import options
 from ..workers.remote_load import diagnose_job, diagnose_pickle, spawning_method
 
 # %% ../../nbs/source/checks/targets.ipynb #568bfd81
 def _is_learner(obj: Any) -> bool:
-    return isinstance(obj, loaded("fastai.learner", "Learner"))
+    return isinstance(obj, type_if_imported("fastai.learner", "Learner"))
 
 # %% ../../nbs/source/checks/targets.ipynb #60597580
 def _is_loaders(obj: Any) -> bool:
-    return isinstance(obj, loaded("fastai.data.core", "DataLoaders"))
+    return isinstance(obj, type_if_imported("fastai.data.core", "DataLoaders"))
 
 # %% ../../nbs/source/checks/targets.ipynb #088b94fd
 def loaders_in(obj: Any, name: str) -> Iterator[tuple[str, Any]]:
@@ -55,7 +57,7 @@ def _could_be_used_up(loader: Any) -> bool:
     "Whether the loader streams from a queue, pipe or socket, which a worker's copy would read from for good."
     sources = [("multiprocessing.queues", "Queue"), ("multiprocessing.queues", "SimpleQueue"), ("socket", "socket")]
     sources += [("multiprocessing.connection", "_ConnectionBase"), ("multiprocessing.managers", "BaseProxy")]
-    kinds = (io.BufferedReader, io.TextIOWrapper, *(loaded(*source) for source in sources))
+    kinds = (io.BufferedReader, io.TextIOWrapper, *(type_if_imported(*source) for source in sources))
 
     def is_consumed(source: Any) -> bool:
         return not isinstance(source, io.IOBase) or (not source.closed and source.readable() and not source.seekable())
@@ -71,12 +73,13 @@ def try_loader(loader: Any, name: str, method: str) -> tuple[PickleReport, bool,
     try:
         batches = None if _could_be_used_up(loader) else trial_batches(loader, method, count)
     except PickleCheckError as error:
-        if error.report.goal == reach_goal(method):
+        kinds = {each.kind for each in error.report.problems}
+        if Kind.PATCH in kinds:
+            return error.report, False, None
+        if Kind.BATCH not in kinds:  # The loader did not reach a worker. This says why, with paths from `name`.
             return explain(loader, method, name)[0], False, None
         first = f"next(iter({name}))"
-        problems = [
-            Problem(each.path.replace("batch", first, 1), each.reason, each.fix) for each in error.report.problems
-        ]
+        problems = [replace(each, path=each.path.replace("batch", first, 1)) for each in error.report.problems]
         return PickleReport(problems, error.report.goal), False, None
     except Exception as error:
         reason = f"fetching a batch in a worker raised {describe_error(error)}"
@@ -84,7 +87,7 @@ def try_loader(loader: Any, name: str, method: str) -> tuple[PickleReport, bool,
         return PickleReport([Problem(name, reason, fix)], "give a batch in a worker"), False, error
     if batches is None and method != "fork":
         return explain(loader, method, name)[0], False, None
-    return PickleReport(goal=reach_goal(method)), replays_one_stream(batches or [], loader.num_workers), None
+    return PickleReport(goal=workers_goal(method)), replays_one_stream(batches or [], loader.num_workers), None
 
 # %% ../../nbs/source/checks/targets.ipynb #cfdde193
 def merged(reports: list[PickleReport], goal: str) -> PickleReport:
@@ -92,8 +95,7 @@ def merged(reports: list[PickleReport], goal: str) -> PickleReport:
     goals = {report.goal for report in reports if not report.ok}
     problems: dict[Any, Problem] = {}
     for each in (problem for report in reports for problem in report.problems):
-        # The training and validation loaders often share a culprit, which needs only one fix.
-        problems.setdefault((each.culprit_id or each.path, each.path.rpartition(".")[2], each.reason), each)
+        problems.setdefault(each.culprit(), each)
     notes = [note for each in reports for note in each.notes]
     return PickleReport(list(problems.values()), goals.pop() if len(goals) == 1 else goal, notes)
 
@@ -106,7 +108,7 @@ def _check_loader(loader: Any, name: str) -> PickleReport:
         report = try_loader(loader, name, method)[0]
     is_reseeded = options.reseed and not is_stream(loader.dataset)
     reseeded = find_generators(item_makers(loader.dataset, loader.collate_fn)) if is_reseeded else []
-    if packing.pickler.overflow is None:
+    if packing.pickler.fatal_error is None:
         report.notes = describe_job(packing, loader_roots(loader, name), reseeded)
     return report
 
@@ -115,11 +117,11 @@ def _check_workers(obj: Any, name: str) -> PickleReport:
     method = spawning_method()
     try:
         if loaders := list(loaders_in(obj, name)):
-            return merged([_check_loader(loader, path) for path, loader in loaders], reach_goal(method))
+            return merged([_check_loader(loader, path) for path, loader in loaders], workers_goal(method))
         problems, packing = diagnose_job(obj, {name: obj}, method, {})
         reseeded = find_generators([obj]) if options.reseed else []
-        notes = [] if packing.pickler.overflow else describe_job(packing, {name: obj}, reseeded)
-        return PickleReport(problems, reach_goal(method), notes)
+        notes = [] if packing.pickler.fatal_error else describe_job(packing, {name: obj}, reseeded)
+        return PickleReport(problems, workers_goal(method), notes)
     finally:
         cargo.clear()
 

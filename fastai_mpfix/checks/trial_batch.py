@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from ..exports.save import random_state_kept
+from ..core.random_state import random_state_kept
 from ..loaders.context import iterate_with_workers, worker_context
 from ..loaders.view import fastai_loaders, is_stream
 from ..transport.batches import dumps

@@ -14,8 +14,13 @@ from collections.abc import Iterator
 from types import FunctionType, MemberDescriptorType, MethodType
 from typing import Any, NamedTuple
 
+from ..core.fastai_internals import EPOCH_INDICES, is_fastai_loader
+from ..core.functions import captured_by, globals_of
+from ..core.libraries import type_if_imported
 from ..core.objects import instance_variables
-from ..core.origins import captured_by, globals_of, is_dispatcher, is_user_module, loaded
+from ..core.origins import is_user_module
+from ..core.plum_internals import is_dispatcher
+from ..core.torch_internals import CHILD_MODULES
 
 # %% ../../nbs/source/culprits/expressions.ipynb #c322846f
 class Step(NamedTuple):
@@ -32,10 +37,10 @@ def attribute_step(name: Any) -> Step:
         return Step(f".{name}")
     return Step(f".__dict__[{name!r}]")
 
-# %% ../../nbs/source/culprits/expressions.ipynb #969897fd
-def _is_literal(key: Any) -> bool:
+# %% ../../nbs/source/culprits/expressions.ipynb #2640b51b
+def _has_literal_repr(key: Any) -> bool:
     if type(key) is tuple:
-        return all(map(_is_literal, key))
+        return all(map(_has_literal_repr, key))
     return type(key) in (str, int, bytes, bool, type(None)) or (type(key) is float and abs(key) < float("inf"))
 
 # %% ../../nbs/source/culprits/expressions.ipynb #4dfef179
@@ -47,7 +52,7 @@ def item_steps(container: Any, position: int, item: Any) -> list[tuple[Step, Any
     if not isinstance(container, dict):
         return [(listed, item)]
     key, value = item
-    if _is_literal(key):
+    if _has_literal_repr(key):
         return [(Step(f"[{key!r}]"), value)]
     return [(listed, key), (Step(f".values())[{position}]", "list("), value)]
 
@@ -69,7 +74,10 @@ def _frame_cells(frame: Any) -> Iterator[tuple[Step, Any]]:
 
 # %% ../../nbs/source/culprits/expressions.ipynb #f29fe356
 def _child_step(module: Any, position: int, name: str) -> Step:
-    if isinstance(module, (loaded("torch.nn", "Sequential"), loaded("torch.nn", "ModuleList"))) and name.isdigit():
+    if (
+        isinstance(module, (type_if_imported("torch.nn", "Sequential"), type_if_imported("torch.nn", "ModuleList")))
+        and name.isdigit()
+    ):
         return Step(f"[{position}]")
     return attribute_step(name) if name.isidentifier() else Step(f".get_submodule({name!r})")
 
@@ -85,31 +93,34 @@ _PARTS: dict[type, tuple[str, ...]] = {
 # %% ../../nbs/source/culprits/expressions.ipynb #11d3fff1
 def named_parts(obj: Any) -> Iterator[tuple[Step, Any]]:
     "What `obj` holds, each with the step that a person would write to reach it. The best name comes first."
-    kind, variables = type(obj), instance_variables(obj)
+    kind, variables = type(obj), dict(instance_variables(obj))
+    # Each branch that names an attribute's contents better than the attribute does removes it from `variables`.
     if kind is FunctionType:
         yield from _function_parts(obj)
     elif is_dispatcher(obj):
         yield from ((Step(f".methods[{i}].implementation"), rule.implementation) for i, rule in enumerate(obj.methods))
-    elif kind is loaded("fastcore.foundation", "L"):
+    elif kind is type_if_imported("fastcore.foundation", "L"):
         yield Step(""), obj.items
-    elif issubclass(kind, loaded("fasttransform", "Pipeline")):
+    elif issubclass(kind, type_if_imported("fasttransform", "Pipeline")):
         yield from ((Step(f".fs[{i}]"), transform) for i, transform in enumerate(obj.fs))
-    elif issubclass(kind, loaded("fastai.data.core", "DataLoaders")):
+    elif issubclass(kind, type_if_imported("fastai.data.core", "DataLoaders")):
         yield from zip((Step(".train"), Step(".valid")), obj.loaders)
-    elif issubclass(kind, (loaded("pandas", "DataFrame"), loaded("pandas", "Series"))):
+        if len(obj.loaders) <= 2:
+            variables.pop("loaders", None)
+    elif is_fastai_loader(obj) and EPOCH_INDICES in variables:
+        yield Step(".get_idxs()"), variables.pop(EPOCH_INDICES)
+    elif issubclass(kind, (type_if_imported("pandas", "DataFrame"), type_if_imported("pandas", "Series"))):
         yield from _frame_cells(obj)
-    elif issubclass(kind, loaded("torch.nn", "Module")):
-        yield from ((_child_step(obj, i, name), child) for i, (name, child) in enumerate(obj._modules.items()))
-    elif issubclass(kind, loaded("numpy", "ndarray")) and obj.dtype == object:
+        variables.pop("_mgr", None)
+    elif issubclass(kind, type_if_imported("torch.nn", "Module")):
+        children = variables.pop(CHILD_MODULES, {})
+        yield from ((_child_step(obj, i, name), child) for i, (name, child) in enumerate(children.items()))
+    elif issubclass(kind, type_if_imported("numpy", "ndarray")) and obj.dtype == object:
         yield from ((Step(f".flat[{i}]"), value) for i, value in enumerate(obj.flat) if type(value) is not str)
     elif issubclass(kind, tuple):
         yield from ((Step(f"[{i}]"), value) for i, value in enumerate(obj))
     yield from ((Step(f".{name}"), getattr(obj, name)) for name in _PARTS.get(kind, ()))
     for name, value in variables.items():
-        if name in ("_modules", "_mgr") or (
-            name == "loaders" and issubclass(kind, loaded("fastai.data.core", "DataLoaders")) and len(value) < 3
-        ):
-            continue  # What is inside has a better name above.
         if type(value) in (classmethod, staticmethod):
             yield Step(f".__dict__[{name!r}].__func__"), value.__func__
         yield attribute_step(name), value
@@ -122,10 +133,10 @@ def named_parts(obj: Any) -> Iterator[tuple[Step, Any]]:
 
 # %% ../../nbs/source/culprits/expressions.ipynb #381b4f24
 def _aliases(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if issubclass(type(value), loaded("fastai.learner", "Learner")):
+    if issubclass(type(value), type_if_imported("fastai.learner", "Learner")):
         name, value = f"{name}.dls", instance_variables(value).get("dls")
         yield name, value
-    if issubclass(type(value), loaded("fastai.data.core", "DataLoaders")):
+    if issubclass(type(value), type_if_imported("fastai.data.core", "DataLoaders")):
         yield from zip((f"{name}.train", f"{name}.valid"), instance_variables(value).get("loaders", ()))
 
 # %% ../../nbs/source/culprits/expressions.ipynb #cb47ec8e

@@ -14,8 +14,8 @@ from collections.abc import Callable
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
+from ..core.fastai_internals import is_fastai_loader
 from ..loaders.fastai_options import fit_default_count
-from ..loaders.view import is_fastai_loader
 from ..pickling.portable import PortableLoading
 
 # %% ../../nbs/source/exports/load.ipynb #34d05649

@@ -4,21 +4,20 @@
 
 # %% auto #0
 __all__ = ['num_workers', 'fit_default_count', 'patch_loader_init', 'patch_default_count', 'patch_new', 'stays_serial',
-           'patch_iterators', 'patch_resolve', 'patch_from_name_func']
+           'patch_iterators', 'patch_from_name_func']
 
-# %% ../../nbs/source/loaders/fastai_options.ipynb #522b705a
+# %% ../../nbs/source/loaders/fastai_options.ipynb #243f7a8c
 import contextlib
 import functools
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import FunctionType
 from typing import Any
 
 import psutil
 
-from ..core.origins import loaded
+from ..core.libraries import library_name
 from .context import WorkerContext, context_of
 from ..report import PickleCheckError, PickleReport
 from ..workers.pool import pool
@@ -119,7 +118,7 @@ def _set_num_workers(dl: Any, count: int) -> None:
 num_workers = property(_get_num_workers, _set_num_workers, doc="Setting this sets the number of worker processes.")
 
 # %% ../../nbs/source/loaders/fastai_options.ipynb #af4b787b
-_explained: set[tuple[str, ...]] = set()
+_explained: set[tuple[object, ...]] = set()
 
 # %% ../../nbs/source/loaders/fastai_options.ipynb #eca8cacf
 def stays_serial(stand_in: Any, report: PickleReport) -> bool:
@@ -127,7 +126,7 @@ def stays_serial(stand_in: Any, report: PickleReport) -> bool:
     if sys.platform not in ("win32", "darwin") or not _has_default_count(stand_in):
         return False
     stand_in.num_workers = stand_in.default_count = 0
-    culprits = tuple(problem.path.rpartition(".")[2] + problem.reason for problem in report.problems)
+    culprits = tuple(problem.culprit(by_identity=False) for problem in report.problems)
     if culprits not in _explained:
         _explained.add(culprits)
         warnings.warn(f"This loader stays at num_workers=0, since {report}", stacklevel=3)
@@ -156,33 +155,14 @@ def patch_iterators(original: tuple[Any, Any]) -> tuple[Any, Any]:
 
     return batches, without_workers
 
-# %% ../../nbs/source/loaders/fastai_options.ipynb #94e0d2e4
-def patch_resolve(original: Callable[..., Any]) -> Callable[..., Any]:
-    "plum remembers the rule for a type, but searches again for each item that has none, such as a label in `ToTensor`."
-    if not isinstance(original, FunctionType):
-        return original  # This plum is compiled.
-
-    def resolve_method(rules: Any, target: Any) -> Any:
-        if type(target) is not tuple or rules._pending or not rules._resolver.is_faithful:
-            return original(rules, target)
-        key = "no rule", *map(type, target)  # In plum's own cache, which it clears when a rule is added.
-        not_found = sys.modules["plum"].NotFoundLookupError
-        if key in rules._cache:
-            raise not_found(rules._cache[key], target, rules._resolver.methods)
-        try:
-            return original(rules, target)
-        except not_found as error:
-            rules._cache[key] = error.f_name
-            raise
-
-    return resolve_method
-
 # %% ../../nbs/source/loaders/fastai_options.ipynb #b73bef8c
 def patch_from_name_func(original: Any) -> Any:
     "`from_name_func` without its refusal of lambdas on Windows."
 
     @functools.wraps(original.__func__)
     def from_name_func(cls: Any, path: Any, fnames: Any, label_func: Any, **kwargs: Any) -> Any:
-        return cls.from_path_func(path, fnames, loaded("fastcore.basics", "using_attr")(label_func, "name"), **kwargs)
+        return cls.from_path_func(
+            path, fnames, library_name("fastcore.basics", "using_attr")(label_func, "name"), **kwargs
+        )
 
     return classmethod(from_name_func)

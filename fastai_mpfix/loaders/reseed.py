@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..core.random_state import global_generators
 from .search import find_held
-from ..transport.job_pickler import global_generators
 
 # %% ../../nbs/source/loaders/reseed.ipynb #7994c919
 _KINDS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator, torch.Generator)

@@ -15,19 +15,11 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
+from ..core.functions import captured_by, functions_in, globals_of, names_in
+from ..core.libraries import namespace, package_of, type_if_imported
 from ..core.objects import IMMUTABLE
-from fastai_mpfix.core.origins import (
-    captured_by,
-    functions_in,
-    globals_of,
-    is_dispatcher,
-    is_user_code,
-    is_user_module,
-    loaded,
-    names_in,
-    namespace,
-    package_of,
-)
+from ..core.origins import is_user_code, is_user_module
+from ..core.plum_internals import is_dispatcher
 from ..lazy import PerWorker
 from ..transport.large_data import MANY_ITEMS
 
@@ -39,7 +31,7 @@ _MACHINERY |= {"inspect", "typing", "matplotlib", "_pytest"}
 # %% ../../nbs/source/loaders/search.ipynb #6ed1be57
 def _is_closed(kind: type) -> bool:
     code = ModuleType, CodeType, FrameType, GeneratorType
-    closed = *code, PerWorker, DataLoader, loaded("fastai.data.load", "DataLoader")
+    closed = *code, PerWorker, DataLoader, type_if_imported("fastai.data.load", "DataLoader")
     return kind in IMMUTABLE or issubclass(kind, closed) or package_of(kind.__module__) in _MACHINERY
 
 # %% ../../nbs/source/loaders/search.ipynb #3c58078a

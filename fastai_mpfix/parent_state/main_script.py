@@ -15,7 +15,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from ..core.origins import namespace
+from ..core.libraries import namespace
 
 # %% ../../nbs/source/parent_state/main_script.ipynb #aa5af42a
 _seen_unguarded = False

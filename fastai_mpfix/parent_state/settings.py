@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_setting', 'is_literal']
 
-# %% ../../nbs/source/parent_state/settings.ipynb #211ab626
+# %% ../../nbs/source/parent_state/settings.ipynb #9fb6471e
 import argparse
 import collections
 import copy
@@ -21,11 +21,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..core.objects import IMMUTABLE, instance_variables
-from fastai_mpfix.core.origins import (
-    is_user_code,
-    loaded,
-)
+from ..core.libraries import type_if_imported
+from ..core.objects import IMMUTABLE, instance_variables, levels
+from ..core.origins import is_user_code
 
 # %% ../../nbs/source/parent_state/settings.ipynb #14c72792
 _VALUES: tuple[type, ...] = (enum.Enum, type, FunctionType, BuiltinFunctionType, re.Pattern, range, slice)
@@ -33,24 +31,31 @@ _VALUES += (np.ufunc, np.dtype, np.generic, torch.dtype, torch.device)
 _VALUES += (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _COLLECTIONS = (list, tuple, set, frozenset, collections.deque)
 
-# %% ../../nbs/source/parent_state/settings.ipynb #acb245dd
-_remakeable: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
+# %% ../../nbs/source/parent_state/settings.ipynb #5602504c
+_NOT_DATA = object()
+_remakeable: weakref.WeakSet[type] = weakref.WeakSet()  # A cache. Threads that race on it only repeat a test.
 
 # %% ../../nbs/source/parent_state/settings.ipynb #a3d4c7cd
 def _can_be_remade(value: Any) -> bool:
-    "Whether its class survives what unpickling does. One that does not is left to the worker's own import."
-    if (kind := type(value)) not in _remakeable:
-        try:
-            _remakeable[kind] = not hasattr(kind, "__del__") and type(copy.copy(value)) is kind
-        except Exception:
-            _remakeable[kind] = False
-    return _remakeable[kind]
+    "Whether `value` survives what unpickling does. One that does not is left to the worker's own import."
+    kind = type(value)
+    if kind in _remakeable:
+        return True
+    try:
+        if hasattr(kind, "__del__") or type(copy.copy(value)) is not kind:
+            return False
+    except Exception:  # Whatever the reason, the answer for this instance is no.
+        return False
+    _remakeable.add(kind)
+    return True
 
 # %% ../../nbs/source/parent_state/settings.ipynb #d0cc2d20
 def _parts(value: Any) -> list[Any] | None:
     "What a setting is made of, or `None` if `value` is not one."
     kind = type(value)
-    if issubclass(kind, _VALUES) or issubclass(kind, (loaded("pandas", "DataFrame"), loaded("pandas", "Series"))):
+    if issubclass(kind, _VALUES) or issubclass(
+        kind, (type_if_imported("pandas", "DataFrame"), type_if_imported("pandas", "Series"))
+    ):
         return []
     is_record = kind in (SimpleNamespace, argparse.Namespace) or dataclasses.is_dataclass(kind)
     is_record |= kind.__module__.startswith("torchvision.transforms") or (
@@ -60,7 +65,7 @@ def _parts(value: Any) -> list[Any] | None:
         return None
     if issubclass(kind, dict):
         return [*value.keys(), *value.values()]
-    if issubclass(kind, _COLLECTIONS) or kind is loaded("fastcore.foundation", "L"):
+    if issubclass(kind, _COLLECTIONS) or kind is type_if_imported("fastcore.foundation", "L"):
         return list(value)
     if kind is np.ndarray:
         return value.ravel().tolist() if value.dtype.hasobject else []
@@ -75,18 +80,17 @@ def _parts(value: Any) -> list[Any] | None:
 # %% ../../nbs/source/parent_state/settings.ipynb #b4e7c353
 def is_setting(value: Any) -> bool:
     "Whether `value` is data that a worker should have as the parent has it now."
-    level, seen = [value], set[int]()
-    while level:
-        if IMMUTABLE.issuperset(map(type, level)):
-            return True
-        fresh = {id(item): item for item in level if type(item) not in IMMUTABLE and id(item) not in seen}
-        seen.update(fresh)
-        level = []
-        for item in fresh.values():
-            if (parts := _parts(item)) is None:
-                return False
-            level += parts
-    return True
+
+    def all_parts(values: list[Any]) -> list[Any]:
+        parts = []
+        for each in values:
+            own = _parts(each)
+            if own is None:
+                return [_NOT_DATA]
+            parts += own
+        return parts
+
+    return not any(level[0] is _NOT_DATA for level in levels([value], all_parts))
 
 # %% ../../nbs/source/parent_state/settings.ipynb #ab12586e
 def is_literal(value: Any, depth: int = 3) -> bool:

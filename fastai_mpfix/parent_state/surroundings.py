@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Hook', 'hooks', 'on_worker_start', 'added_collate_rules', 'Surroundings', 'enter', 'apply_changes', 'leave']
 
-# %% ../../nbs/source/parent_state/surroundings.ipynb #509d215f
+# %% ../../nbs/source/parent_state/surroundings.ipynb #916b7741
 import functools
 import importlib
 import operator
@@ -18,10 +18,13 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
 
+from ..core.functions import CACHED_FUNCTION, values_and_methods
 from ..core.import_hook import ImportWatcher
-from ..core.origins import CACHED_FUNCTION, is_user_code, namespace
+from ..core.libraries import namespace
+from ..core.origins import is_user_code
+from ..core.torch_internals import collate_module
+from ..core.undo import Undo
 from .settings import is_literal
 from .user_modules import user_modules
 from .user_patches import Change, module_settings
@@ -91,8 +94,10 @@ _LIBRARY_SETTINGS = [
 # %% ../../nbs/source/parent_state/surroundings.ipynb #3d62df4d
 def added_collate_rules() -> list[Change]:
     "The entries that the user has added to torch's table of collate functions."
-    module = torch.utils.data._utils.collate
-    table, rules = Call(getattr, module, "default_collate_fn_map"), module.default_collate_fn_map.items()
+    table, rules = (
+        Call(getattr, collate_module, "default_collate_fn_map"),
+        collate_module.default_collate_fn_map.items(),
+    )
     return [(table, kind, rule) for kind, rule in rules if is_user_code(rule) or is_user_code(kind)]  # type: ignore[misc]
 
 # %% ../../nbs/source/parent_state/surroundings.ipynb #ff7c4359
@@ -122,19 +127,15 @@ class Surroundings:
 
 # %% ../../nbs/source/parent_state/surroundings.ipynb #85fccc04
 _watcher = ImportWatcher()
-_undo: list[Change] = []
-_ABSENT = object()
+_undo = Undo()
 
 # %% ../../nbs/source/parent_state/surroundings.ipynb #58bd514c
 def _refresh_module(settings: dict[str, Any], module: ModuleType) -> None:
-    variables = namespace(module)
-    variables.update(settings)
-    for value in list(variables.values()):
-        is_own_class = issubclass(type(value), type) and value.__module__ == module.__name__
-        for attribute in vars(value).values() if is_own_class else [value]:
-            attribute = attribute.__func__ if type(attribute) in (staticmethod, classmethod) else attribute
-            if type(attribute) is CACHED_FUNCTION and attribute.__module__ == module.__name__:
-                attribute.cache_clear()  # Its answers may rest on settings that have changed.
+    namespace(module).update(settings)
+    for value in values_and_methods(module):
+        function = value.__func__ if type(value) in (staticmethod, classmethod) else value
+        if type(function) is CACHED_FUNCTION and function.__module__ == module.__name__:
+            function.cache_clear()  # Its answers may rest on settings that have changed.
 
 # %% ../../nbs/source/parent_state/surroundings.ipynb #e23ddda0
 def enter(surroundings: Surroundings) -> None:
@@ -161,17 +162,10 @@ def enter(surroundings: Surroundings) -> None:
 def apply_changes(changes: list[Change]) -> None:
     "Apply `changes` until `leave`."
     for owner, name, value in changes:
-        previous = (owner if isinstance(owner, dict) else vars(owner)).get(name, _ABSENT)
-        _undo.append((owner, name, previous))
-        (operator.setitem if isinstance(owner, dict) else setattr)(owner, name, value)
+        _undo.set(owner, name, value)
 
 # %% ../../nbs/source/parent_state/surroundings.ipynb #bc9b498e
 def leave() -> None:
     "Undo the changes of the last job."
     _watcher.stop()
-    while _undo:
-        owner, name, value = _undo.pop()
-        if value is not _ABSENT:
-            (operator.setitem if isinstance(owner, dict) else setattr)(owner, name, value)
-        elif name in (owner if isinstance(owner, dict) else vars(owner)):
-            (operator.delitem if isinstance(owner, dict) else delattr)(owner, name)
+    _undo.run()

@@ -5,12 +5,11 @@
 # %% auto #0
 __all__ = ['user_modules', 'code_on_disk', 'source_names', 'warn_of_edits', 'code_version', 'written_together']
 
-# %% ../../nbs/source/parent_state/user_modules.ipynb #2295e59f
+# %% ../../nbs/source/parent_state/user_modules.ipynb #946abca4
 import functools
 import os
 import sys
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
 from types import CodeType, FunctionType, ModuleType
@@ -18,16 +17,9 @@ from typing import Any
 
 import psutil
 
-from fastai_mpfix.core.origins import (
-    MAIN,
-    functions_in,
-    is_importable,
-    is_user_module,
-    names_in,
-    namespace,
-    nested_code,
-    until_next_import,
-)
+from ..core.functions import functions_in, names_in, nested_code, values_and_methods
+from ..core.libraries import namespace
+from ..core.origins import MAIN, is_importable, is_user_module, until_next_import
 from ..pickling.source import fingerprint
 
 # %% ../../nbs/source/parent_state/user_modules.ipynb #34c213b3
@@ -85,11 +77,9 @@ _edited: set[str] = set()
 _version = 0
 
 # %% ../../nbs/source/parent_state/user_modules.ipynb #788b3d22
-def _own_functions(module: ModuleType) -> Iterator[FunctionType]:
-    for value in list(namespace(module).values()):
-        is_own_class = issubclass(type(value), type) and value.__module__ == module.__name__
-        for attribute in vars(value).values() if is_own_class else [value]:
-            yield from (each for each in functions_in(attribute) if each.__code__.co_filename == module.__file__)
+def _own_functions(module: ModuleType) -> list[FunctionType]:
+    functions = [function for value in values_and_methods(module) for function in functions_in(value)]
+    return [function for function in functions if function.__code__.co_filename == module.__file__]
 
 # %% ../../nbs/source/parent_state/user_modules.ipynb #2c56ca50
 def _matches_its_file(module: ModuleType) -> bool:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Change', 'has_added_rules', 'class_settings', 'own_names', 'module_settings', 'fastai_data_modules', 'ChangeFinder']
 
-# %% ../../nbs/source/parent_state/user_patches.ipynb #27fd8876
+# %% ../../nbs/source/parent_state/user_patches.ipynb #cf61d9ed
 import enum
 import functools
 import operator
@@ -15,22 +15,18 @@ from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from ..core.fastai_internals import CLASS_DOCS, SAVED_METHOD_PREFIX
+from ..core.functions import functions_in, names_in, nested_code
+from ..core.libraries import FASTAI, namespace, package_of, type_if_imported
 from fastai_mpfix.core.origins import (
-    FASTAI,
     MAIN,
-    functions_in,
-    has_address,
-    is_dispatcher,
     is_importable,
+    is_importable_by_name,
     is_user_code,
     is_user_module,
-    loaded,
-    names_in,
-    namespace,
-    nested_code,
-    package_of,
     until_next_import,
 )
+from ..core.plum_internals import is_dispatcher
 from .settings import is_literal, is_setting
 from .user_modules import code_on_disk, user_modules, written_together
 
@@ -75,7 +71,9 @@ def _survey(owner: Any) -> _Survey:
             modules.add(namespace(value).get("__name__"))
         elif issubclass(type(value), (type, FunctionType)):
             modules.add(value.__module__)
-            classes += [value] if isinstance(value, type) and value.__module__ == home and has_address(value) else []
+            classes += (
+                [value] if isinstance(value, type) and value.__module__ == home and is_importable_by_name(value) else []
+            )
         elif is_user_module(home):
             modules.add(type(value).__module__)
     suspects = [name for name, value in variables.items() if _is_suspect(value, owner, home)]
@@ -106,17 +104,18 @@ def _patches_of(owner: Any, suspects: list[str]) -> Iterator[Change]:
     variables, home = _variables(owner), owner.__module__ if isinstance(owner, type) else owner.__name__
     for name in suspects:
         is_patch = not is_dispatcher(variables[name]) or has_added_rules(variables[name], home)
-        if is_patch and (not isinstance(owner, type) or has_address(owner)):
+        if is_patch and (not isinstance(owner, type) or is_importable_by_name(owner)):
             yield owner, name, variables[name]
-            if f"_orig_{name}" in variables:  # `@patch` keeps the old method here, for the new one to call.
-                yield owner, f"_orig_{name}", variables[f"_orig_{name}"]
+            saved = SAVED_METHOD_PREFIX + name  # The new method may call the old one.
+            if saved in variables:
+                yield owner, saved, variables[saved]
 
 # %% ../../nbs/source/parent_state/user_patches.ipynb #690438c2
 def class_settings(cls: type) -> Iterator[Change]:
     "The plain data among the attributes of `cls`."
     is_wanted = is_setting if is_user_code(cls) else is_literal
     for name, value in () if issubclass(cls, (enum.Enum, tuple)) else list(vars(cls).items()):
-        if not _is_private(name) and not isinstance(value, FunctionType) and name != "_docs" and is_wanted(value):
+        if not _is_private(name) and not isinstance(value, FunctionType) and name != CLASS_DOCS and is_wanted(value):
             yield cls, name, value
 
 # %% ../../nbs/source/parent_state/user_patches.ipynb #83f5c816
@@ -173,7 +172,7 @@ def _names_from_fastai(cls: type) -> set[str]:
 
 # %% ../../nbs/source/parent_state/user_patches.ipynb #4b50782d
 def _common_classes() -> list[type]:
-    return [loaded(*address) for address in _PATCHED_BY_FASTAI if address[0] in sys.modules]
+    return [type_if_imported(*address) for address in _PATCHED_BY_FASTAI if address[0] in sys.modules]
 
 # %% ../../nbs/source/parent_state/user_patches.ipynb #8a51e432
 def _neighbours(name: str, used: set[str]) -> list[str]:
@@ -239,6 +238,6 @@ class ChangeFinder:
                 changes += _patches_of(cls, suspects) if (suspects := _survey(cls).suspects) else ()
         for cls in {base for named in classes for base in named.__mro__} - self._classes_with_settings:
             self._classes_with_settings.add(cls)
-            if (is_user_code(cls) or package_of(cls.__module__) in FASTAI) and has_address(cls):
+            if (is_user_code(cls) or package_of(cls.__module__) in FASTAI) and is_importable_by_name(cls):
                 changes += class_settings(cls)
         return changes

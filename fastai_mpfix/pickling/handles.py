@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..core.origins import loaded
+from ..core.libraries import type_if_imported
 from .by_value import Call, Reducer
 from .open_files import path_of, reduce_compressed, reduce_file
 from ..report import Refused
@@ -35,7 +35,7 @@ def _reduce_h5py(node: Any) -> tuple[Any, ...]:
     path = path_of(file.id.get_vfd_handle(), file.filename) if file.driver == "sec2" else os.path.abspath(file.filename)
     if path is None or file.driver == "fileobj" or not os.path.exists(path):
         raise Refused("this HDF5 file has no path to open again")
-    is_file = isinstance(node, loaded("h5py", "File"))
+    is_file = isinstance(node, type_if_imported("h5py", "File"))
     return _open_h5py, (path, file.swmr_mode, None if is_file else node.name)
 
 # %% ../../nbs/source/pickling/handles.ipynb #1326d300
@@ -190,7 +190,7 @@ _RULES: list[tuple[str, str, Reducer, str]] = [
 def handle_rule(kind: type) -> tuple[Reducer, str] | None:
     "The reducer for objects of type `kind`, and what it does to them. A subclass that pickles itself has none."
     for module, name, reducer, outcome in _RULES:
-        if issubclass(kind, base := loaded(module, name)):
+        if issubclass(kind, base := type_if_imported(module, name)):
             below = kind.__mro__[: kind.__mro__.index(base)] if base in kind.__mro__ else ()
             hooks = {"__reduce__", "__reduce_ex__", "__setstate__"}
             return None if any(hooks & vars(cls).keys() for cls in below) else (reducer, outcome)

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from ..core.origins import loaded, package_of
+from ..core.libraries import package_of, type_if_imported
 from ..report import Refused
 
 # %% ../../nbs/source/pickling/mp_objects.ipynb #8ddcc15a
@@ -70,7 +70,11 @@ def is_shared_type(kind: type) -> bool:
 # %% ../../nbs/source/pickling/mp_objects.ipynb #d2bb9923
 def reduce_shared(obj: Any) -> Any:
     "What multiprocessing itself does with `obj`."
-    if isinstance(obj, loaded("multiprocessing.synchronize", "SemLock")) and os.name != "nt" and not obj._semlock.name:
+    if (
+        isinstance(obj, type_if_imported("multiprocessing.synchronize", "SemLock"))
+        and os.name != "nt"
+        and not obj._semlock.name
+    ):
         raise Refused(
             "a multiprocessing lock, value or queue made in the fork context cannot go to a spawned worker",
             "make it with the workers' context, as in worker_context('spawn').Lock() or .Value('i', 0)",

@@ -18,9 +18,10 @@ from typing import IO, Any
 
 import numpy as np
 
-from ..core.origins import loaded
+from ..core.libraries import type_if_imported
 from ..report import Refused
 
+# %% ../../nbs/source/pickling/open_files.ipynb #a08b2dff
 if sys.platform == "win32":
     import ctypes
     import msvcrt
@@ -112,7 +113,7 @@ def reduce_compressed(stream: Any) -> tuple[Any, ...]:
         return reopen, (os.devnull, 0, "rb", None, {})
     if not stream.readable():
         raise Refused("a compressed file that is open for writing cannot be shared")
-    file = stream.fileobj if isinstance(stream, loaded("gzip", "GzipFile")) else stream._fp
+    file = stream.fileobj if isinstance(stream, type_if_imported("gzip", "GzipFile")) else stream._fp
     return _decompress_again, (type(stream), file, stream.tell())
 
 # %% ../../nbs/source/pickling/open_files.ipynb #25ab957d

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['python_version', 'PortablePickler', 'PortableLoading', 'PortableUnpickler']
 
-# %% ../../nbs/source/pickling/portable.ipynb #0a82c233
+# %% ../../nbs/source/pickling/portable.ipynb #919ad1a7
 import collections
 import dataclasses
 import dis
+import functools
 import importlib
 import operator
 import os
@@ -20,10 +21,11 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
-from ..core.origins import functions_in
-from .by_value import Call, DefinitionPickler, same_as
+from ..core import cloudpickle_internals
+from ..core.functions import functions_in
+from .by_value import Call, DefinitionPickler, ReducerMethod, as_method, same_as
 from .source import compile_function, source_of
-from ..shadows import guard_class
+from ..shadows import unshadow_class
 
 # %% ../../nbs/source/pickling/portable.ipynb #7d820a5b
 _LABEL = "fastai_mpfix"
@@ -45,7 +47,8 @@ _CLASS_OPTIONS = ("init", "repr", "eq", "order", "unsafe_hash", "frozen")
 
 # %% ../../nbs/source/pickling/portable.ipynb #c1fda7fe
 def _options(record: Any, names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: value for name in names if (value := getattr(record, name)) is not dataclasses.MISSING}
+    values = {name: getattr(record, name) for name in names}
+    return {name: value for name, value in values.items() if value is not dataclasses.MISSING}
 
 # %% ../../nbs/source/pickling/portable.ipynb #ed4c985b
 def _reduce_field(field: Any) -> Any:
@@ -61,12 +64,16 @@ def _reduce_class_options(options: Any) -> Any:
 class PortablePickler(DefinitionPickler):
     "Adds each function's source, and stores paths in a form that every system reads."
 
-    def reducer_for(self, kind: type) -> Any:
+    def reducer_for(self, kind: type) -> ReducerMethod | None:
         if kind in (pathlib.PosixPath, pathlib.WindowsPath):
-            return lambda path: (_path_class(), (path.as_posix(),))
-        if kind.__module__ == "dataclasses" and kind.__name__ in ("Field", "_DataclassParams"):
-            return _reduce_field if kind is dataclasses.Field else _reduce_class_options
-        return "reduce_code" if kind is CodeType else super().reducer_for(kind)
+            return as_method(lambda path: (_path_class(), (path.as_posix(),)))
+        if kind is dataclasses.Field:
+            return as_method(_reduce_field)
+        if (kind.__module__, kind.__name__) == ("dataclasses", "_DataclassParams"):
+            return as_method(_reduce_class_options)
+        if kind is CodeType:
+            return PortablePickler.reduce_code
+        return super().reducer_for(kind)
 
     def reduce_code(self, code: CodeType) -> Any:
         "The bytecode, labelled with its version and its source."
@@ -155,8 +162,16 @@ class PortableLoading:
         found = super().find_class(module, name)  # type: ignore[misc]
         if found is operator.getitem:
             return self._read_label
-        step = getattr(self, f"_on{name}", None) if module.startswith("cloudpickle") else None
-        return (lambda *arguments: step(found, *arguments)) if step else found
+        if not module.startswith("cloudpickle"):
+            return found
+        steps: dict[Any, Callable[..., Any]] = {
+            cloudpickle_internals.BUILTIN_TYPE: self._find_builtin_type,
+            cloudpickle_internals.MAKE_FUNCTION: self._new_function,
+            cloudpickle_internals.MAKE_CLASS: self._new_class,
+            cloudpickle_internals.MAKE_ENUM: self._new_class,
+            cloudpickle_internals.FILL_CLASS: self._fill_class,
+        }
+        return functools.partial(steps[found], found) if found in steps else found
 
     def load(self) -> Any:
         obj = super().load()  # type: ignore[misc]
@@ -172,37 +187,40 @@ class PortableLoading:
         if not isinstance(container[key], _Bytecode):
             return container[key]
         bytecode, (_, version, source, name) = container
-        if not source:
-            return bytecode.build() if version == python_version() else _Sourceless(name, version)
-        code = bytecode.build() if version == python_version() else compile_function(source, f"<{name}>")
-        _loaded_sources[code] = source
+        if version == python_version():
+            code = bytecode.build()
+        elif source:
+            code = compile_function(source, f"<{name}>")
+        else:
+            return _Sourceless(name, version)
+        if source:
+            _loaded_sources[code] = source
         return code
 
-    def _on_builtin_type(self, find: Callable[[str], Any], name: str) -> Any:
+    def _find_builtin_type(self, find: Callable[[str], Any], name: str) -> Any:
         return _Bytecode if name == "CodeType" else find(name)
 
-    def _on_make_function(self, make: Callable[..., Any], code: Any, *arguments: Any) -> Any:
+    def _new_function(self, make: Callable[..., Any], code: Any, *arguments: Any) -> Any:
         if isinstance(code, _Bytecode):
-            name = [value for value in code.arguments if isinstance(value, str)][1]
+            _, name, *_ = [value for value in code.arguments if isinstance(value, str)]  # The file's name is first.
             code = code.build() if code.looks_native() else _Sourceless(name, "of another version")
         if not isinstance(code, _Sourceless):
             return make(code, *arguments)
+        # An empty function with as many free variables, so that loading goes on and `load` can name what is lost.
         free = [f"free{i}" for i in range(len(arguments[-1] or ()))]
         empty = compile(f"lambda {','.join(free)}: lambda: [{','.join(free)}]", "<no source>", "eval")
         function = make(eval(empty)(*free).__code__, *arguments)
         self._sourceless[function] = code
         return function
 
-    def _on_make_skeleton_class(self, make: Callable[..., Any], *arguments: Any) -> Any:
-        is_new = arguments[-2] not in sys.modules[make.__module__]._DYNAMIC_CLASS_TRACKER_BY_ID
+    def _new_class(self, make: Callable[..., Any], *arguments: Any) -> Any:
+        is_new = not cloudpickle_internals.is_known_class(arguments)
         cls = make(*arguments)
         if is_new:
             _made_by_loading.add(cls)
         return cls
 
-    _on_make_skeleton_enum = _on_make_skeleton_class
-
-    def _on_class_setstate(self, set_state: Callable[..., Any], cls: type, state: Any) -> None:
+    def _fill_class(self, set_state: Callable[..., Any], cls: type, state: Any) -> None:
         if cls not in _made_by_loading:
             return  # The user's own class, in the process that pickled it: cloudpickle would overwrite its methods.
         attributes = state[0]
@@ -214,7 +232,7 @@ class PortableLoading:
             attributes[name] = remade[name]
         set_state(cls, state)
         if issubclass(cls, sys.modules["torch"].Tensor):
-            guard_class(cls)
+            unshadow_class(cls)
 
 # %% ../../nbs/source/pickling/portable.ipynb #1ae19a45
 class PortableUnpickler(PortableLoading, pickle.Unpickler):

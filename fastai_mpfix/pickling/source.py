@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
-from ..core.origins import nested_code
+from ..core.functions import nested_code
 
 # %% ../../nbs/source/pickling/source.ipynb #08d4d8c0
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Job', 'Packing', 'take_in', 'load_payload', 'find_unloadable', 'leaving_no_trace']
 
-# %% ../../nbs/source/transport/job.ipynb #ac60a161
+# %% ../../nbs/source/transport/job.ipynb #79041d5a
 import contextlib
 import functools
 import io
@@ -13,22 +13,23 @@ import os
 import pickle
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from ..core.libraries import namespace
 from ..core.objects import collector_paused
-from ..core.origins import is_dispatcher, is_user_module, loaded, namespace
+from ..core.origins import is_user_module
+from ..core.plum_internals import forget_dispatchers, is_dispatcher, reduce_dispatcher
 from ..core.shared_memory import Handle, map_segment
-from ..culprits.locate import find_problems, tolerant
-from ..culprits.tolerant import TolerantUnpickler
+from ..culprits.problems import find_problems
+from ..culprits.tolerant import TolerantUnpickler, tolerant
 from ..parent_state import surroundings as state
 from ..parent_state.user_modules import warn_of_edits
 from ..parent_state.user_patches import Change, ChangeFinder, fastai_data_modules
 from ..pickling import mp_objects as sharing
-from ..pickling.by_value import Call, reduce_dispatcher
-from ..report import PickleCheckError, PickleReport
+from ..report import Kind, PickleCheckError, PickleReport
 from . import tokens
 from .job_pickler import JobPickler, assigned_globals
 from .large_data import cargo, load_items, place_buffers, unpack_items
@@ -55,21 +56,18 @@ class _Unavailable:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise PickleCheckError(self.report)
 
-# %% ../../nbs/source/transport/job.ipynb #1046c27a
-class _Probe(JobPickler):
-    def reduce_shared(self, obj: Any) -> Any:
-        return Call, (None,)
-
 # %% ../../nbs/source/transport/job.ipynb #744b4dc6
 def _sift(change: Change) -> list[Change]:
     "`change`, if it can be pickled."
     owner, name, value = change
     owner_name = getattr(owner, "__name__", "default_collate_fn_map")
-    if not (problems := find_problems(_Probe, f"{owner_name}.{name}", value)):
+    if not (problems := find_problems(JobPickler, f"{owner_name}.{name}", value, dry_run=True)):
         return [change]
     if is_user_module(owner_name) and not callable(value):
         return []  # The worker's own import has made one.
-    stub = _Unavailable(PickleReport(problems, "reach the DataLoader's workers"))
+    stub = _Unavailable(
+        PickleReport([replace(each, kind=Kind.PATCH) for each in problems], "reach the DataLoader's workers")
+    )
     return [(owner, name, property(stub) if isinstance(value, property) else stub)]
 
 # %% ../../nbs/source/transport/job.ipynb #13da14a6
@@ -105,7 +103,9 @@ class Packing:
     def _dump(self, careful: bool) -> None:
         file = io.BytesIO()
         pickler_class = tolerant(JobPickler) if self.is_tolerant else JobPickler
-        self.pickler = pickler = pickler_class(file, lenient=careful, use_cargo=bool(self.handover), **self.options)
+        self.pickler = pickler = pickler_class(
+            file, skip_optional=careful, large_data=bool(self.handover), **self.options
+        )
         self.finder, self._blobs = ChangeFinder(), dict[int, Any]()
         if self.handover:
             self.handover.descriptors.clear()
@@ -120,7 +120,7 @@ class Packing:
     def _dump_changes(self, changes: list[Change], careful: bool) -> None:
         "Dump in rounds, since a change may name modules that have changes of their own."
         pickler = self.pickler
-        while changes := changes + self.finder.find(pickler.modules, pickler.classes, pickler.names):
+        while changes := changes + self.finder.find(pickler.needs.modules, pickler.needs.classes, pickler.needs.names):
             kept = [each for change in changes for each in _sift(change)] if careful else changes
             if kept:  # An empty list ends the run.
                 pickler.dump([(*where, _Rules(value) if is_dispatcher(value) else value) for *where, value in kept])
@@ -136,21 +136,23 @@ class Packing:
 
     def job(self, held_items: set[int]) -> tuple[Job, list[int]]:
         "The job and its descriptors for a worker that has `held_items`, which are brought up to date."
-        place_buffers(self.pickler.buffers)
+        place_buffers(self.pickler.needs.buffers)
         descriptors = list(self.handover.descriptors) if self.handover else []
-        segments = list({id(each.segment): each.segment for each in self.pickler.buffers if each.segment}.values())
+        segments = list(
+            {id(each.segment): each.segment for each in self.pickler.needs.buffers if each.segment}.values()
+        )
         handles: list[tuple[Handle, int]] = []
         for segment in segments:
             handles.append((segment.handle if isinstance(segment.handle, str) else len(descriptors), segment.size))
             descriptors += [] if isinstance(segment.handle, str) else [segment.handle]
         buffers = [
             (segments.index(each.segment), each.offset, each.size) if each.segment else bytearray(each.data)
-            for each in self.pickler.buffers
+            for each in self.pickler.needs.buffers
         ]
-        new = self.pickler.items.keys() - held_items
+        new = self.pickler.needs.items.keys() - held_items
         with collector_paused():
-            self._blobs |= {key: self.pickler.items[key].dump() for key in new - self._blobs.keys()}
-        held_items &= {each.key for each in cargo.items.values()} | self.pickler.items.keys()
+            self._blobs |= {key: self.pickler.needs.items[key].dump() for key in new - self._blobs.keys()}
+        held_items &= {each.key for each in cargo.items.values()} | self.pickler.needs.items.keys()
         held_items |= new
         blobs = {key: self._blobs[key] for key in new}
         return Job(self.stream, self.surroundings, buffers, handles, blobs, set(held_items)), descriptors
@@ -244,6 +246,6 @@ def leaving_no_trace() -> Iterator[None]:
         for name in main.keys() - before.keys():
             del main[name]
         main.update(before)
-        getattr(loaded("plum", "Function"), "_instances", []).clear()  # plum keeps every function it has made.
+        forget_dispatchers()
         while sharing.arrived:
             os.close(sharing.arrived.popitem()[1])

@@ -12,7 +12,9 @@ import sys
 import weakref
 from typing import Any
 
-from ..core.origins import MAIN, look_up, namespace, subclasses
+from ..core.libraries import namespace
+from ..core.objects import subclasses
+from ..core.origins import MAIN, look_up
 
 # %% ../../nbs/source/transport/tokens.ipynb #6e2376a2
 _in_parent: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()

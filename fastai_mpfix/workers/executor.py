@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Parcel', 'submit_in_parcel']
 
-# %% ../../nbs/source/workers/executor.ipynb #8780ef4e
+# %% ../../nbs/source/workers/executor.ipynb #901b8bab
 import concurrent.futures
 import functools
 import io
@@ -16,9 +16,8 @@ from types import FunctionType
 from typing import Any
 
 from ..culprits.expressions import name_of
-from ..culprits.locate import find_problems
+from ..culprits.problems import find_problems, naming_culprits
 from ..parent_state.main_script import replayed_names
-from ..report import PickleCheckError, PickleReport
 from ..transport import job as jobs
 from ..transport.batches import WorkerError, dumps
 from ..transport.job_pickler import JobPickler
@@ -38,12 +37,8 @@ class Parcel:
     @functools.cached_property
     def job(self) -> jobs.Job:
         "The packed content."
-        try:
+        with naming_culprits("reach another process", lambda: find_problems(JobPickler, self.name, self.content)):
             packing = jobs.Packing(self.content, None, {"replayed": self.replayed}, with_hooks=self.with_hooks)
-        except Exception:
-            if problems := find_problems(JobPickler, self.name, self.content):
-                raise PickleCheckError(PickleReport(problems, "reach another process")) from None
-            raise
         return packing.job(set())[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -92,10 +87,6 @@ def submit_in_parcel(executor: Any, function: Any, args: Any, kwargs: Any) -> An
     if parcel is None or parcel.content is not function or not _is_stateless(function):
         parcel, number = executor._last_parcel = Parcel(function, name_of(function, "f")), next(_numbers)
     file = io.BytesIO()
-    try:
+    with naming_culprits("reach another process", lambda: find_problems(JobPickler, "args", (*args, *kwargs.values()))):
         JobPickler(file, replayed=parcel.replayed).dump((args, kwargs))
-    except Exception:
-        raise PickleCheckError(
-            PickleReport(find_problems(JobPickler, "args", (*args, *kwargs.values())), "reach another process")
-        ) from None
     return concurrent.futures.ProcessPoolExecutor.submit(executor, _call, number, parcel.job, file.getvalue())

@@ -10,12 +10,12 @@ import contextlib
 import functools
 import io
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from ..core.objects import IMMUTABLE
-from ..culprits.locate import Placeholder, problems_in
-from ..culprits.tolerant import TolerantUnpickler
+from ..culprits.problems import problems_in
+from ..culprits.tolerant import Placeholder, TolerantUnpickler
 from ..parent_state import surroundings as state
 from ..parent_state.main_script import replayed_names
 from ..pickling.mp_objects import Handover
@@ -73,7 +73,7 @@ def diagnose_job(
             return Packing(payload, Handover(worker.process), {"omit": omit, "replayed": replayed}, is_tolerant=True)
 
         packing, unloadable, failure = pack(), None, ""
-        if packing.pickler.overflow is None:
+        if packing.pickler.fatal_error is None:
             failure = _ask(worker, "load", packing)[1]
         if failure and not worker.is_busy:
             packing = pack()  # A descriptor can be handed over only once.
@@ -82,7 +82,7 @@ def diagnose_job(
             return problems_in(packing.pickler, roots, unloadable) or _unplaced(roots, failure), packing
 
 # %% ../../nbs/source/workers/remote_load.ipynb #86588234
-def _try_loading(data: bytes, unpicklers: tuple[Callable[..., Any], Callable[..., Any]], link: Any, _: Any) -> None:
+def _try_loading(data: bytes, unpicklers: tuple[type, type], link: Any, _: Any) -> None:
     try:
         unpicklers[0](io.BytesIO(data)).load()
     except Exception:
@@ -103,7 +103,7 @@ def diagnose_pickle(
     unloadable, failure = None, ""
     names = [obj for obj, reduction in pickler.reductions.values() if reduction is NotImplemented]
     is_plain_data = all(obj is Placeholder or (isinstance(obj, type) and obj in IMMUTABLE) for obj in names)
-    if pickler.overflow is None and not is_plain_data:
+    if pickler.fatal_error is None and not is_plain_data:
         with _a_worker(spawning_method(), replay) as worker:
             task = functools.partial(_try_loading, file.getvalue(), unpicklers)
             unloadable, failure = _ask(worker, "run", Packing(task, None, with_state=False, with_hooks=False))
