@@ -18,7 +18,8 @@ from .checks.targets import loaders_in, merged, try_loader
 from .culprits.expressions import name_of
 from .culprits.locate import locate
 from .culprits.tolerant import tolerant
-from .exports.save import as_exported, export_problems, missing_new_empty
+from .exports.save import export_problems
+from .exports.stripping import as_exported, missing_new_empty
 from .loaders.context import WorkerContext, context_of
 from .loaders.fastai_options import stays_serial
 from .loaders.parent_side import explain

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PATCHES', 'enable_mpfix', 'disable_mpfix']
 
-# %% ../nbs/source/patches.ipynb #a81a1d2b
+# %% ../nbs/source/patches.ipynb #79ff5108
 import functools
 
 from . import shadows, tensors
@@ -17,7 +17,7 @@ from .core.plum_internals import patch_resolve, reduce_dispatcher
 from .core.undo import Undo
 from .exports import load as opening
 from .exports import save as export
-from .loaders import context
+from .loaders import context, worker_count
 from .loaders import fastai_options as loaders
 from .transport import batches as transport
 from .workers.pool import options, stop_workers
@@ -97,8 +97,15 @@ PATCHES = [
     Patch(
         "fastai.data.load",
         "DataLoader.num_workers",
-        always(loaders.num_workers),
+        always(worker_count.loader_property),
         "Setting it sets the worker count, and loses no data.",
+        is_new=True,
+    ),
+    Patch(
+        "fastai.data.core",
+        "DataLoaders.num_workers",
+        always(worker_count.loaders_property),
+        "The same for every loader at once.",
         is_new=True,
     ),
     Patch("fastai.data.load", "_loaders", loaders.patch_iterators, "Gives workers back when a loop ends in any way."),

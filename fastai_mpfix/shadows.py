@@ -119,7 +119,9 @@ def _replace(cls: type, name: str, value: Any) -> None:
 
 # %% ../nbs/source/shadows.ipynb #d8521cdc
 def _warn_once(cls: type, name: str) -> None:
-    if name not in _warned and torch.utils.data.get_worker_info() is None:
+    # A plain torch program may store `t.mean` and never call it. Only fastai hands such a name on to every batch.
+    uses_fastai = "fastai.torch_core" in sys.modules
+    if uses_fastai and name not in _warned and torch.utils.data.get_worker_info() is None:
         _warned.add(name)
         warnings.warn(
             f"The attribute `{name}` of {cls.__name__} hides the method Tensor.{name}(). fastai_mpfix keeps both "

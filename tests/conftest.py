@@ -38,7 +38,7 @@ def spawn():
 @pytest.fixture
 def fork():
     if "fork" not in METHODS:
-        pytest.skip("this system cannot fork")
+        pytest.skip("workers are not forked on this system")
     yield from _using("fork")
 
 

@@ -16,7 +16,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-METHODS = multiprocessing.get_all_start_methods()
+# On macOS a program's "fork" gives spawned workers, since fastai sets it without being asked.
+METHODS = [each for each in multiprocessing.get_all_start_methods() if (sys.platform, each) != ("darwin", "fork")]
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals, limits or fork")
 
 

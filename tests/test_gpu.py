@@ -27,7 +27,17 @@ from fastai_mpfix.demo import small_cnn
 from support import Items, assert_same, run_script, values
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:.*(pin_memory|CUDA is not available|GradScaler)")]
-AVAILABLE = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+
+
+def mps_works():
+    """Hosted macOS runners report a device on which nothing can be allocated."""
+    try:
+        return torch.backends.mps.is_available() and torch.ones(1, device="mps").item() == 1
+    except RuntimeError:
+        return False
+
+
+AVAILABLE = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": mps_works()}
 
 
 def need(kind, request):
@@ -105,6 +115,21 @@ def test_a_subclass_on_the_device_pickles(device):
     for twin in (pickle.loads(pickle.dumps(tensor)), copy.deepcopy(tensor)):
         assert_same(tensor, twin)
         assert twin.device == tensor.device
+
+
+def test_a_plain_leaf_with_an_attribute_stays_a_leaf(device):
+    tensor = torch.ones(2, device=device, requires_grad=True)
+    tensor.label = "prompt"
+    twin = pickle.loads(pickle.dumps(tensor))
+    assert type(twin) is torch.Tensor and twin.is_leaf and twin.requires_grad and twin.label == "prompt"
+
+
+def test_a_cuda_tensor_reaches_a_worker_by_copy_as_on_windows(request, spawn, monkeypatch):
+    need("cuda", request)
+    monkeypatch.setattr("fastai_mpfix.transport.job_pickler.can_share_cuda", lambda: False)
+    table = torch.arange(4.0, device="cuda")
+    assert values(Items(lambda i: (table.add_(1).device.type, table.tolist()), 1)) == [("cuda", [1, 2, 3, 4])]
+    assert table.tolist() == [0, 1, 2, 3]
 
 
 def test_distrib_ctx(request, tmp_path):

@@ -120,7 +120,7 @@ def test_few_descriptors_and_no_shared_memory(tmp_path):
         fastai_mpfix.stop_workers()
         resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))  # No segment can now be made.
         rows = numpy.random.rand(8, 100_000)
-        for method in ("fork", "spawn"):
+        for method in {METHODS[:2]}:
             batches = list(DataLoader(rows, 2, num_workers=1, multiprocessing_context=method))
             print(numpy.array_equal(torch.cat(batches), rows))
     """

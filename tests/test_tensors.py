@@ -182,3 +182,17 @@ def test_a_hidden_property_is_named():
 
     with pytest.raises(TypeError, match="`shape` of Boxed"):
         torch.utils.data.default_collate([make(Boxed, torch.ones(2))])
+
+
+@pytest.mark.parametrize("platform", ["linux", "win32"])
+def test_a_plain_leaf_that_says_it_is_on_cuda_stays_a_leaf(monkeypatch, platform):
+    """Only the choice of a route is faked. `test_gpu.py` has the same on a device."""
+    tensor = torch.ones(2, requires_grad=True)
+    tensor.label = "prompt"
+    with monkeypatch.context() as change:
+        change.setattr(torch.Tensor, "is_cuda", property(lambda _: True), raising=False)
+        change.setattr("sys.platform", platform)
+        data = pickle.dumps(tensor)
+    twin = pickle.loads(data)
+    assert type(twin) is torch.Tensor and twin.is_leaf and twin.requires_grad and twin.label == "prompt"
+    assert (b"_rebuild_parameter" in data) == (platform == "linux"), "this is the route that shares CUDA memory"

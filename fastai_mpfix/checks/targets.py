@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['loaders_in', 'try_loader', 'merged', 'check_pickle']
 
-# %% ../../nbs/source/checks/targets.ipynb #4a3df6f1
+# %% ../../nbs/source/checks/targets.ipynb #28627137
 import io
 import pickle
 from collections.abc import Iterator
@@ -18,10 +18,10 @@ from .summary import describe_job
 from .trial_batch import replays_one_stream, trial_batches
 from ..core.fastai_internals import is_fastai_loader
 from ..core.libraries import type_if_imported
-from ..core.random_state import random_state_kept
 from ..culprits.expressions import name_of
 from ..culprits.tolerant import PROTOCOL, tolerant
-from ..exports.save import as_exported, export_problems, missing_new_empty
+from ..exports.save import export_problems
+from ..exports.stripping import as_exported, empty_loaders, missing_new_empty
 from ..loaders.context import context_of
 from ..loaders.parent_side import explain, workers_goal
 from ..loaders.reseed import find_generators
@@ -132,8 +132,7 @@ def _check_export(obj: Any, name: str) -> PickleReport:
         with as_exported(obj, keep_loaders=not lacking):
             return PickleReport(lacking + export_problems(obj, name), "be exported")
     if _is_loaders(obj) and all(hasattr(dl, "new") and hasattr(dl.dataset, "new_empty") for dl in obj.loaders):
-        with random_state_kept():
-            obj = obj.new_empty()
+        obj = empty_loaders(obj)
     return PickleReport(export_problems(obj, name), "be exported")
 
 # %% ../../nbs/source/checks/targets.ipynb #70026036

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['stock_functions', 'load', 'patch_load_learner']
 
-# %% ../../nbs/source/exports/load.ipynb #6db9681a
+# %% ../../nbs/source/exports/load.ipynb #fdeccbc8
 import os
 import pickle
 import sys
@@ -14,8 +14,8 @@ from collections.abc import Callable
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
-from ..core.fastai_internals import is_fastai_loader
-from ..loaders.fastai_options import fit_default_count
+from ..core.fastai_internals import is_fastai_loader, stand_in_of
+from ..loaders.worker_count import fit_default_count
 from ..pickling.portable import PortableLoading
 
 # %% ../../nbs/source/exports/load.ipynb #34d05649
@@ -44,11 +44,17 @@ def load(stock: Callable[..., Any], fname: Any, cpu: bool, pickle_module: Any) -
     class Unpickler(PortableLoading, getattr(pickle_module, "Unpickler", pickle.Unpickler)):  # type: ignore[misc]
         def load(self) -> Any:
             try:
-                return super().load()
+                loaded = super().load()
             except ImportError as error:
                 if "fastcore.transform" in str(error) or "fastcore.dispatch" in str(error):
                     raise  # fastai explains these itself.
                 raise _MissingModule(error) from None
+            if isinstance(loaded, dict):
+                raise pickle.UnpicklingError(
+                    f"{fname} holds weights, as learn.save writes them, and not a Learner. Build the Learner and "
+                    "call learn.load, or write a file for load_learner with learn.export."
+                )
+            return loaded
 
     module = SimpleNamespace(Unpickler=Unpickler, load=pickle_module.load, __name__=pickle_module.__name__)
     try:
@@ -58,7 +64,7 @@ def load(stock: Callable[..., Any], fname: Any, cpu: bool, pickle_module: Any) -
         message = f"{fname} needs the module {error.name!r}, which cannot be imported ({error})."
         raise type(error)(f"{message} Install it, or put it on sys.path.", name=error.name) from error
     for dl in filter(is_fastai_loader, getattr(learn.dls, "loaders", [])):
-        fit_default_count(dl, dl.fake_l.num_workers)  # The number was chosen for another machine.
+        fit_default_count(dl, stand_in_of(dl).num_workers)  # The number was chosen for another machine.
     return learn
 
 # %% ../../nbs/source/exports/load.ipynb #141e955a

@@ -6,7 +6,7 @@
 __all__ = ['Reducer', 'ReducerMethod', 'Call', 'same_as', 'bind_dispatcher', 'reduce_structure', 'reduce_module', 'as_method',
            'DefinitionPickler']
 
-# %% ../../nbs/source/pickling/by_value.ipynb #92608b4f
+# %% ../../nbs/source/pickling/by_value.ipynb #de90f2a1
 import copyreg
 import ctypes
 import enum
@@ -19,6 +19,7 @@ from types import FunctionType, MethodType, ModuleType
 from typing import IO, Any
 
 import cloudpickle
+from torch.nn.utils import parametrize
 
 from ..core.cloudpickle_internals import Definition, builtin_reducers, class_by_value, function_by_value
 from ..core.functions import CACHED_FUNCTION
@@ -29,6 +30,7 @@ from fastai_mpfix.core.plum_internals import (
     dispatcher_type,
     reduce_dispatcher,
 )
+from ..core.torch_internals import give_parametrized_class, give_parametrized_property
 from ..culprits.tolerant import PROTOCOL
 from ..shadows import is_attribute_watch
 
@@ -80,6 +82,20 @@ def _reduce_cached(cached: Any) -> Any:
         return NotImplemented
     options = cached.cache_parameters()
     return Call(functools.lru_cache, options["maxsize"], options["typed"]), (cached.__wrapped__,)
+
+# %% ../../nbs/source/pickling/by_value.ipynb #61354ccd
+def _reduce_parametrized(module: Any) -> Any:
+    """A module under `weight_norm` or another parametrization.
+
+    torch gives such a module a class of its own, made at run time, whose `__getstate__` raises. So the module is stored
+    as an instance of its original class, and torch makes the new class again once the attributes are back.
+    """
+    original_class = type(module).__bases__[0]
+    attributes = getattr(original_class, "__getstate__", vars)(module)
+    # Calls in the state run as it is loaded, which is after the empty module has been made and can be referred to.
+    steps = [Call(Call(getattr, module, "__setstate__"), attributes), Call(give_parametrized_class, module)]
+    steps += [Call(give_parametrized_property, module, name) for name in module.parametrizations]
+    return Call(getattr, object, "__new__"), (original_class,), steps, None, None, operator.is_
 
 # %% ../../nbs/source/pickling/by_value.ipynb #e7d835a4
 def reduce_structure(structure: Any) -> Any:
@@ -146,6 +162,8 @@ class DefinitionPickler(cloudpickle.Pickler):
             return as_method(reduce_module)
         if issubclass(kind, (ctypes.Structure, ctypes.Union)):
             return as_method(reduce_structure)
+        if kind.__module__ == parametrize.__name__ and "__getstate__" in vars(kind):
+            return as_method(_reduce_parametrized)
         if kind is MethodType:
             return as_method(_reduce_method)
         if kind is CACHED_FUNCTION:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['assigned_globals', 'storage_from', 'is_simple', 'Needs', 'as_stub', 'JobPickler']
 
-# %% ../../nbs/source/transport/job_pickler.ipynb #3f0d7f13
+# %% ../../nbs/source/transport/job_pickler.ipynb #61f7740f
 import ctypes
 import functools
 import importlib
@@ -48,6 +48,7 @@ from ..pickling.mp_objects import is_shared_type, reduce_shared
 from ..pickling.open_files import reduce_mapped
 from ..report import Refused
 from ..shadows import unshadow_class
+from ..tensors import can_share_cuda
 from . import tokens
 from .large_data import MANY_BYTES, MANY_ITEMS, Buffer, Items, cargo
 
@@ -91,6 +92,10 @@ def _fill_class(set_state: Callable[..., Any], cls: type, state: Any) -> None:
 # %% ../../nbs/source/transport/job_pickler.ipynb #8a2e79e4
 def _storage_over(data: np.ndarray) -> torch.UntypedStorage:
     return torch.frombuffer(data, dtype=torch.uint8).untyped_storage()
+
+# %% ../../nbs/source/transport/job_pickler.ipynb #0aa6f1ed
+def _storage_on(storage: torch.UntypedStorage, device: torch.device) -> torch.UntypedStorage:
+    return torch.UntypedStorage(storage.nbytes(), device=device).copy_(storage)
 
 # %% ../../nbs/source/transport/job_pickler.ipynb #c0b5ff8c
 def storage_from(data: bytes) -> torch.UntypedStorage:
@@ -279,7 +284,7 @@ class JobPickler(DefinitionPickler):
                 raise Refused("a tensor on the MPS device cannot go to a worker", fix)
             if type(tensor) is Tensor and not tensor.__dict__:
                 if tensor.is_cuda:
-                    return self.reduce_shared(tensor)
+                    return self.reduce_shared(tensor) if can_share_cuda() else NotImplemented
                 if is_simple(tensor) and not tensor.requires_grad:
                     layout = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
                     return _tensor_over, (tensor.untyped_storage(), tensor.dtype, *layout)
@@ -288,6 +293,8 @@ class JobPickler(DefinitionPickler):
     def reduce_storage(self, storage: Any) -> Any:
         if type(storage) is not torch.UntypedStorage:
             return typed_storage, (untyped_storage(storage), storage.dtype)
+        if storage.device.type == "cuda":
+            return _storage_on, (storage.cpu(), storage.device)
         if storage.device.type != "cpu":
             return NotImplemented
         address, size = storage.data_ptr(), storage.nbytes()
