@@ -15,64 +15,73 @@ import torch
 
 from ..culprits.locate import Place, locate
 from ..culprits.tolerant import tolerant
+from ..pickling.handles import Outcome
 from ..report import in_units
 from ..transport.job import Packing
 from ..transport.job_pickler import JobPickler
 
-# %% ../../nbs/source/checks/summary.ipynb #5367ea5d
+# %% ../../nbs/source/checks/summary.ipynb #7c8d1a56
 _SHOWN = 3
+_ARRAYS, _TEXTS, _CONTAINERS = (
+    (np.ndarray, torch.Tensor, torch.nn.Parameter),
+    (bytes, str, bytearray),
+    (list, tuple, dict),
+)
+_SAMPLE, _LONG, _WORTH_NAMING = 20, 100, 10_000
 
-# %% ../../nbs/source/checks/summary.ipynb #df554b79
-def _weight(obj: Any) -> int:
-    "The bytes that `obj` takes: exact for a buffer, and estimated from 20 items for a long container."
-    is_array = type(obj) is np.ndarray and not obj.dtype.hasobject
-    if is_array or (type(obj) in (torch.Tensor, torch.nn.Parameter) and obj.layout is torch.strided):
-        return obj.nbytes
-    if type(obj) in (bytes, str, bytearray):
+# %% ../../nbs/source/checks/summary.ipynb #399e8295
+def _rough_size(obj: Any) -> int:
+    "Good enough to pick the few objects whose `_size` is worth finding."
+    if type(obj) in _ARRAYS:
+        return obj.nbytes if getattr(obj, "layout", torch.strided) is torch.strided else 0
+    if type(obj) in _TEXTS:
         return len(obj)
-    if type(obj) not in (list, tuple, dict, np.ndarray) or (count := getattr(obj, "size", None) or len(obj)) < 100:
-        return 0
+    return 20 * len(obj) if type(obj) in _CONTAINERS and len(obj) >= _LONG else 0
+
+# %% ../../nbs/source/checks/summary.ipynb #98e8506e
+def _size(obj: Any) -> int:
+    "The bytes that `obj` takes: exact for a buffer, and estimated from a sample for a long container."
+    is_object_array = type(obj) is np.ndarray and obj.dtype.hasobject
+    if type(obj) not in _CONTAINERS and not is_object_array:
+        return _rough_size(obj)
+    count = obj.size if is_object_array else len(obj)
     items = obj.items() if type(obj) is dict else getattr(obj, "flat", obj)
     file = io.BytesIO()
-    tolerant(JobPickler)(file).dump(list(itertools.islice(items, 20)))
-    return file.tell() * count // 20
+    tolerant(JobPickler)(file, dry_run=True).dump(list(itertools.islice(items, _SAMPLE)))
+    return file.tell() * count // _SAMPLE
 
-# %% ../../nbs/source/checks/summary.ipynb #1a51cacd
-def _owner_path(place: Place) -> str:
-    "The path of `place`, or of the nearest object above it that has a name, such as a DataFrame."
-    return next(above for above in reversed(place.trail()) if above.names is None).path
+# %% ../../nbs/source/checks/summary.ipynb #1f819a06
+def _largest(sizes: dict[int, int], places: dict[int, Place]) -> list[str]:
+    by_path: dict[str, int] = {}
+    for key in sizes.keys() & places.keys():
+        # The nearest object that has a name, such as the DataFrame around a block of values.
+        path = next(above for above in reversed(places[key].trail()) if above.names is None).path
+        by_path[path] = max(sizes[key], by_path.get(path, 0))
+    paths = sorted(by_path, key=by_path.__getitem__, reverse=True)[:_SHOWN]
+    return [f"{path} ({in_units(by_path[path])})" for path in paths]
 
 # %% ../../nbs/source/checks/summary.ipynb #57e357c3
 def describe_job(packing: Packing, roots: dict[str, Any], reseeded: list[Any]) -> list[str]:
     "Sentences on a tolerant `packing`, with paths from `roots`."
-    pickler = packing.pickler
-    held = [obj for _, obj in pickler.memo.copy().values()] + [items.source for items in pickler.needs.items.values()]
-    kinds = (np.ndarray, torch.Tensor, torch.nn.Parameter, bytes, str, bytearray, list, tuple, dict)
-    candidates = [obj for obj in held if type(obj) in kinds and (type(obj) in kinds[:3] or len(obj) >= 100)]
-    candidates = sorted(
-        candidates, key=lambda obj: getattr(obj, "nbytes", None) or len(obj) * 20 ** (type(obj) in kinds[6:])
-    )[-12:]
-    weights = {id(obj): weight for obj in candidates if (weight := _weight(obj)) >= 10_000}
-    outcomes = [*pickler.needs.outcomes, *((generator, "reseeded") for generator in reseeded)]
-    shown = {
-        word: [obj for obj, outcome in outcomes if outcome == word] for word in ("reopened", "made anew", "reseeded")
-    }
-    wanted = [*weights, *(id(obj) for objects in shown.values() for obj in objects[:_SHOWN])]
+    pickler, needs = packing.pickler, packing.pickler.needs
+    held = [obj for _, obj in pickler.memo.copy().values()] + [items.source for items in needs.items.values()]
+    sizes = {id(obj): _size(obj) for obj in sorted(filter(_rough_size, held), key=_rough_size)[-4 * _SHOWN :]}
+    sizes = {key: size for key, size in sizes.items() if size >= _WORTH_NAMING}
+    outcomes = [*needs.outcomes, *((generator, Outcome.RESEEDED) for generator in reseeded)]
+    by_outcome = {outcome: [obj for obj, own in outcomes if own is outcome] for outcome in Outcome}
     with packing.handover.active():  # type: ignore[union-attr]
-        places = locate(pickler, roots, wanted)
-    shared = sum(buffer.size for buffer in pickler.needs.buffers)
-    sent = len(packing.stream) + sum(_weight(items.source) for items in pickler.needs.items.values())
-    name = next(iter(roots)).removesuffix(".dataset")
-    notes = [
-        f"{name}: {in_units(sent)} is sent to each worker" + f", and {in_units(shared)} is shared" * bool(shared) + "."
-    ]
-    largest: dict[str, int] = {}
-    for key in weights.keys() & places.keys():
-        largest[_owner_path(places[key])] = max(weights[key], largest.get(_owner_path(places[key]), 0))
-    if top := sorted(largest.items(), key=lambda pair: -pair[1])[:_SHOWN]:
-        notes.append("Largest: " + ", ".join(f"{path} ({in_units(size)})" for path, size in top) + ".")
-    for word, objects in shown.items():
-        if paths := [places[id(obj)].path for obj in objects[:_SHOWN] if id(obj) in places]:
-            more = f" and {len(objects) - len(paths):,} more" * (len(objects) > _SHOWN)
-            notes.append(f"{word.capitalize()} in each worker: {', '.join(paths)}{more}.")
+        places = locate(pickler, roots, [*sizes, *(id(obj) for each in by_outcome.values() for obj in each[:_SHOWN])])
+
+    sent = len(packing.stream) + sum(_size(items.source) for items in needs.items.values())
+    shared = sum(buffer.size for buffer in needs.buffers)
+    sentence = f"{next(iter(roots)).removesuffix('.dataset')}: {in_units(sent)} is sent to each worker"
+    notes = [f"{sentence}, and {in_units(shared)} is shared." if shared else f"{sentence}."]
+    largest = _largest(sizes, places)
+    if largest:
+        notes.append(f"Largest: {', '.join(largest)}.")
+    for outcome, objects in by_outcome.items():
+        paths = [places[id(obj)].path for obj in objects[:_SHOWN] if id(obj) in places]
+        more = f" and {len(objects) - len(paths):,} more" if len(objects) > _SHOWN else ""
+        if paths:
+            notes.append(f"{outcome.value} in each worker: {', '.join(paths)}{more}.")
     return notes

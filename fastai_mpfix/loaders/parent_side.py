@@ -25,12 +25,12 @@ from .search import find_held
 from .view import item_makers, loader_roots, unsent_attributes
 from ..parent_state.main_script import replayed_names
 from ..pickling.mp_objects import Handover
-from ..pickling.open_files import read_positions, updatable_descriptor
 from ..report import Kind, PickleCheckError, PickleReport, Problem, describe_error
 from ..transport import tokens
 from ..transport.batches import WorkerError
 from ..transport.job import Packing
 from ..transport.job_pickler import JobPickler
+from ..workers.inherited_files import read_positions, updatable_descriptor
 from ..workers.pool import Worker, options, pool
 from ..workers.remote_load import diagnose_job
 

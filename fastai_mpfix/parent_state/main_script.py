@@ -18,12 +18,20 @@ from typing import Any
 from ..core.libraries import namespace
 
 # %% ../../nbs/source/parent_state/main_script.ipynb #aa5af42a
-_seen_unguarded = False
+_seen_unguarded = False  # It only ever turns true, so threads need no lock for it.
+
+# %% ../../nbs/source/parent_state/main_script.ipynb #98bfb521
+def _tests_for_main(test: ast.expr) -> bool:
+    "Whether `test` can hold only in the main process."
+    if isinstance(test, ast.BoolOp):
+        answers = map(_tests_for_main, test.values)
+        return any(answers) if isinstance(test.op, ast.And) else all(answers)
+    return ast.unparse(test) in ("__name__ == '__main__'", "'__main__' == __name__")
 
 # %% ../../nbs/source/parent_state/main_script.ipynb #1c95445e
 def _is_guard(node: ast.AST) -> bool:
     if isinstance(node, ast.If):
-        return "__name__" in ast.unparse(node.test) and "==" in ast.unparse(node.test)
+        return _tests_for_main(node.test)
     return any("call_parse" in ast.unparse(decorator) for decorator in getattr(node, "decorator_list", []))
 
 # %% ../../nbs/source/parent_state/main_script.ipynb #fdcb51d9

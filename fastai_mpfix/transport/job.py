@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Job', 'Packing', 'take_in', 'load_payload', 'find_unloadable', 'leaving_no_trace']
 
-# %% ../../nbs/source/transport/job.ipynb #79041d5a
+# %% ../../nbs/source/transport/job.ipynb #a1e75948
 import contextlib
 import functools
 import io
@@ -29,6 +29,7 @@ from ..parent_state import surroundings as state
 from ..parent_state.user_modules import warn_of_edits
 from ..parent_state.user_patches import Change, ChangeFinder, fastai_data_modules
 from ..pickling import mp_objects as sharing
+from ..pickling.finalizers import disarm_finalizers
 from ..report import Kind, PickleCheckError, PickleReport
 from . import tokens
 from .job_pickler import JobPickler, assigned_globals
@@ -45,6 +46,7 @@ class Job:
     segments: list[tuple[Handle, int]]  # A handle is a name, or a position among the descriptors.
     new_items: dict[int, list[list[bytes]]]
     kept_items: set[int]
+    has_finalizers: bool
 
 # %% ../../nbs/source/transport/job.ipynb #e8959498
 class _Unavailable:
@@ -155,7 +157,9 @@ class Packing:
         held_items &= {each.key for each in cargo.items.values()} | self.pickler.needs.items.keys()
         held_items |= new
         blobs = {key: self._blobs[key] for key in new}
-        return Job(self.stream, self.surroundings, buffers, handles, blobs, set(held_items)), descriptors
+        return Job(
+            self.stream, self.surroundings, buffers, handles, blobs, set(held_items), self.pickler.needs.has_finalizers
+        ), descriptors
 
 # %% ../../nbs/source/transport/job.ipynb #fcbd215b
 _items: dict[int, Any] = {}
@@ -217,9 +221,13 @@ def load_payload(job: Job) -> Any:
             state.apply_changes(changes)
         return part
 
-    for hook in load_part():
-        hook()
-    return load_part()
+    try:
+        for hook in load_part():
+            hook()
+        return load_part()
+    finally:
+        if job.has_finalizers:
+            disarm_finalizers(unpickler.memo.copy().values())
 
 # %% ../../nbs/source/transport/job.ipynb #910ad886
 def find_unloadable(job: Job) -> dict[int, str]:
@@ -229,6 +237,7 @@ def find_unloadable(job: Job) -> dict[int, str]:
         unpickler.load()
         while unpickler.load():
             pass
+    disarm_finalizers(unpickler.memo.values())
     return unpickler.failures()
 
 # %% ../../nbs/source/transport/job.ipynb #1445f754

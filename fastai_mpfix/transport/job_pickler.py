@@ -5,12 +5,11 @@
 # %% auto #0
 __all__ = ['assigned_globals', 'storage_from', 'is_simple', 'Needs', 'as_stub', 'JobPickler']
 
-# %% ../../nbs/source/transport/job_pickler.ipynb #61f7740f
+# %% ../../nbs/source/transport/job_pickler.ipynb #3c6db93e
 import ctypes
 import functools
 import importlib
 import io
-import os
 import random
 import sys
 import weakref
@@ -30,8 +29,15 @@ from ..core.libraries import namespace
 from ..core.origins import MAIN, is_user_module, look_up
 from ..core.random_state import global_generators
 from ..core.shared_memory import address_of, bytes_at
-from ..core.torch_internals import typed_storage, untyped_storage, without_subclasses
+from fastai_mpfix.core.torch_internals import (
+    DataPipeWrapper,
+    typed_storage,
+    untyped_storage,
+    without_subclasses,
+    wrapped_datapipe,
+)
 from ..culprits.tolerant import PROTOCOL, Placeholder
+from ..parent_state.top_level_handles import Address, own_or_new, top_level_addresses
 from ..parent_state.user_modules import source_names
 from fastai_mpfix.pickling.by_value import (
     Call,
@@ -43,9 +49,10 @@ from fastai_mpfix.pickling.by_value import (
     reduce_structure,
     same_as,
 )
-from ..pickling.handles import handle_rule
+from ..pickling.finalizers import has_borrowed_finalizer
+from ..pickling.handles import Outcome, handle_rule
+from ..pickling.memory_maps import MappedFiles, WholeMap
 from ..pickling.mp_objects import is_shared_type, reduce_shared
-from ..pickling.open_files import reduce_mapped
 from ..report import Refused
 from ..shadows import unshadow_class
 from ..tensors import can_share_cuda
@@ -68,6 +75,12 @@ def _fill_function(set_state: Callable[..., Any], left_out: list[str], function:
     state[1]["__globals__"] = {name: value for name, value in wanted.items() if name not in assigned_globals}
     assigned_globals.update(wanted)
     set_state(function, state)
+
+# %% ../../nbs/source/transport/job_pickler.ipynb #5cfb8b07
+def _name_function(token: int, top_level_name: str, function: FunctionType) -> FunctionType:
+    if top_level_name and top_level_name not in assigned_globals:  # A DataPipe pickles its functions by name.
+        _main_variables()[top_level_name] = function
+    return tokens.adopt(token, function)
 
 # %% ../../nbs/source/transport/job_pickler.ipynb #6d56f447
 def _find_class(token: int, top_level_name: str, replayed: bool, make: Callable[..., type], arguments: Any) -> type:
@@ -129,9 +142,10 @@ class Needs:
     classes: set[type] = field(default_factory=set)  # The classes that it names.
     names: set[str] = field(default_factory=set)  # The names that the code in it uses.
     definitions: list[Any] = field(default_factory=list)  # Those that have tokens, and so must outlive the job.
-    outcomes: list[tuple[Any, str]] = field(default_factory=list)  # The objects that a report should mention.
+    outcomes: list[tuple[Any, Outcome]] = field(default_factory=list)  # The objects that a report should mention.
     items: dict[int, Items] = field(default_factory=dict)
     buffers: list[Buffer] = field(default_factory=list)
+    has_finalizers: bool = False  # Whether a copy in it has a `__del__` that must not run.
     has_shared_objects: bool = False  # If so, it suits one worker only.
 
 # %% ../../nbs/source/transport/job_pickler.ipynb #226272b5
@@ -176,6 +190,8 @@ class JobPickler(DefinitionPickler):
         self.replayed = replayed or frozenset()
         self.skip_optional, self.large_data, self.dry_run = skip_optional, large_data, dry_run
         self.needs = Needs()
+        self._mapped_files = MappedFiles()
+        self._whole_maps: dict[int, WholeMap | None] = {}
         self._container_keys: dict[int, tuple[Any, Any]] = {}
 
     def persistent_id(self, obj: Any) -> Any:
@@ -208,6 +224,9 @@ class JobPickler(DefinitionPickler):
         return super().reducer_override(obj)
 
     def reducer_for(self, kind: Any) -> ReducerMethod | None:
+        self.needs.has_finalizers |= has_borrowed_finalizer(kind)
+        if issubclass(kind, DataPipeWrapper):  # Its `__getstate__` would call the standard pickler.
+            return as_method(lambda wrapper: (kind, (wrapped_datapipe(wrapper),)))
         if issubclass(kind, Tensor):
             return JobPickler.reduce_tensor
         if kind in (torch.UntypedStorage, torch.storage.TypedStorage):
@@ -226,12 +245,27 @@ class JobPickler(DefinitionPickler):
             return JobPickler.reduce_handle
         return super().reducer_for(kind)
 
+    @functools.cached_property
+    def _addresses(self) -> dict[int, Address]:
+        return top_level_addresses(self.replayed)
+
     def reduce_handle(self, handle: Any) -> Any:
-        reducer, outcome = handle_rule(type(handle))  # type: ignore[misc, arg-type]
-        reduction = reducer(handle)
-        if outcome:
-            self.needs.outcomes.append((handle, outcome))
+        "A file, a database, a lock or the like, by its row in the table of handles."
+        rule = handle_rule(type(handle))
+        assert rule is not None
+        reduction = rule.reduce(handle)
+        if rule.outcome is not None:
+            self.needs.outcomes.append((handle, rule.outcome))
+        if rule.outcome is Outcome.REOPENED and id(handle) in self._addresses:
+            make, arguments, *state = reduction
+            return own_or_new, (self._addresses[id(handle)], make, arguments), *state
         return reduction
+
+    def _whole_map(self, whole: np.memmap) -> WholeMap | None:
+        if id(whole) not in self._whole_maps:
+            known = self._mapped_files.file_of(whole)
+            self._whole_maps[id(whole)] = None if known is None else WholeMap(whole, known)
+        return self._whole_maps[id(whole)]
 
     def reduce_shared(self, obj: Any) -> Any:
         if isinstance(obj, (ctypes.Structure, ctypes.Union, ctypes.Array, ctypes._SimpleCData)):
@@ -265,10 +299,10 @@ class JobPickler(DefinitionPickler):
         if array.dtype.hasobject:
             goes_apart = array.dtype == object and array.size >= MANY_ITEMS and self._container_key(array)
             return same_as(_Apart(self._container_key(array))) if goes_apart else NotImplemented
-        if isinstance(whole, np.memmap) and whole.filename and whole.mode != "c" and array.size:
-            if os.path.exists(whole.filename):
-                self.needs.outcomes.append((array, "reopened"))
-                return reduce_mapped(array, whole)
+        whole_map = self._whole_map(whole) if isinstance(whole, np.memmap) and array.size else None
+        if whole_map is not None:
+            self.needs.outcomes.append((array, Outcome.REOPENED))
+            return whole_map.reduce_view(array)
         if array.nbytes < MANY_BYTES or not self.large_data or type(array) is not np.ndarray:
             return NotImplemented
         order = "F" if array.flags.f_contiguous else "C"
@@ -341,7 +375,9 @@ class JobPickler(DefinitionPickler):
             parts.fill = Call(functools.partial, _fill_function, parts.fill, left_out)
             variables = Call(_main_variables)
         empty_function = Call(parts.make, code, variables, *rest)
-        parts.make, parts.arguments = tokens.adopt, (tokens.issue_token(function), empty_function)
+        is_top_level = _main_variables().get(function.__qualname__) is function
+        parts.arguments = tokens.issue_token(function), function.__qualname__ if is_top_level else "", empty_function
+        parts.make = _name_function
         return parts
 
     def class_parts(self, cls: type) -> Definition:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['spawning_method', 'diagnose_job', 'diagnose_pickle']
 
-# %% ../../nbs/source/workers/remote_load.ipynb #59ace6a5
+# %% ../../nbs/source/workers/remote_load.ipynb #f7e00975
 import contextlib
 import functools
 import io
@@ -18,6 +18,7 @@ from ..culprits.problems import problems_in
 from ..culprits.tolerant import Placeholder, TolerantUnpickler
 from ..parent_state import surroundings as state
 from ..parent_state.main_script import replayed_names
+from ..pickling.finalizers import disarm_finalizers
 from ..pickling.mp_objects import Handover
 from ..report import Problem
 from ..transport.job import Packing
@@ -81,14 +82,21 @@ def diagnose_job(
         with packing.handover.active():  # type: ignore[union-attr]
             return problems_in(packing.pickler, roots, unloadable) or _unplaced(roots, failure), packing
 
-# %% ../../nbs/source/workers/remote_load.ipynb #86588234
-def _try_loading(data: bytes, unpicklers: tuple[type, type], link: Any, _: Any) -> None:
+# %% ../../nbs/source/workers/remote_load.ipynb #0247a29a
+def _load_copies(unpickler: Any) -> None:
     try:
-        unpicklers[0](io.BytesIO(data)).load()
+        unpickler.load()
+    finally:
+        disarm_finalizers(unpickler.memo.copy().values())
+
+# %% ../../nbs/source/workers/remote_load.ipynb #86588234
+def _try_loading(data: bytes, link: Any, _: Any) -> None:
+    try:
+        _load_copies(pickle.Unpickler(io.BytesIO(data)))
     except Exception:
-        careful = unpicklers[1](io.BytesIO(data))
-        careful.load()
-        link.send("result", None, careful.failures())
+        unpickler = TolerantUnpickler(io.BytesIO(data))
+        _load_copies(unpickler)
+        link.send("result", None, unpickler.failures())
         raise
 
 # %% ../../nbs/source/workers/remote_load.ipynb #a3226084
@@ -96,7 +104,6 @@ def diagnose_pickle(
     pickler: Any,
     file: io.BytesIO,
     roots: dict[str, Any],
-    unpicklers: tuple[Any, Any] = (pickle.Unpickler, TolerantUnpickler),
     replay: bool = False,
 ) -> list[Problem]:
     "The problems of what a tolerant `pickler` has dumped to `file`, which another process then tries to load."
@@ -105,6 +112,6 @@ def diagnose_pickle(
     is_plain_data = all(obj is Placeholder or (isinstance(obj, type) and obj in IMMUTABLE) for obj in names)
     if pickler.fatal_error is None and not is_plain_data:
         with _a_worker(spawning_method(), replay) as worker:
-            task = functools.partial(_try_loading, file.getvalue(), unpicklers)
+            task = functools.partial(_try_loading, file.getvalue())
             unloadable, failure = _ask(worker, "run", Packing(task, None, with_state=False, with_hooks=False))
     return problems_in(pickler, roots, unloadable) or _unplaced(roots, failure)

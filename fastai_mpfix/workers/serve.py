@@ -21,13 +21,13 @@ import psutil
 
 from ..core.objects import collector_paused
 from ..parent_state import surroundings as state
-from ..pickling.open_files import detach_files
 from ..transport import batches as transport
 from ..transport import job as jobs
 from ..transport import tokens
 from ..transport.batch_buffers import Outbox
 from ..transport.batches import WorkerError, dump_batch
 from .channel import Channel
+from .inherited_files import detach_files
 
 # %% ../../nbs/source/workers/serve.ipynb #750f5954
 class Link:
