@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PATCHES', 'enable_mpfix', 'disable_mpfix']
 
-# %% ../nbs/source/patches.ipynb #79ff5108
+# %% ../nbs/source/patches.ipynb #2e2a068d
 import functools
 
 from . import shadows, tensors
@@ -19,7 +19,7 @@ from .exports import load as opening
 from .exports import save as export
 from .loaders import context, worker_count
 from .loaders import fastai_options as loaders
-from .transport import batches as transport
+from .transport.collation import patch_collate
 from .workers.pool import options, stop_workers
 
 # %% ../nbs/source/patches.ipynb #050f7a13
@@ -62,7 +62,7 @@ PATCHES = [
     Patch(
         "torch",
         "Tensor",
-        transport.patch_collate,
+        patch_collate,
         "Collates into reused buffers, with the result of `num_workers=0`.",
         "torch.utils.data._utils.collate:default_collate_fn_map",
     ),

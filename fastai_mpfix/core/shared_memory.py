@@ -19,6 +19,7 @@ import numpy as np
 
 # %% ../../nbs/source/core/shared_memory.ipynb #77a1be7d
 Handle = int | str  # A descriptor, or on Windows the name of a mapping.
+_CLOSE_ON_EXEC, _MAP_FIXED = 0x1, 0x10  # From the C headers.
 
 # %% ../../nbs/source/core/shared_memory.ipynb #9671bc08
 class Window:
@@ -62,19 +63,27 @@ def map_segment(handle: Handle, size: int, private: bool = False) -> np.ndarray:
     weakref.finalize(window, _libc().munmap, address, size).atexit = False
     return np.asarray(window)
 
+# %% ../../nbs/source/core/shared_memory.ipynb #0190f53a
+def _memory_file() -> int:
+    "The descriptor of an empty file that has no name, in memory if the system can do that."
+    if os.uname().sysname == "Linux":
+        # Through the C library, since conda's Pythons are built without `os.memfd_create`.
+        create = getattr(_libc(), "memfd_create", None)
+        descriptor = -1 if create is None else create(b"fastai_mpfix", _CLOSE_ON_EXEC)
+        if descriptor >= 0:
+            return descriptor
+    with tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as file:
+        return os.dup(file.fileno())
+
 # %% ../../nbs/source/core/shared_memory.ipynb #7ee0910e
 def _new_descriptor(size: int) -> int:
-    if hasattr(os, "memfd_create"):
-        descriptor = os.memfd_create("fastai_mpfix")
-    else:
-        with tempfile.TemporaryFile() as file:
-            descriptor = os.dup(file.fileno())
+    descriptor = _memory_file()
     try:
         if hasattr(os, "posix_fallocate"):  # Claim the pages now: a lack of them later would be a SIGBUS.
             os.posix_fallocate(descriptor, 0, size)
         else:
             os.ftruncate(descriptor, size)
-    except OSError:
+    except BaseException:
         os.close(descriptor)
         raise
     return descriptor
@@ -84,10 +93,17 @@ class Segment:
     "New shared memory, and the handle by which another process maps it. Raises `OSError` if there is no room."
 
     def __init__(self, size: int) -> None:
-        self.handle: Handle = f"mpfix-{uuid.uuid4().hex}" if os.name == "nt" else _new_descriptor(size)
+        self.name = f"mpfix-{uuid.uuid4().hex}" if os.name == "nt" else None
+        self.handle: Handle = self.name or _new_descriptor(size)
         if isinstance(self.handle, int):
             weakref.finalize(self, os.close, self.handle).atexit = False
         self.size, self.memory = size, map_segment(self.handle, size)
+
+    def make_private(self) -> None:
+        "In a forked child: from now on, writes to `memory` stay in this process, as writes to ordinary memory do."
+        flags, access = mmap.MAP_PRIVATE | _MAP_FIXED, mmap.PROT_READ | mmap.PROT_WRITE
+        if _libc().mmap(address_of(self.memory), self.size, access, flags, self.handle, 0) != address_of(self.memory):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 # %% ../../nbs/source/core/shared_memory.ipynb #b1aa7d46
 def aligned(size: int) -> int:

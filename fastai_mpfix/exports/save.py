@@ -29,6 +29,7 @@ from ..core.functions import functions_in
 from ..core.libraries import FASTAI, library_name, package_of, type_if_imported
 from ..core.origins import home_of, is_importable_by_name, is_user_code
 from ..core.plum_internals import is_dispatcher
+from ..core.tensor_memory import storage_from
 from ..core.torch_internals import typed_storage, untyped_storage
 from ..culprits.advice import in_an_export
 from ..culprits.expressions import name_of
@@ -39,7 +40,6 @@ from ..parent_state.user_patches import ChangeFinder, has_added_rules
 from ..pickling.by_value import Call, as_method, bind_dispatcher, same_as
 from ..pickling.portable import PortablePickler
 from ..report import PickleCheckError, PickleReport, Problem
-from ..transport.job_pickler import storage_from
 from ..workers.remote_load import diagnose_pickle
 
 # %% ../../nbs/source/exports/save.ipynb #6d773058

@@ -27,7 +27,7 @@ from ..parent_state.main_script import replayed_names
 from ..pickling.mp_objects import Handover
 from ..report import Kind, PickleCheckError, PickleReport, Problem, describe_error
 from ..transport import tokens
-from ..transport.batches import WorkerError
+from ..transport.errors import WorkerError
 from ..transport.job import Packing
 from ..transport.job_pickler import JobPickler
 from ..workers.inherited_files import read_positions, updatable_descriptor

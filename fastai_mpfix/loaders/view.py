@@ -18,7 +18,7 @@ from ..core.libraries import type_if_imported
 from ..core.objects import instance_variables
 from ..core.origins import is_user_code
 from ..culprits.expressions import name_of
-from ..transport.batches import leaked
+from ..transport.errors import stray_exit_error
 
 # %% ../../nbs/source/loaders/view.ipynb #c83f42b3
 _PARENT_ONLY = {"after_batch", "before_iter", "after_iter", "it"}
@@ -78,7 +78,7 @@ def _without_leaks(step: Callable[[Any], Any], argument: Any) -> Any:
     try:
         return step(argument)
     except StopIteration as error:
-        raise leaked(error) from error
+        raise stray_exit_error(error) from error
 
 # %% ../../nbs/source/loaders/view.ipynb #ebaf1938
 def stop_leaks(dataset: Any) -> None:

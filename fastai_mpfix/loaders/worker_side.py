@@ -17,7 +17,7 @@ from torch.utils.data import get_worker_info
 
 from .reseed import find_generators, reseed
 from .view import is_stream, item_makers, stop_leaks
-from ..transport.batches import WorkerError
+from ..transport.errors import WorkerError
 from ..workers.serve import Link
 
 # %% ../../nbs/source/loaders/worker_side.ipynb #d1e6f682

@@ -19,7 +19,8 @@ from ..culprits.expressions import name_of
 from ..culprits.problems import find_problems, naming_culprits
 from ..parent_state.main_script import replayed_names
 from ..transport import job as jobs
-from ..transport.batches import WorkerError, dumps
+from ..transport.batches import dumps
+from ..transport.errors import WorkerError
 from ..transport.job_pickler import JobPickler
 
 # %% ../../nbs/source/workers/executor.ipynb #def3fe7e

@@ -21,11 +21,11 @@ import psutil
 
 from ..core.objects import collector_paused
 from ..parent_state import surroundings as state
-from ..transport import batches as transport
 from ..transport import job as jobs
 from ..transport import tokens
 from ..transport.batch_buffers import Outbox
-from ..transport.batches import WorkerError, dump_batch
+from ..transport.batches import dump_batch
+from ..transport.errors import WorkerError
 from .channel import Channel
 from .inherited_files import detach_files
 
@@ -35,7 +35,7 @@ class Link:
 
     def __init__(self, connection: Any, buffers: dict[int, np.ndarray]) -> None:
         self.channel = Channel(connection)
-        self.outbox = transport.outbox = Outbox(buffers)
+        self.outbox = Outbox.current = Outbox(buffers)
         self.mail: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.stopped = threading.Event()
         # Ctrl-C reaches the whole process group, and is the parent's to act on. A handler, unlike SIG_IGN, is not
