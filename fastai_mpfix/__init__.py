@@ -3,8 +3,8 @@
 __version__ = "0.1.0"
 
 import sys
-from typing import TYPE_CHECKING, Any
 
+from .callback import PickleCheckCallback
 from .checks.targets import check_pickle
 from .closures import picklable
 from .loaders.context import worker_context
@@ -12,10 +12,7 @@ from .lazy import per_worker
 from .patches import disable_mpfix, enable_mpfix
 from .workers.pool import stop_workers
 from .report import PickleCheckError, PickleReport
-from .parent_state.surroundings import on_worker_start
-
-if TYPE_CHECKING:
-    from .callback import PickleCheckCallback
+from .parent_state.start_hooks import on_worker_start
 
 __all__ = [
     "PickleCheckCallback",
@@ -31,25 +28,19 @@ __all__ = [
     "worker_context",
 ]
 
-
-def __getattr__(name: str) -> Any:
-    # The callback alone needs fastai, which the worker of a plain torch loader should not have to import.
-    if name == "PickleCheckCallback":
-        from .callback import PickleCheckCallback
-
-        return PickleCheckCallback
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
 # A pickle names a function or class by its module. These are the modules that format 1 named and that have moved.
 _MOVED = {
     "check": "checks.targets",
     "context": "loaders.context",
     "export": "exports.save",
     "pool": "workers.pool",
-    "state": "parent_state.surroundings",
+    "state": "parent_state.start_hooks",
 }
 for _old, _new in _MOVED.items():
     globals()[_old] = sys.modules[f"{__name__}.{_old}"] = sys.modules[f"{__name__}.{_new}"]
+
+# New pickles name these functions by the package alone, so that no later move can break them.
+for _function in (check_pickle, on_worker_start, stop_workers, worker_context):
+    _function.__module__ = __name__
 
 enable_mpfix()

@@ -5,91 +5,76 @@
 # %% auto #0
 __all__ = ['PickleCheckCallback']
 
-# %% ../nbs/source/callback.ipynb #4b67640c
-import io
+# %% ../nbs/source/callback.ipynb #1ecf3e11
+import importlib
 import sys
 import warnings
+from types import ModuleType
 from typing import Any
 
-import torch
-from fastai.callback.core import Callback
-
-from .checks.targets import loaders_in, merged, try_loader
+# %% ../nbs/source/callback.ipynb #e5ee6d40
+from .checks.loader_checks import check_devices, check_stream, try_loader
+from .checks.targets import loaders_in, merged
+from .core.import_hook import ImportWatcher
 from .culprits.expressions import name_of
-from .culprits.locate import locate
-from .culprits.tolerant import tolerant
 from .exports.save import export_problems
 from .exports.stripping import as_exported, missing_new_empty
 from .loaders.context import WorkerContext, context_of
 from .loaders.fastai_options import stays_serial
-from .loaders.parent_side import explain
-from .loaders.search import find_held
-from .loaders.view import item_makers, loader_roots, unsent_attributes
+from .loaders.loop import diagnose_loader
 from .report import PickleCheckError, PickleReport, Problem
-from .transport.job_pickler import JobPickler, as_stub
 
 # %% ../nbs/source/callback.ipynb #014921f3
 def _callbacks_of_this_fit() -> list[Any] | None:
-    "The callbacks given to the running `fit` alone. `None` in `validate` and `predict`, which also call `before_fit`."
+    """The callbacks given to the running `fit` alone. `None` in `validate` and `predict`.
+
+    Those send `before_fit` too, from `Learner.__enter__`, and a callback is told nothing that tells them apart. So this
+    finds the nearer of the two among its callers.
+    """
     frame: Any = sys._getframe(1)
     while frame is not None:
-        if frame.f_globals.get("__name__") == "fastai.learner" and frame.f_code.co_name in ("fit", "__enter__"):
+        caller = frame.f_code.co_name if frame.f_globals.get("__name__") == "fastai.learner" else ""
+        if caller == "__enter__":
+            return None
+        if caller == "fit":
             given = frame.f_locals.get("cbs")
-            given = [] if given is None else [given] if isinstance(given, (Callback, type)) else list(given)
-            return given if frame.f_code.co_name == "fit" else None
+            if given is None:
+                return []
+            return [given] if callable(given) else list(given)
         frame = frame.f_back
     return []
 
-# %% ../nbs/source/callback.ipynb #b49d887f
-def _gpu_tensors(loader: Any, name: str) -> PickleReport:
-    tensors = find_held(
-        item_makers(loader.dataset, loader.collate_fn), (torch.Tensor,), lambda tensor: not tensor.is_cpu
-    )
-    pickler = tolerant(JobPickler)(
-        io.BytesIO(), dry_run=True, overrides={torch.Tensor: as_stub}, omit=unsent_attributes(loader.dataset)
-    )
-    places = locate(pickler, loader_roots(loader, name), map(id, tensors)) if tensors else {}
-    fix = "keep it on the CPU with .cpu(), and do GPU work in batch_tfms or the model"
-    problems = [
-        Problem(
-            places[id(each)].path if id(each) in places else name,
-            f"a worker would touch this {each.device.type} (GPU) tensor",
-            fix,
-        )
-        for each in tensors
-    ]
-    return PickleReport(problems, "be used safely in a worker")
-
-# %% ../nbs/source/callback.ipynb #4005abbd
-def _same_stream(name: str) -> PickleReport:
-    reason = "every worker replays the same stream of this iterable dataset, so each item comes once for each worker"
-    fix = "in __iter__, let each worker take its own share, using torch.utils.data.get_worker_info()"
-    return PickleReport([Problem(f"{name}.dataset", reason, fix)], "be divided among workers")
+# %% ../nbs/source/callback.ipynb #43a43b83
+class _UntilFastaiIsImported:
+    "Python lets a class change its bases only if they are not `object` itself."
 
 # %% ../nbs/source/callback.ipynb #f76fe7db
-class PickleCheckCallback(Callback):
+class PickleCheckCallback(_UntilFastaiIsImported):
     "Before `lr_find` and any `fit*`: raise for what will fail in this run, and warn once for what would fail later."
 
+    learn: Any
     order = -100  # Before any other callback has changed the Learner.
     _is_left_out_of_exports = True  # So that the file loads where this package is not installed.
 
     def __init__(self, strict: bool = False) -> None:
+        importlib.import_module("fastai.callback.core")
         super().__init__()
         self.strict, self._warned = strict, set[Problem]()
 
     def _check_loaders(self, name: str) -> list[PickleReport]:
         "Raise for the loaders that will fail, and return the lesser findings."
         fatal, lesser, cause = [], [], None
-        for path, loader in loaders_in(self.learn, name):
-            context = context_of(loader)
-            if loader.num_workers == 0 or not isinstance(context, WorkerContext):
+        for path, view in loaders_in(self.learn, name):
+            context = context_of(view.loader)
+            if view.loader.num_workers == 0 or not isinstance(context, WorkerContext):
                 continue
             method = context.get_start_method()
-            report, replays, error = try_loader(loader, path, method)
+            report, batches, error = try_loader(view, path, method)
             if report.ok:
-                lesser += [_gpu_tensors(loader, path), *[_same_stream(path)] * replays]
-                lesser += [explain(loader, "spawn", path)[0]] if method == "fork" else []
-            elif not stays_serial(loader, report):
+                lesser += [check_devices(view, path), check_stream(view, path, batches)]
+                if method == "fork":
+                    lesser.append(diagnose_loader(view, "spawn", path)[0])
+            elif not stays_serial(view.loader, report):
                 fatal.append(report)
                 cause = cause or error
         if fatal:
@@ -100,13 +85,14 @@ class PickleCheckCallback(Callback):
         learn = self.learn
         passing = [each for each in learn.cbs if any(each is given or type(each) is given for given in passing)]
         # Loading needs a process. A Learner that has no workers is not made to wait for one, unless it is strict.
-        load = self.strict or any(loader.num_workers for _, loader in loaders_in(learn, name))
+        load = self.strict or any(view.loader.num_workers for _, view in loaders_in(learn, name))
         with as_exported(learn, without=passing, keep_loaders=not missing_new_empty(learn, name)):
             return PickleReport(export_problems(learn, name, load), "be exported")
 
     def before_fit(self) -> None:
         "Run the checks. They change neither the Learner nor any random generator."
-        if (passing := _callbacks_of_this_fit()) is None:
+        passing = _callbacks_of_this_fit()
+        if passing is None:
             return
         name = name_of(self.learn, "learn")
         reports = [*self._check_loaders(name), self._check_export(name, passing)]
@@ -117,6 +103,14 @@ class PickleCheckCallback(Callback):
             merged([each for each in reports if each.goal == goal], goal)
             for goal in dict.fromkeys(each.goal for each in reports)
         ]
-        if fresh := [report for report in by_goal if not self._warned.issuperset(report.problems)]:
+        fresh = [report for report in by_goal if not self._warned.issuperset(report.problems)]
+        if fresh:
             self._warned.update(problem for report in fresh for problem in report.problems)
             warnings.warn("This fit can go on, but:\n\n" + "\n\n".join(map(str, fresh)), stacklevel=2)
+
+# %% ../nbs/source/callback.ipynb #431106a5
+def _become_a_callback(module: ModuleType) -> None:
+    PickleCheckCallback.__bases__ = (module.Callback,)
+
+# %% ../nbs/source/callback.ipynb #3ad21758
+ImportWatcher().when_imported("fastai.callback.core", _become_a_callback)

@@ -96,12 +96,13 @@ def eventually(condition, seconds=30):
     return condition()
 
 
-def run_script(folder, code, python=sys.executable, launcher=(), check=True):
-    """Run `code` as a script in `folder`, and return what it printed."""
-    (folder / "program.py").write_text(textwrap.dedent(code), encoding="utf-8")
+def run_script(folder, code, python=sys.executable, launcher=(), check=True, prelude="", quiet=False):
+    """Run `code` as a script in `folder`, and return what it printed. If `quiet`, it may print no error or warning."""
+    (folder / "program.py").write_text(prelude + textwrap.dedent(code), encoding="utf-8")
     command = [python, *launcher, "program.py"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=240, stdin=subprocess.DEVNULL)
     assert not check or done.returncode == 0, done.stdout + done.stderr
+    assert not (quiet and done.stderr), done.stderr
     return done.stdout
 
 
@@ -129,3 +130,19 @@ class Kernel:
     def close(self):
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=True)
+
+
+# A program's first lines, after which `pin_memory=True` starts torch's pin-memory thread on any machine. The thread and
+# its queues are real. Only the calls that need an accelerator do nothing.
+PIN_WITHOUT_A_GPU = """
+import torch, warnings
+from torch.utils.data import _utils, dataloader
+warnings.filterwarnings("ignore", message=".*pin_memory")
+def pinning(iterator, loader, original=dataloader._BaseDataLoaderIter.__init__):
+    original(iterator, loader)
+    iterator._pin_memory = loader.pin_memory
+dataloader._BaseDataLoaderIter.__init__ = pinning
+torch.cuda.current_device = torch.accelerator.current_device_index = lambda: 0
+torch.cuda.set_device = torch.accelerator.set_device_index = lambda index: None
+_utils.pin_memory.pin_memory = lambda data, device=None: ("pinned", data) if isinstance(data, int) else data
+"""

@@ -1,7 +1,6 @@
 """No hang and no lost batch; and after each fault, the next loop works."""
 
 import gc
-import multiprocessing
 import os
 import signal
 import sys
@@ -16,7 +15,8 @@ from fastai.data.load import DataLoader as FastaiLoader
 from torch.utils.data import DataLoader
 
 from fastai_mpfix import PickleCheckError, stop_workers
-from fastai_mpfix.workers.pool import options, pool
+from fastai_mpfix.workers.options import options
+from fastai_mpfix.workers.pool import pool
 
 from support import Items, eventually, is_running, posix_only, values, worker_pids
 
@@ -106,7 +106,7 @@ def test_persistent_workers_are_replaced_after_a_death(spawn, tmp_path):
 def test_an_idle_worker_that_died_is_replaced(spawn):
     victim = min(worker_pids())
     psutil.Process(victim).kill()
-    assert eventually(lambda: victim not in [each.pid for each in multiprocessing.active_children()])
+    assert eventually(lambda: not is_running(victim))
     assert victim not in worker_pids()
 
 

@@ -1,10 +1,11 @@
 """In a real kernel, under spawn."""
 
+import os
 import time
 
 import pytest
 
-from support import posix_only
+from support import Kernel, posix_only
 
 
 def test_training_on_images(kernel, digits):
@@ -13,6 +14,7 @@ def test_training_on_images(kernel, digits):
         def reader(top): return lambda path: Digit(tensor(np.array(Image.open(path)))[None] / top, top=top)
     """)
     kernel.run(f"""
+        import psutil
         from fastai_mpfix.demo import small_cnn
         set_seed(0)
         block = DataBlock(
@@ -24,7 +26,7 @@ def test_training_on_images(kernel, digits):
     """)
     kernel.run("learn.lr_find(num_it=30, show_plot=False)\nlearn.fit_one_cycle(2, 1e-2)")
     kernel.run("""
-        assert learn.recorder.values[-1][-1] > 0.9 and len(multiprocessing.active_children()) >= 2
+        assert learn.recorder.values[-1][-1] > 0.9 and len(psutil.Process().children()) >= 2
         images, _ = first(dls.valid)
         assert type(images) is Digit and images.top == 240
         learn.export("digits.pkl")
@@ -50,7 +52,7 @@ def test_redefined_cells_and_globals(kernel):
 
 def test_a_hook_s_global_is_kept(kernel):
     kernel.run("""
-        from fastai_mpfix.parent_state import surroundings as state
+        from fastai_mpfix.parent_state import start_hooks as state
         MODEL = None
         @on_worker_start
         def prepare():
@@ -137,3 +139,19 @@ def test_the_next_loop_works_after_an_interrupt(kernel):
     kernel.manager.interrupt_kernel()
     assert kernel.client.get_shell_msg(timeout=60)["content"]["ename"] == "KeyboardInterrupt"
     kernel.run("assert list(TorchLoader(range(4), None, num_workers=2)) == [0, 1, 2, 3]")
+
+
+def test_autoreload_and_then_reset(tmp_path):
+    (tmp_path / "levels.py").write_text("def level(i): return 1")
+    kernel = Kernel(tmp_path)
+    loop = 'list(torch.utils.data.DataLoader([0], None, num_workers=1, multiprocessing_context="spawn", collate_fn={}))'
+    try:
+        kernel.run("%load_ext autoreload\n%autoreload 2\nimport torch, fastai_mpfix\nfrom levels import level")
+        assert kernel.run(f"print({loop.format('level')})").strip() == "[1]"
+        (tmp_path / "levels.py").write_text("def level(i): return 22")
+        os.utime(tmp_path / "levels.py", (time.time() + 2,) * 2)
+        assert kernel.run(f"print({loop.format('level')})").strip() == "[22]"
+        kernel.run("fastai_mpfix.stop_workers()\n%reset -f")
+        assert kernel.run(f"import torch\nprint({loop.format('lambda i: 3')})").strip() == "[3]"
+    finally:
+        kernel.close()

@@ -5,7 +5,6 @@ import gzip
 import os
 import sqlite3
 import sys
-import tempfile
 
 import numpy as np
 import pytest
@@ -177,8 +176,9 @@ def test_a_replayed_script_s_own_handles_are_used(tmp_path):
             for _ in range(2):
                 loader = torch.utils.data.DataLoader(Rows(), None, num_workers=1, multiprocessing_context="spawn")
                 print(*next(iter(loader)))
+            print(open("log").read())
 
         if __name__ == "__main__":
             main()
     """
-    assert run_script(tmp_path, code).splitlines() == ["0 8 import program.py"] * 2
+    assert run_script(tmp_path, code).splitlines() == ["0 8 import program.py"] * 2 + ["xx"]

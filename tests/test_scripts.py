@@ -14,13 +14,15 @@ from support import METHODS, eventually, is_running, posix_only, run_script
 
 def test_importing_is_quiet_and_can_be_undone(tmp_path):
     code = """
-        import sys, psutil, torch
+        import importlib.util, sys, psutil, torch
         before = dict(vars(torch.Tensor))
         from fastai_mpfix import *
         assert not psutil.Process().children()
         assert not [name for name in sys.modules if name.startswith(("fastai.vision", "fastai.text", "fastai.tabular"))]
         assert not {"h5py", "lmdb", "decord"} & sys.modules.keys()
         import fastai.vision.all as fastai, torchvision.tv_tensors, fastai_mpfix, fastai_mpfix.patches as table
+        if importlib.util.find_spec("torchdata"): import torchdata.stateful_dataloader
+        else: table.PATCHES[:] = [each for each in table.PATCHES if not each.module.startswith("torchdata")]
         assert not set(fastai_mpfix.__all__) & set(vars(fastai))
         assert len(table._undo) == len(table.PATCHES) + 2, "a row was not applied"
         enable_mpfix()
@@ -182,3 +184,16 @@ def test_the_demonstration(tmp_path):
     assert all(word in done.stdout for word in (b"Accuracy: 9", b"Epoch times", b"torch 2.")) and not os.listdir(
         tmp_path
     )
+
+
+def test_a_call_parse_script_is_replayed(tmp_path):
+    code = """
+        import mimetypes, torch, fastai_mpfix
+        from fastcore.script import call_parse
+        mimetypes.add_type("image/scan", ".scan")
+        @call_parse
+        def main():
+            options = dict(num_workers=1, multiprocessing_context="spawn", collate_fn=mimetypes.guess_type)
+            print(next(iter(torch.utils.data.DataLoader(["a.scan"], None, **options)))[0])
+    """
+    assert run_script(tmp_path, code).split() == ["image/scan"]

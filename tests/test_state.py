@@ -21,8 +21,8 @@ from PIL import Image, ImageFile
 from torch.utils.data import DataLoader
 
 from fastai_mpfix import enable_mpfix, on_worker_start, stop_workers
-from fastai_mpfix.parent_state import surroundings as state
-from fastai_mpfix.transport.large_data import cargo
+from fastai_mpfix.parent_state import start_hooks as state
+from fastai_mpfix.transport.large_data import large_data as cargo
 
 from support import Items, assert_as_serial, assert_same, unchanged, values, worker_pids
 

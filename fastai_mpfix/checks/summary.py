@@ -69,8 +69,7 @@ def describe_job(packing: Packing, roots: dict[str, Any], reseeded: list[Any]) -
     sizes = {key: size for key, size in sizes.items() if size >= _WORTH_NAMING}
     outcomes = [*needs.outcomes, *((generator, Outcome.RESEEDED) for generator in reseeded)]
     by_outcome = {outcome: [obj for obj, own in outcomes if own is outcome] for outcome in Outcome}
-    with packing.handover.active():  # type: ignore[union-attr]
-        places = locate(pickler, roots, [*sizes, *(id(obj) for each in by_outcome.values() for obj in each[:_SHOWN])])
+    places = locate(pickler, roots, [*sizes, *(id(obj) for each in by_outcome.values() for obj in each[:_SHOWN])])
 
     sent = len(packing.stream) + sum(_size(items.source) for items in needs.items.values())
     shared = sum(buffer.size for buffer in needs.buffers)

@@ -7,9 +7,10 @@ __all__ = ['without_subclasses', 'make_subclass', 'object_state', 'rebuild_param
            'CHILD_MODULES', 'give_parametrized_class', 'give_parametrized_property', 'ExceptionWrapper',
            'WorkerIterator', 'DataPipeWrapper', 'collate_module', 'worker_loop', 'swap_memory', 'typed_storage',
            'untyped_storage', 'wrapped_datapipe', 'forget_worker_info', 'is_pinning', 'shut_down',
-           'disable_sigchld_handler', 'forget_persistent_iterator']
+           'is_watched_by_sigchld', 'disable_sigchld_handler', 'forget_persistent_iterator']
 
-# %% ../../nbs/source/core/torch_internals.ipynb #f0f47ba7
+# %% ../../nbs/source/core/torch_internals.ipynb #702379ce
+import contextlib
 from typing import Any
 
 import torch
@@ -69,18 +70,29 @@ def is_pinning(iterator: Any) -> bool:
 
 # %% ../../nbs/source/core/torch_internals.ipynb #3ad7c1c1
 def shut_down(iterator: Any) -> None:
-    "End the loop of `iterator` now, as its `__del__` would."
-    iterator._shutdown_workers()
+    "End the loop of `iterator` now, as its `__del__` would, even if its `__init__` was cut short."
+    disable_sigchld_handler(iterator)
+    if hasattr(iterator, "_workers_status"):  # The last of the attributes that `_shutdown_workers` needs.
+        iterator._shutdown_workers()
+        return
+    iterator._shutdown = True  # So that `__del__` does nothing.
+    if hasattr(iterator, "_pin_memory_thread_done_event"):
+        iterator._pin_memory_thread_done_event.set()
+
+# %% ../../nbs/source/core/torch_internals.ipynb #48223785
+def is_watched_by_sigchld(iterator: Any) -> bool:
+    "Whether torch watches the workers of `iterator` with a handler, which raises wherever the main thread is."
+    return iterator._worker_pids_set
 
 # %% ../../nbs/source/core/torch_internals.ipynb #b27cc151
 def disable_sigchld_handler(iterator: Any) -> None:
-    "Stop torch from watching the workers of `iterator` by SIGCHLD, which raises wherever the main thread is."
-    if iterator._worker_pids_set:
+    "Stop that watch. torch keeps it by `id`, so one left behind would fail the next iterator at the same address."
+    iterator._worker_pids_set = False
+    with contextlib.suppress(ValueError):  # There was none.
         _utils.signal_handling._remove_worker_pids(id(iterator))
-        iterator._worker_pids_set = False
 
 # %% ../../nbs/source/core/torch_internals.ipynb #fca4148c
 def forget_persistent_iterator(loader: Any, iterator: Any) -> None:
     "Make a loader with `persistent_workers` start anew for its next loop, if `iterator` is the one that it keeps."
-    if vars(loader).get("_iterator") is iterator:
+    if loader is not None and vars(loader).get("_iterator") is iterator:
         loader._iterator = None

@@ -8,7 +8,6 @@ __all__ = ['problems_in', 'find_problems', 'named_error', 'naming_culprits']
 # %% ../../nbs/source/culprits/problems.ipynb #ba628ebd
 import contextlib
 import io
-import pickle
 from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any

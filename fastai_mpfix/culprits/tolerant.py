@@ -34,12 +34,12 @@ class Tolerant:
         self.failures: dict[int, tuple[Any, BaseException]] = {}
         self.reductions: dict[int, tuple[Any, Any]] = {}
         self.fatal_error: Exception | None = None  # One that ended the dump all the same.
-        self._strict_override = getattr(super(), "reducer_override", None)
+        self._has_override = hasattr(super(), "reducer_override")
         self._table = getattr(self, "dispatch_table", copyreg.dispatch_table)
 
     def _reduce_strictly(self, obj: Any) -> Any:
         kind = type(obj)
-        reduction = self._strict_override(obj) if self._strict_override else NotImplemented
+        reduction = super().reducer_override(obj) if self._has_override else NotImplemented  # type: ignore[misc]
         if reduction is NotImplemented and kind is not FunctionType and not issubclass(kind, type):
             reduction = self._table[kind](obj) if kind in self._table else obj.__reduce_ex__(PROTOCOL)
         if type(reduction) is not tuple:

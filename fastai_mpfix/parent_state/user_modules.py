@@ -19,6 +19,7 @@ import psutil
 
 from ..core.functions import functions_in, names_in, nested_code, values_and_methods
 from ..core.libraries import namespace
+from ..core.locks import fork_safe_lock
 from ..core.origins import MAIN, is_importable, is_user_module, until_next_import
 from ..pickling.source import fingerprint
 
@@ -71,7 +72,8 @@ class _Seen:
     stamp: tuple[int, int]
     warned: bool = False
 
-# %% ../../nbs/source/parent_state/user_modules.ipynb #f0923960
+# %% ../../nbs/source/parent_state/user_modules.ipynb #83b94050
+_lock = fork_safe_lock()  # Guards the three below.
 _seen: dict[str, _Seen] = {}
 _edited: set[str] = set()
 _version = 0
@@ -89,37 +91,54 @@ def _matches_its_file(module: ModuleType) -> bool:
 # %% ../../nbs/source/parent_state/user_modules.ipynb #28e81b83
 def warn_of_edits(names: set[str]) -> None:
     "Warn once for each of the modules `names` whose file no longer holds the code that is running."
-    for name in sorted(names & _edited):
-        if not _seen[name].warned:
+    with _lock:
+        fresh = [name for name in sorted(names & _edited) if not _seen[name].warned]
+        for name in fresh:
             _seen[name].warned = True
-            warnings.warn(
-                f"The module {name} was edited on disk and not reloaded, so new workers run other code than this "
-                f"process does. Reload it with importlib.reload({name}), or restart.",
-                stacklevel=2,
-            )
+    for name in fresh:
+        warnings.warn(
+            f"The module {name} was edited on disk and not reloaded, so new workers run other code than this "
+            f"process does. Reload it with importlib.reload({name}), or restart.",
+            stacklevel=2,
+        )
+
+# %% ../../nbs/source/parent_state/user_modules.ipynb #c3b716b4
+def _look_again(name: str, module: ModuleType) -> bool:
+    "Bring what is known of a module up to date. Returns whether its running code has changed since the last look."
+    now, before = _Seen(module.__spec__, _stamp(str(module.__file__))), _seen.get(name)
+    if before is None:
+        is_rewritten = not isinstance(module.__loader__, SourceFileLoader)  # As by pytest: it never matches its file.
+        is_older_than_this_process = 0 < now.stamp[0] / 1e9 < psutil.Process().create_time()
+        matches = is_rewritten or is_older_than_this_process or _matches_its_file(module)
+        has_changed = False
+    else:
+        is_reloaded, is_same_file = before.spec is not now.spec, before.stamp == now.stamp
+        if is_same_file and not is_reloaded and name not in _edited:
+            return False
+        matches = (is_reloaded and is_same_file) or _matches_its_file(module)
+        # `%autoreload` may swap a function's code and leave the module's spec as it was.
+        has_changed = is_reloaded or matches
+        now.warned = before.warned and is_same_file
+    if matches:
+        _edited.discard(name)
+    else:
+        _edited.add(name)
+    _seen[name] = now
+    return has_changed
 
 # %% ../../nbs/source/parent_state/user_modules.ipynb #28e389c7
 def code_version() -> int:
     "A number that changes whenever one of the user's modules is reloaded."
     global _version
-    for name, module in user_modules().items():
-        now, before = _Seen(module.__spec__, _stamp(str(module.__file__))), _seen.get(name)
-        if before is not None and before.spec is now.spec and before.stamp == now.stamp and name not in _edited:
-            continue
-        is_reloaded = before is not None and before.spec is not now.spec
-        is_rewritten = not isinstance(module.__loader__, SourceFileLoader)  # As by pytest: it never matches its file.
-        is_untouched = before is None and (is_rewritten or 0 < now.stamp[0] / 1e9 < psutil.Process().create_time())
-        is_fresh = is_reloaded and before is not None and before.stamp == now.stamp
-        # `%autoreload` may swap a function's code and leave the module's spec as it was.
-        matches = is_untouched or is_fresh or _matches_its_file(module)
-        _version += is_reloaded or (matches and before is not None)
-        (_edited.discard if matches else _edited.add)(name)
-        now.warned = before is not None and before.warned and before.stamp == now.stamp
-        _seen[name] = now
-    return _version
+    with _lock:
+        for name, module in user_modules().items():
+            if _look_again(name, module):
+                _version += 1
+        return _version
 
 # %% ../../nbs/source/parent_state/user_modules.ipynb #8d50547e
 def written_together(module_name: str) -> list[tuple[str, ...]]:
     "For each function of a user's module that assigns globals, their names."
     inner = [code for code in code_on_disk(module_name).co_consts if isinstance(code, CodeType)]
-    return [names for code in inner if (names := names_in(code, "STORE_GLOBAL"))]
+    assigned = [names_in(code, "STORE_GLOBAL") for code in inner]
+    return [names for names in assigned if names]

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['HANDLE_RULES', 'Outcome', 'HandleRule', 'handle_rule']
 
-# %% ../../nbs/source/pickling/handles.ipynb #f802dd93
+# %% ../../nbs/source/pickling/handles.ipynb #9449c96c
 import enum
-import functools
 import gc
 import itertools
 import random
 import sys
 import threading
+import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -100,10 +100,8 @@ HANDLE_RULES = [
     HandleRule("weakref", "WeakValueDictionary", lambda mapping: (type(mapping), (dict(mapping),))),
 ]
 
-# %% ../../nbs/source/pickling/handles.ipynb #16719c23
-@functools.lru_cache(maxsize=256)
-def handle_rule(kind: type) -> HandleRule | None:
-    "The rule for objects of type `kind`. A subclass that pickles itself has none."
+# %% ../../nbs/source/pickling/handles.ipynb #10334062
+def _find_rule(kind: type) -> HandleRule | None:
     for rule in HANDLE_RULES:
         base = type_if_imported(rule.module, rule.name)
         if issubclass(kind, base):
@@ -111,3 +109,14 @@ def handle_rule(kind: type) -> HandleRule | None:
             hooks = {"__reduce__", "__reduce_ex__", "__setstate__"}
             return None if any(hooks & vars(cls).keys() for cls in below) else rule
     return None
+
+# %% ../../nbs/source/pickling/handles.ipynb #5db23714
+# Weak, since a class can hold a dataset. Threads that race on it only repeat a search.
+_rules_by_type: weakref.WeakKeyDictionary[type, HandleRule | None] = weakref.WeakKeyDictionary()
+
+# %% ../../nbs/source/pickling/handles.ipynb #16719c23
+def handle_rule(kind: type) -> HandleRule | None:
+    "The rule for objects of type `kind`. A subclass that pickles itself has none."
+    if kind not in _rules_by_type:
+        _rules_by_type[kind] = _find_rule(kind)
+    return _rules_by_type[kind]

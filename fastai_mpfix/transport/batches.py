@@ -50,7 +50,8 @@ def _reduce_array(array: np.ndarray) -> Any:
     """
     if array.dtype.hasobject:
         return NotImplemented
-    make, arguments, *state = array.__reduce_ex__(PROTOCOL)
+    reduction: Any = array.__reduce_ex__(PROTOCOL)
+    make, arguments, *state = reduction
     return NotImplemented if state else (np.copy, (Call(make, *arguments),))
 
 # %% ../../nbs/source/transport/batches.ipynb #b998e961

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['spawning_method', 'diagnose_job', 'diagnose_pickle']
 
-# %% ../../nbs/source/workers/remote_load.ipynb #f7e00975
+# %% ../../nbs/source/workers/remote_load.ipynb #e39e4c74
 import contextlib
 import functools
 import io
@@ -16,14 +16,17 @@ from typing import Any
 from ..core.objects import IMMUTABLE
 from ..culprits.problems import problems_in
 from ..culprits.tolerant import Placeholder, TolerantUnpickler
-from ..parent_state import surroundings as state
+from ..parent_state import start_hooks
 from ..parent_state.main_script import replayed_names
 from ..pickling.finalizers import disarm_finalizers
 from ..pickling.mp_objects import Handover
 from ..report import Problem
-from ..transport.job import Packing
+from ..transport.job import Packing, pack
+from .handle import Worker
 from .launch import default_method
-from .pool import Worker, pool
+from .link import Link
+from .messages import Failed, Mode, Result
+from .pool import Loan, pool
 
 # %% ../../nbs/source/workers/remote_load.ipynb #d67c92ae
 def spawning_method() -> str:
@@ -33,26 +36,27 @@ def spawning_method() -> str:
 # %% ../../nbs/source/workers/remote_load.ipynb #ebf3ba50
 @contextlib.contextmanager
 def _a_worker(method: str, replay: bool) -> Iterator[Worker]:
-    workers = pool.borrow(method, replay, 1)
+    loan = Loan()
     try:
-        yield workers[0]
+        pool.borrow(loan, method, replay, 1)
+        yield loan.workers[0]
     finally:
-        pool.give_back(workers, in_a_hurry=True)
+        pool.give_back(loan, in_a_hurry=True)
 
 # %% ../../nbs/source/workers/remote_load.ipynb #658cbb5e
-def _ask(worker: Worker, mode: str, packing: Packing) -> tuple[Any, str]:
+def _ask(worker: Worker, mode: Mode, packing: Packing) -> tuple[Any, str]:
     "The result of a job, and its failure if it had one."
     result, failure = None, ""
     worker.assign(mode, packing)
     try:
         while worker.is_busy:
-            kind, _, load = worker.receive()
-            if kind == "result":
+            message, load = worker.receive()
+            if isinstance(message, Result):
                 result = load()
-            elif kind == "failed":
+            elif isinstance(message, Failed):
                 failure = load().summary
     except EOFError:
-        failure = f"the process that tried died: {worker.fate()}"
+        failure = f"the process that tried died. {worker.describe_death()}"
     return result, failure
 
 # %% ../../nbs/source/workers/remote_load.ipynb #c4ca23f1
@@ -67,20 +71,20 @@ def diagnose_job(
 ) -> tuple[list[Problem], Packing]:
     "Why `payload` cannot reach a spawned worker, with paths from `roots`; and the tolerant packing that was tried."
     replayed = replayed_names()
-    roots = roots | {getattr(hook, "__name__", "hook"): hook for hook in state.hooks.values()}
-    with _a_worker(method, replayed is not None) as worker:
+    roots = roots | {getattr(hook, "__name__", "hook"): hook for hook in list(start_hooks.hooks.values())}
 
-        def pack() -> Packing:
-            return Packing(payload, Handover(worker.process), {"omit": omit, "replayed": replayed}, is_tolerant=True)
+    def attempt(mode: Mode) -> tuple[Packing, Any, str, bool]:
+        "Each attempt packs anew, since a descriptor can be handed over only once."
+        with _a_worker(method, replayed is not None) as worker:
+            packing = pack(payload, Handover(worker.process), is_tolerant=True, omit=omit, replayed=replayed)
+            result, failure = (None, "") if packing.pickler.fatal_error else _ask(worker, mode, packing)
+            return packing, result, failure, worker.is_busy
 
-        packing, unloadable, failure = pack(), None, ""
-        if packing.pickler.fatal_error is None:
-            failure = _ask(worker, "load", packing)[1]
-        if failure and not worker.is_busy:
-            packing = pack()  # A descriptor can be handed over only once.
-            unloadable = _ask(worker, "find", packing)[0]
-        with packing.handover.active():  # type: ignore[union-attr]
-            return problems_in(packing.pickler, roots, unloadable) or _unplaced(roots, failure), packing
+    packing, unloadable, failure, has_died = attempt(Mode.LOAD)
+    if failure and not has_died:
+        packing, unloadable, _, _ = attempt(Mode.FIND)
+    packing.pickler.dry_run = True  # The search for paths may reduce more objects, and their worker has gone.
+    return problems_in(packing.pickler, roots, unloadable) or _unplaced(roots, failure), packing
 
 # %% ../../nbs/source/workers/remote_load.ipynb #0247a29a
 def _load_copies(unpickler: Any) -> None:
@@ -90,13 +94,13 @@ def _load_copies(unpickler: Any) -> None:
         disarm_finalizers(unpickler.memo.copy().values())
 
 # %% ../../nbs/source/workers/remote_load.ipynb #86588234
-def _try_loading(data: bytes, link: Any, _: Any) -> None:
+def _try_loading(data: bytes, link: Link, _: None) -> None:
     try:
         _load_copies(pickle.Unpickler(io.BytesIO(data)))
     except Exception:
         unpickler = TolerantUnpickler(io.BytesIO(data))
         _load_copies(unpickler)
-        link.send("result", None, unpickler.failures())
+        link.send(Result(), unpickler.failures())
         raise
 
 # %% ../../nbs/source/workers/remote_load.ipynb #a3226084
@@ -113,5 +117,5 @@ def diagnose_pickle(
     if pickler.fatal_error is None and not is_plain_data:
         with _a_worker(spawning_method(), replay) as worker:
             task = functools.partial(_try_loading, file.getvalue())
-            unloadable, failure = _ask(worker, "run", Packing(task, None, with_state=False, with_hooks=False))
+            unloadable, failure = _ask(worker, Mode.RUN, pack(task, with_changes=False, with_hooks=False))
     return problems_in(pickler, roots, unloadable) or _unplaced(roots, failure)

@@ -1,0 +1,193 @@
+"""Large data is held once, and nothing piles up. These count segments, descriptors and objects; they time nothing."""
+
+import gc
+import multiprocessing
+import os
+import random
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
+
+from fastai_mpfix import check_pickle, stop_workers
+from fastai_mpfix.core.torch_internals import CAN_SWAP_MEMORY
+from fastai_mpfix.loaders import search
+from fastai_mpfix.loaders.indices import dump_indices
+from fastai_mpfix.loaders.reseed import find_generators
+from fastai_mpfix.transport.large_data import large_data
+
+from support import Items, posix_only, values
+
+MB = 1 << 20
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+needs_swap = pytest.mark.skipif(not CAN_SWAP_MEMORY, reason="this torch cannot move a storage")
+
+
+@pytest.fixture(autouse=True)
+def nothing_from_earlier_tests():
+    gc.collect()
+    large_data.clear()
+
+
+def shared_bytes():
+    """The size of all the segments that this process and its children have mapped."""
+    sizes = {}
+    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+        for line in Path(f"/proc/{process.pid}/maps").read_text().splitlines():
+            if "memfd:fastai_mpfix" in line:
+                start, end = (int(each, 16) for each in line.split()[0].split("-"))
+                sizes[line.split()[4]] = end - start
+    return sum(sizes.values())
+
+
+def descriptors():
+    return sum(each.num_fds() for each in [psutil.Process(), *psutil.Process().children(recursive=True)])
+
+
+@linux_only
+@needs_swap
+def test_a_tensor_is_moved_and_freed_when_dropped(spawn):
+    values(range(2))
+    before, table = shared_bytes(), torch.ones(4, 10 * MB, dtype=torch.uint8)
+    row, address = table[1], table.data_ptr()
+    loader = DataLoader(TensorDataset(table[:, :8]), num_workers=2)
+    for level in (2, 3):
+        row.fill_(level)
+        assert [int(batch[0, 0]) for (batch,) in loader] == [1, level, 1, 1]
+    assert table.data_ptr() != address and shared_bytes() - before <= 40 * MB
+    del table, row, loader
+    assert shared_bytes() <= before
+
+
+def test_a_check_moves_nothing(spawn):
+    table = torch.ones(4, 3 * MB)
+    address = table.data_ptr()
+    assert check_pickle(DataLoader(TensorDataset(table[:, :8]), num_workers=1)).ok and table.data_ptr() == address
+
+
+@posix_only
+@needs_swap
+def test_a_moved_tensor_is_not_changed_by_a_worker_or_a_fork(spawn):
+    table = torch.zeros(3 * MB)
+    assert values(Items(lambda i, table=table: int(table.add_(1)[0]), 2)) == [1, 1]
+    child = multiprocessing.get_context("fork").Process(target=table[:9].fill_, args=(5,))
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0 and table.sum() == 0
+
+
+@pytest.mark.parametrize("first", ["array", "tensor"])
+def test_a_tensor_that_an_array_shares_is_not_moved(spawn, first):
+    if first == "array":
+        table = torch.from_numpy(array := np.zeros(3 * MB, np.float32))
+    else:
+        array = (table := torch.zeros(3 * MB)).numpy()
+    for level in (1, 2):
+        array[0] = level
+        assert values(Items(lambda i: int(table[0]), 1)) == [level]
+
+
+@linux_only
+def test_a_large_array_s_copy_ends_with_the_loop(spawn):
+    values(range(2))
+    before, table = shared_bytes(), np.ones(140 * MB, np.uint8)
+    assert values(Items(lambda i: int(table[-1]), 2)) == [1, 1] and shared_bytes() <= before
+
+
+@pytest.mark.parametrize("size", [8, 100_000])
+def test_persistent_workers_share_the_dataset_s_tensors(spawn, size):
+    labels = torch.zeros(size)
+    loader, seen = DataLoader(TensorDataset(labels), size, num_workers=1, persistent_workers=True), []
+    for epoch in range(3):
+        labels.fill_(epoch)
+        seen += [int(batch[-1]) for (batch,) in loader]
+    assert seen == [0, 1, 2]
+
+
+@linux_only
+def test_300_epochs_that_edit_and_add_data(spawn):
+    dataset = Items(None, 2, table=np.zeros(MB // 2), extras=[])
+    dataset.make = lambda i: (dataset.table[0], len(dataset.extras), torch.ones(100_000), os.getpid())
+    loader, held = DataLoader(dataset, None, num_workers=1), []
+    for epoch in range(300):
+        dataset.table[0] = epoch
+        dataset.extras = [*dataset.extras[-19:], np.zeros(20_000)]
+        ((level, _, _, pid), _) = loader
+        assert level == epoch
+        if epoch in (40, 299):
+            held.append((pid, shared_bytes(), descriptors(), psutil.Process(pid).memory_info().rss))
+    (pid, shared, count, memory), later = held
+    assert later[0] == pid and later[1] <= shared + MB and later[2] <= count and later[3] <= memory + 8 * MB
+
+
+@linux_only
+def test_30_loaders_made_and_dropped(method):
+    def use_one():
+        table, names, text = np.ones(MB), tuple(map(str, range(20_000))), b"x" * 4 * MB
+
+        class Rows(Items):
+            def __getitem__(self, i):
+                return torch.full((100_000,), table[i] + len(names) + len(text)), psutil.Process().memory_info().rss
+
+        return max(memory for _, memory in values(Rows(None, 2)))
+
+    held = []
+    for _ in range(30):
+        memory = use_one()
+        gc.collect()
+        held.append((shared_bytes(), descriptors(), memory))
+    (shared, count, memory), later = held[7], held[-1]
+    assert later[0] <= shared and later[1] <= count and later[2] <= memory + 24 * MB
+    assert len(large_data.items) <= 1 and not large_data.buffers
+
+
+def test_a_job_s_segments_are_kept_until_it_is_loaded(spawn):
+    """On Windows, a segment that the parent drops before the worker maps it reads as zeros."""
+    stop_workers()
+    dataset = Items(None, 1, table=np.ones(50_000))
+    dataset.make = lambda i: dataset.table.sum()
+    batches = iter(DataLoader(dataset, None, num_workers=1))
+    del dataset.table
+    large_data.clear()
+    assert batches._workers[0].worker._job_segments and list(batches) == [50_000]
+
+
+@pytest.mark.parametrize(
+    "index", [lambda order: order[5], lambda order: order[5:37], lambda order: {"row": order[::90_000]}]
+)
+def test_a_tensor_index_goes_without_its_storage(index):
+    assert len(dump_indices((0, [index(torch.arange(1_000_000))]), is_forked=False)) < 1000
+
+
+def test_tensor_indices_arrive_as_tensors(method):
+    order = torch.randperm(50_000)[:8]
+    got = values(Items(lambda i: (i.dtype, i.shape, int(i))), sampler=SubsetRandomSampler(order))
+    assert sorted(got) == sorted((torch.int64, (), int(i)) for i in order)
+
+
+def nested(*lengths):
+    return [nested(*lengths[1:]) for _ in range(lengths[0])] if lengths else {"box": [1.0]}
+
+
+def tree(depth):
+    return Items(None, left=tree(depth - 1), right=tree(depth - 1)) if depth else None
+
+
+@pytest.mark.parametrize("data", [lambda: nested(400, 400), lambda: nested(*[7] * 6), lambda: tree(16)])
+def test_the_search_leaves_most_of_a_dataset_untouched(data):
+    generator = random.Random()
+    steps = Items(
+        None, transforms=[0, Items(None, transforms=[*map(list, "abcde"), Items(None, rng=generator), [], []])]
+    )
+    found = search._Search((random.Random,), bool, True)
+    assert found.run([Items(None, data=data(), steps=steps)]) == [generator] and len(found.seen) <= 10_000
+
+
+def test_one_generator_among_many_plain_items_is_found():
+    items = [{"id": [i]} for i in range(1000)]
+    items[777]["rng"] = random.Random()
+    assert find_generators([items]) == [items[777]["rng"]]
