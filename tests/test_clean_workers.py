@@ -133,6 +133,8 @@ LAZY = """
 import logging, threading, time
 try: import fcntl
 except ImportError: fcntl = None
+try: import an_optional_dependency
+except ImportError as error: REASON = error
 threading.Thread(target=time.sleep, args=(600,), daemon=True).start()
 logging.getLogger("at_import").addHandler(logging.NullHandler())
 SOURCE, store = open(__file__), None

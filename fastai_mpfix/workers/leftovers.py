@@ -183,6 +183,7 @@ class Cleaner:
 
     def clean(self, session: Session) -> str:
         "End `session`, and release what its job left. Returns why the worker must exit, or nothing if it is clean."
+        self.resting.release_importers()
         # A thread that is still running the user's code would fail, noisily, once its globals were gone.
         for thread in self._threads_of_the_job(_runs_user_code):
             return f"the thread {thread.name} is still running"

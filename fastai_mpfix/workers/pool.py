@@ -78,7 +78,8 @@ class Pool:
     @property
     def idle(self) -> list[Worker]:
         "The workers that are not lent, from the longest idle."
-        return [worker for worker, loan in list(self._loans.items()) if loan is None]
+        idle = [worker for worker, loan in list(self._loans.items()) if loan is None]
+        return sorted(idle, key=lambda worker: worker.idle_since)
 
     @property
     def on_loan(self) -> list[Worker]:

@@ -6,7 +6,7 @@
 __all__ = ['THREADS', 'DESCRIPTORS', 'EXIT_HANDLERS', 'PRIORITY', 'Aspect', 'user_namespaces', 'variables_of',
            'changed_variables', 'RestingState', 'patch_import']
 
-# %% ../../nbs/source/workers/resting_state.ipynb #e71caae1
+# %% ../../nbs/source/workers/resting_state.ipynb #e03ce1e0
 import contextlib
 import logging
 import operator
@@ -15,9 +15,10 @@ import signal
 import socket
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from multiprocessing import util
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -149,6 +150,7 @@ class RestingState:
         self.aspects = {aspect: aspect.read() for aspect in _ASPECTS}
         self.variables = {id(owner): (owner, variables_of(owner)) for owner in user_namespaces()}
         self.is_importing = False
+        self._importers: list[FrameType] = []
 
     def additions(self, aspect: Aspect) -> dict[Any, Any]:
         "The entries of `aspect` that are new or different."
@@ -165,11 +167,13 @@ class RestingState:
         if self.is_importing:
             yield
             return
-        before, self.is_importing = RestingState(), True
+        before, modules, self.is_importing = RestingState(), len(sys.modules), True
         try:
             yield
         finally:
             after, self.is_importing = RestingState(), False
+            if len(sys.modules) > modules:
+                self._importers += [frame for frame, _ in traceback.walk_stack(sys._getframe())]
             for aspect, now in after.aspects.items():
                 for key in _changed_keys(before.aspects[aspect], now):
                     assign(self.aspects[aspect], key, now.get(key, ABSENT))
@@ -179,6 +183,16 @@ class RestingState:
                 elif key in self.variables:
                     for name in changed_variables(before.variables[key][1], now):
                         assign(self.variables[key][1], name, now.get(name, ABSENT))
+
+    def release_importers(self) -> None:
+        """Empty the finished calls that made an import.
+
+        Many libraries keep the `ImportError` of an optional dependency. Its traceback holds the frame of every call
+        that led to the import, with its variables, and so would keep the job's dataset for good.
+        """
+        while self._importers:
+            with contextlib.suppress(RuntimeError):  # This call is still running.
+                self._importers.pop().clear()
 
     def put_back_variables(self, may_drop: Callable[[Any], bool] = lambda _: True) -> None:
         "Give the user's namespaces their resting values, where the present value is one that `may_drop` allows."
