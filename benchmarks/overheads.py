@@ -93,6 +93,20 @@ def callback_seconds(folder: Path) -> list[float]:
     return [seconds(learn.pickle_check.before_fit) for _ in range(6)][1:]
 
 
+def same_batches_ratios(folder: Path, workers: int, rounds: int = 40) -> list[float]:
+    "An epoch of the digits with `same_batches` over one without, in turns and in either order."
+    passes, ratios = [dl.__iter__ for dl in workloads.digits(folder, workers).loaders], []
+    epoch_seconds(passes)
+    for turn in range(rounds):
+        times = {}
+        for is_on in (True, False) if turn % 2 else (False, True):
+            enable_mpfix(same_batches=is_on)
+            times[is_on] = epoch_seconds(passes)
+        ratios.append(times[True] / times[False])
+    enable_mpfix()
+    return ratios
+
+
 def search_ratios() -> list[float]:
     "Finding one lock among a million rows, over one dump of the rows without it."
     rows, ratios = [{"id": i, "name": f"{i}.png"} for i in range(1_000_000)], []
@@ -110,4 +124,5 @@ if __name__ == "__main__":
     results = {"import": import_ratios(), "operations": tensor_operations()}
     results["assignment"] = patched_ratios("x.fps = 25", TensorImage([1]))
     results |= {"callback": callback_seconds(folder), "drift": drift(folder), "scaling": scaling(folder)}
+    results["same_batches"] = {f"{count} workers": same_batches_ratios(folder, count) for count in (0, 2)}
     print(json.dumps(results | {"search": search_ratios()}))

@@ -60,6 +60,7 @@ def tables(run: dict[str, Any]) -> str:
         "Assigning an attribute of a `TensorImage`, which is watched for hidden methods": run["assignment"],
         **{f"{name.capitalize()} after 200 more epochs of arrays": ratio for name, ratio in run["drift"].items()},
         **{f"Ten times the paths, {name} epoch": ratios for name, ratios in run["scaling"].items()},
+        **{f"`same_batches` on the digits, {name}": ratios for name, ratios in run["same_batches"].items()},
         "`check_pickle` finding one lock in a million rows, over one dump": run["search"],
         "Seconds that the callback adds to a fit on the digits, with warm workers": run["callback"],
     }

@@ -14,7 +14,7 @@ from .closures import picklable
 from .core.import_hook import ImportWatcher
 from .core.patching import Patch, always
 from .core.plum_internals import patch_resolve, reduce_dispatcher
-from .core.torch_internals import WorkerIterator
+from .core.torch_internals import SerialIterator, WorkerIterator
 from .core.undo import Undo
 from .exports import load as opening
 from .exports import save as export
@@ -79,6 +79,12 @@ PATCHES = [
         patch_collate,
         "Collates into reused buffers, with the result of `num_workers=0`.",
         "torch.utils.data._utils.collate:default_collate_fn_map",
+    ),
+    Patch(
+        SerialIterator.__module__,
+        f"{SerialIterator.__name__}.__init__",
+        iterator.patch_serial_init,
+        "With `same_batches`, a loader with no workers draws as workers do.",
     ),
     *_iterator_patches(WorkerIterator.__module__, WorkerIterator.__name__),
     *_iterator_patches("torchdata.stateful_dataloader.stateful_dataloader", "_StatefulMultiProcessingDataLoaderIter"),
@@ -182,9 +188,15 @@ def passing_patches() -> dict[str, list[Patch]]:
     }
 
 # %% ../nbs/source/patches.ipynb #645eabdc
-def enable_mpfix(reuse_workers: bool = True, reseed: bool = True) -> None:
-    "Apply every patch. `reuse_workers=False` gives new processes each epoch; `reseed=False` leaves generators alone."
-    options.reuse_workers, options.reseed = reuse_workers, reseed
+def enable_mpfix(reuse_workers: bool = True, reseed: bool = True, same_batches: bool = False) -> None:
+    """Apply every patch, and set all three options.
+
+    `reuse_workers=False` gives new processes each epoch. `reseed=False` leaves a dataset's own generators as they are.
+    `same_batches=True` makes a seeded run the same at any worker count, for which it must reseed them.
+    """
+    if same_batches and not reseed:
+        raise ValueError("same_batches=True seeds a dataset's generators for each batch, so it needs reseed=True")
+    options.reuse_workers, options.reseed, options.same_batches = reuse_workers, reseed, same_batches
     if not reuse_workers:
         stop_workers()
     if _undo:
@@ -199,4 +211,5 @@ def enable_mpfix(reuse_workers: bool = True, reseed: bool = True) -> None:
 def disable_mpfix() -> None:
     "Undo every patch, and end the idle workers."
     _undo.run()
+    options.same_batches = False
     stop_workers()

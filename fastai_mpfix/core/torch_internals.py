@@ -5,12 +5,16 @@
 # %% auto #0
 __all__ = ['without_subclasses', 'make_subclass', 'object_state', 'rebuild_parameter', 'rebuild_from_type', 'CAN_SWAP_MEMORY',
            'CHILD_MODULES', 'give_parametrized_class', 'give_parametrized_property', 'ExceptionWrapper',
-           'WorkerIterator', 'DataPipeWrapper', 'collate_module', 'worker_loop', 'swap_memory', 'typed_storage',
-           'untyped_storage', 'wrapped_datapipe', 'forget_worker_info', 'is_pinning', 'shut_down',
-           'is_watched_by_sigchld', 'disable_sigchld_handler', 'forget_persistent_iterator']
+           'WorkerIterator', 'SerialIterator', 'INDEX_SAMPLER', 'DataPipeWrapper', 'collate_module', 'worker_loop',
+           'swap_memory', 'typed_storage', 'untyped_storage', 'wrapped_datapipe', 'forget_worker_info', 'base_seed',
+           'wrap_fetcher', 'is_pinning', 'shut_down', 'is_watched_by_sigchld', 'disable_sigchld_handler',
+           'forget_persistent_iterator']
 
-# %% ../../nbs/source/core/torch_internals.ipynb #702379ce
+# %% ../../nbs/source/core/torch_internals.ipynb #0a57ea48
 import contextlib
+import functools
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -49,6 +53,8 @@ give_parametrized_class, give_parametrized_property = parametrize._inject_new_cl
 # %% ../../nbs/source/core/torch_internals.ipynb #305994ae
 ExceptionWrapper = torch._utils.ExceptionWrapper
 WorkerIterator = dataloader._MultiProcessingDataLoaderIter
+SerialIterator = dataloader._SingleProcessDataLoaderIter
+INDEX_SAMPLER = "_index_sampler"  # What the iterator reads from a loader: its batch sampler, or else its sampler.
 DataPipeWrapper = datapipe._DataPipeSerializationWrapper
 collate_module = _utils.collate
 worker_loop = _utils.worker._worker_loop
@@ -62,6 +68,16 @@ def wrapped_datapipe(wrapper: Any) -> Any:
 def forget_worker_info() -> None:
     "Clear what `get_worker_info` returns. Older versions of torch leave it, and the dataset in it, after the loop."
     _utils.worker._worker_info = None
+
+# %% ../../nbs/source/core/torch_internals.ipynb #827a7ff7
+def base_seed(iterator: Any) -> int:
+    "The seed that `iterator` drew, as it was made, from the loader's generator or the global one."
+    return iterator._base_seed
+
+# %% ../../nbs/source/core/torch_internals.ipynb #01135aa3
+def wrap_fetcher(iterator: Any, wrapper: Callable[[Callable[[Any], Any], Any], Any]) -> None:
+    "Have an iterator with no workers load each batch by `wrapper(its_own_way, index)`."
+    iterator._dataset_fetcher = SimpleNamespace(fetch=functools.partial(wrapper, iterator._dataset_fetcher.fetch))
 
 # %% ../../nbs/source/core/torch_internals.ipynb #2bcc353d
 def is_pinning(iterator: Any) -> bool:

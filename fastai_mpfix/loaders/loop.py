@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['workers_goal', 'diagnose_loader', 'Cause', 'Failure', 'Loop']
 
-# %% ../../nbs/source/loaders/loop.ipynb #dc8601ac
+# %% ../../nbs/source/loaders/loop.ipynb #f00c379e
 import enum
 import io
 import os
@@ -19,6 +19,7 @@ from ..core.torch_internals import forget_persistent_iterator, shut_down
 from ..culprits.problems import named_error
 from . import worker_side
 from .indices import dump_indices
+from .same_batches import SKIPPED_ITEMS, SeededLoop, warn_of_irregularity
 from .search import find_held
 from .view import TorchView, view_of
 from ..parent_state.main_script import replayed_names
@@ -31,7 +32,7 @@ from ..transport.job_pickler import Tensors
 from ..workers.channel import wait_for_any
 from ..workers.handle import LOOK_EVERY, Worker
 from ..workers.inherited_files import ReadPosition, read_positions, updatable_descriptor
-from ..workers.messages import Batch, Done, Failed, Index, Mode, State
+from ..workers.messages import Batch, Done, Failed, Index, Mode, Skipped, State
 from ..workers.options import options
 from ..workers.pool import Loan, pool
 from ..workers.remote_load import diagnose_job
@@ -84,6 +85,7 @@ class Loop:
         self.iterator, self.loader = weakref.ref(iterator), weakref.ref(loader)
         self.count: int = loader.num_workers
         self.loan = Loan()
+        self.seeded: SeededLoop | None = None
         self.failure: Failure | None = None
         self.is_closed = False
         self.is_waiting = False  # Whether it is only waiting for a batch, so that an interruption would lose nothing.
@@ -163,7 +165,7 @@ class Loop:
         worker = self.loan.workers[worker_id]
         if item is None:  # torch sends None to tell a worker that it has no more to do.
             self._dismissed.add(worker)
-        worker.tell(Index(dump_indices(item, worker.is_forked)))
+        worker.tell(Index(dump_indices(item, worker.is_forked), self.seeded.seed if self.seeded else None))
 
     def _handle(self, worker: Worker) -> tuple[Any, Any] | None:
         try:
@@ -176,7 +178,9 @@ class Loop:
                 return message.key, load()
             except Exception as error:
                 return message.key, _unloadable_batch(error)
-        if isinstance(message, Failed):
+        if isinstance(message, Skipped):
+            warn_of_irregularity(SKIPPED_ITEMS)
+        elif isinstance(message, Failed):
             self.failure = Failure(Cause.LOAD_FAILED if message.while_loading else Cause.RUN_FAILED, worker, load())
         elif isinstance(message, Done) and worker not in self._dismissed:
             self.failure = Failure(Cause.INTERRUPTED, worker)

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['find_held']
 
-# %% ../../nbs/source/loaders/search.ipynb #9fffbc86
+# %% ../../nbs/source/loaders/search.ipynb #29aa3194
 import contextlib
 import gc
 import heapq
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CodeType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
@@ -65,19 +65,24 @@ def _items_of(obj: Any) -> tuple[int, Iterator[Any], list[Any]] | None:
     spread = {i * (count - 1) // (_SCOUTS - 1) for i in range(_SCOUTS)} if count else ()
     return count, items, [at(i) for i in spread]
 
+# %% ../../nbs/source/loaders/search.ipynb #ff9eeed1
+def _by_name(variables: Mapping[Any, Any]) -> list[Any]:
+    "A copy in a worker may list its attributes in another order, and the search must find things in the same one."
+    return [value for _, value in sorted(variables.items(), key=lambda pair: str(pair[0]))]
+
 # %% ../../nbs/source/loaders/search.ipynb #abb52dd4
 def _attributes_of(obj: Any) -> list[Any]:
     kind = type(obj)
     if kind is FunctionType:
         return _used_by(obj)
     if issubclass(kind, type):
-        return [*vars(obj).values(), *obj.__bases__] if is_user_code(obj) else []
+        return [*_by_name(vars(obj)), *obj.__bases__] if is_user_code(obj) else []
     if is_dispatcher(obj):
         return list(functions_in(obj))
     variables = instance_variables(obj)
     if issubclass(kind, (dict, list, tuple, set, frozenset, deque, np.ndarray)):
-        return [kind, *variables.values()]
-    return [*variables.values(), *(part for part in gc.get_referents(obj) if part is not variables)]
+        return [kind, *_by_name(variables)]
+    return [*_by_name(variables), *(part for part in gc.get_referents(obj) if part is not variables)]
 
 # %% ../../nbs/source/loaders/search.ipynb #ecf8539b
 class _Search:

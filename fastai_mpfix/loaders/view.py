@@ -34,6 +34,8 @@ class WorkerParts(NamedTuple):
 class TorchView:
     "One of torch's loaders. `loader` is what torch's iterator is given, or in a worker its `WorkerParts`."
 
+    has_sampler = True  # Whether torch's iterator reads the order from the loader as the loop goes on.
+
     def __init__(self, loader: Any) -> None:
         self.loader = loader
 
@@ -62,12 +64,24 @@ class TorchView:
         "The attributes that workers never use, by their owner's `id`."
         return {}
 
+    @property
+    def drawers(self) -> list[Any]:
+        "All that may hold a generator which items draw from."
+        return self.item_makers
+
+    @property
+    def irregularity(self) -> str:
+        "Why a batch may hold other items, or come at another time, with another number of workers. Nothing if never."
+        if self.is_stream:
+            return "its dataset is a stream, which each worker reads for itself"
+        return "" if getattr(self.loader, "in_order", True) else "it has in_order=False"
+
     def roots(self, name: str | None = None) -> dict[str, Any]:
         "What is sent, under the user's names. `name` is theirs for the loader."
         name = name or name_of(self.loader, "dl")
         return {f"{name}.{field}": part for field, part in self.parts._asdict().items()}
 
-    def prepare_worker(self) -> None:
+    def prepare_worker(self, on_skip: Callable[[], None]) -> None:
         "In a worker, before its first item: make the changes that this copy of the loader needs."
 
     def trial_loader(self, workers: int, context: Any) -> Any:
@@ -114,6 +128,13 @@ def _raising_on_stop_iteration(step: Callable[[Any], Any], argument: Any) -> Any
     except StopIteration as error:
         raise stray_exit_error(error) from error
 
+# %% ../../nbs/source/loaders/view.ipynb #4a6e5204
+def _noting_skips(do_item: Callable[[Any], Any], on_skip: Callable[[], None], sample: Any) -> Any:
+    item = do_item(sample)
+    if item is None:
+        on_skip()
+    return item
+
 # %% ../../nbs/source/loaders/view.ipynb #cbfea28b
 def _begin_epoch_in_worker(initialise: Callable[[int], Any], worker_id: int) -> None:
     "What fastai's `__iter__` does in the main process, done to the worker's copy."
@@ -125,6 +146,8 @@ def _begin_epoch_in_worker(initialise: Callable[[int], Any], worker_id: int) -> 
 # %% ../../nbs/source/loaders/view.ipynb #40d2e8cd
 class FastaiView(TorchView):
     "A fastai loader, by way of its stand-in."
+
+    has_sampler = False
 
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
@@ -151,10 +174,29 @@ class FastaiView(TorchView):
         "`after_batch` with its GPU tensors, unless the user's methods need it; and the generator left by a `break`."
         return {id(dl): (_PARENT_ONLY - _names_in_own_methods(dl)) | {"it"} for dl in self.chain}
 
+    @property
+    def _shards_by_batch(self) -> bool:
+        "Whether each worker takes every nth batch of the epoch's indices, as fastai's own `sample` has it do."
+        return not any(is_user_code(function) for function in functions_in(self.outer.sample))
+
+    @property
+    def drawers(self) -> list[Any]:
+        # A `sample` of the user's may need every worker to have an equal copy of the loader's generator.
+        skipped = {*_PARENT_ONLY, EPOCH_INDICES} if self._shards_by_batch else {*_PARENT_ONLY, EPOCH_INDICES, "rng"}
+        variables = vars(self.inner)
+        own = [variables[name] for name in sorted(variables.keys() - skipped) if not is_stand_in(variables[name])]
+        return [*self.item_makers, *own]
+
+    @property
+    def irregularity(self) -> str:
+        if self.is_stream:
+            return super().irregularity
+        return "" if self._shards_by_batch else "its own sample() divides the items among the workers"
+
     def roots(self, name: str | None = None) -> dict[str, Any]:
         return {name or name_of(self.outer, "dl"): self.outer}
 
-    def prepare_worker(self) -> None:
+    def prepare_worker(self, on_skip: Callable[[], None]) -> None:
         """fastai loads items inside `map`, so a `StopIteration` from an item ends the epoch early, with no error.
 
         Make it a `RuntimeError` where the length is known.
@@ -163,6 +205,7 @@ class FastaiView(TorchView):
         if dl.indexed and dl.n is not None:
             dl.do_item = functools.partial(_raising_on_stop_iteration, dl.do_item)
             dl.do_batch = functools.partial(_raising_on_stop_iteration, dl.do_batch)
+        dl.do_item = functools.partial(_noting_skips, dl.do_item, on_skip)
 
     def trial_loader(self, workers: int, context: Any) -> Any:
         dl = self.inner  # `DistributedDL.get_idxs` talks to the other ranks.

@@ -6,7 +6,7 @@
 __all__ = ['INDEX_QUEUE', 'DATA_QUEUE', 'DONE_EVENT', 'COLLATE', 'INITIALISE', 'WORKER_ID', 'COMMON_ARGUMENTS', 'loop_patches',
            'Epoch']
 
-# %% ../../nbs/source/loaders/worker_side.ipynb #6ad1df2b
+# %% ../../nbs/source/loaders/worker_side.ipynb #be6dcb37
 import functools
 import inspect
 import pickle
@@ -19,13 +19,14 @@ from torch.utils.data import get_worker_info
 
 from ..core.patching import Patch, always
 from ..core.torch_internals import forget_worker_info, worker_loop
+from .draws import Generators
 from .reseed import generators_to_reseed, reseed
-from .view import WorkerParts, view_of
+from .view import TorchView, WorkerParts, view_of
 from ..pickling.handles import handle_rule
 from ..transport.errors import WorkerError
 from ..transport.session import Session
 from ..workers.link import Link
-from ..workers.messages import Batch, Index
+from ..workers.messages import Batch, Index, Skipped
 
 # %% ../../nbs/source/loaders/worker_side.ipynb #7dba8d58
 # The places of these among the arguments of torch's worker loop. Any beyond torch's own may differ between workers.
@@ -36,12 +37,33 @@ COMMON_ARGUMENTS = len(_NAMES)
 
 # %% ../../nbs/source/loaders/worker_side.ipynb #d1e6f682
 class _Indices:
+    "torch's loop loads a batch straight after it gets the indices, so this is where a batch is seeded."
+
     def __init__(self, link: Link) -> None:
         self.link = link
+        self.view: TorchView
+        self._is_seeded = self._has_skipped = False
+
+    @functools.cached_property
+    def _generators(self) -> Generators:
+        "Found at the first batch, which is after any `worker_init_fn` has seeded or replaced them."
+        return Generators(self.view.drawers)
 
     def get(self, timeout: float | None = None) -> Any:
         message, _ = self.link.inbound.get(timeout=timeout)
-        return pickle.loads(message.pickled) if isinstance(message, Index) else None  # `None` ends torch's loop.
+        if not isinstance(message, Index):
+            return None  # This ends torch's loop.
+        item = pickle.loads(message.pickled)
+        if message.loop_seed is not None and type(item) is tuple:
+            place, _ = item  # torch numbers the batches of each loop from 0.
+            self._generators.seed_batch(message.loop_seed, place)
+            self._is_seeded = True
+        return item
+
+    def note_skip(self) -> None:
+        if self._is_seeded and not self._has_skipped:
+            self._has_skipped = True
+            self.link.send(Skipped())
 
 # %% ../../nbs/source/loaders/worker_side.ipynb #0ccc3c0b
 class _Batches:
@@ -88,16 +110,17 @@ class Epoch:
     must_reseed: bool
     dataset: Any = None  # Held in a worker until its clean-up begins.
 
-    def _initialise(self, worker_init_fn: Callable[[int], Any] | None, collate_fn: Any, worker_id: int) -> None:
+    def _initialise(self, indices: _Indices, worker_id: int) -> None:
         "torch calls this once it has seeded the worker."
         info: Any = get_worker_info()
         self.dataset = info.dataset
-        view = view_of(WorkerParts(info.dataset, collate_fn, worker_init_fn))
+        worker_init_fn = self.arguments[INITIALISE]
+        view = indices.view = view_of(WorkerParts(info.dataset, self.arguments[COLLATE], worker_init_fn))
         if handle_rule(type(info.dataset)) is None:  # A handle may be one that the worker's own imports made.
             Session.current.expect_gone(info.dataset)
         if self.must_reseed:
             reseed(generators_to_reseed(view), info.seed)
-        view.prepare_worker()
+        view.prepare_worker(indices.note_skip)
         if worker_init_fn is not None:
             worker_init_fn(worker_id)
 
@@ -108,7 +131,7 @@ class Epoch:
         arguments = [*self.arguments, *own_arguments]
         arguments[INDEX_QUEUE], arguments[DATA_QUEUE] = _Indices(link), _Batches(link, worker_id)
         arguments[DONE_EVENT], arguments[WORKER_ID] = link.stopped, worker_id
-        arguments[INITIALISE] = functools.partial(self._initialise, arguments[INITIALISE], arguments[COLLATE])
+        arguments[INITIALISE] = functools.partial(self._initialise, arguments[INDEX_QUEUE])
         try:
             self.loop(*arguments)
         finally:

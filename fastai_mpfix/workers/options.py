@@ -15,6 +15,7 @@ class Options:
 
     reuse_workers: bool = True
     reseed: bool = True
+    same_batches: bool = False
     idle_seconds: float = 180
 
 # %% ../../nbs/source/workers/options.ipynb #a7386c05
