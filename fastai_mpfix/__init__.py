@@ -12,6 +12,8 @@ from .lazy import per_worker
 from .patches import disable_mpfix, enable_mpfix
 from .workers.pool import stop_workers
 from .report import PickleCheckError, PickleReport
+from .loaders.in_process import no_workers
+from .loaders.replay import replay_failure
 from .parent_state.start_hooks import on_worker_start
 
 __all__ = [
@@ -21,9 +23,11 @@ __all__ = [
     "check_pickle",
     "disable_mpfix",
     "enable_mpfix",
+    "no_workers",
     "on_worker_start",
     "per_worker",
     "picklable",
+    "replay_failure",
     "stop_workers",
     "worker_context",
 ]
@@ -40,7 +44,7 @@ for _old, _new in _MOVED.items():
     globals()[_old] = sys.modules[f"{__name__}.{_old}"] = sys.modules[f"{__name__}.{_new}"]
 
 # New pickles name these functions by the package alone, so that no later move can break them.
-for _function in (check_pickle, on_worker_start, stop_workers, worker_context):
+for _function in (check_pickle, no_workers, on_worker_start, replay_failure, stop_workers, worker_context):
     _function.__module__ = __name__
 
 enable_mpfix()

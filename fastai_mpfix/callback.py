@@ -5,12 +5,19 @@
 # %% auto #0
 __all__ = ['PickleCheckCallback']
 
-# %% ../nbs/source/callback.ipynb #1ecf3e11
+# %% ../nbs/source/callback.ipynb #a7d34d72
 import importlib
+import inspect
 import sys
 import warnings
 from types import ModuleType
 from typing import Any
+
+from .checks.loader_checks import check_differences, check_failure
+from .core.functions import functions_in
+from .core.origins import is_user_code
+from .loaders.in_process import workers_are_off
+from .loaders.torch_view import TorchView
 
 # %% ../nbs/source/callback.ipynb #e5ee6d40
 from .checks.loader_checks import check_devices, check_stream, try_loader
@@ -53,6 +60,7 @@ class PickleCheckCallback(_UntilFastaiIsImported):
     "Before `lr_find` and any `fit*`: raise for what will fail in this run, and warn once for what would fail later."
 
     learn: Any
+    _must_check_again = False
     order = -100  # Before any other callback has changed the Learner.
     _is_left_out_of_exports = True  # So that the file loads where this package is not installed.
 
@@ -61,24 +69,45 @@ class PickleCheckCallback(_UntilFastaiIsImported):
         super().__init__()
         self.strict, self._warned = strict, set[Problem]()
 
-    def _check_loaders(self, name: str) -> list[PickleReport]:
-        "Raise for the loaders that will fail, and return the lesser findings."
-        fatal, lesser, cause = [], [], None
-        for path, view in loaders_in(self.learn, name):
-            context = context_of(view.loader)
-            if view.loader.num_workers == 0 or not isinstance(context, WorkerContext):
-                continue
-            method = context.get_start_method()
-            report, batches, error = try_loader(view, path, method)
-            if report.ok:
-                lesser += [check_devices(view, path), check_stream(view, path, batches)]
-                if method == "fork":
-                    lesser.append(diagnose_loader(view, "spawn", path)[0])
-            elif not stays_serial(view.loader, report):
+    def _check_loader(self, view: TorchView, path: str) -> tuple[PickleReport, list[PickleReport]]:
+        "What keeps a loader from working, and the lesser findings. An error in its data is left for its loop to raise."
+        context = context_of(view.loader)
+        if view.loader.num_workers == 0 or workers_are_off() or not isinstance(context, WorkerContext):
+            return PickleReport(), []
+        method = context.get_start_method()
+        trial = try_loader(view, path, method)
+        if not trial.report.ok:
+            return (PickleReport() if stays_serial(view.loader, trial.report) else trial.report), []
+        lesser = [check_devices(view, path), check_stream(view, path, trial.batches)]
+        if method == "fork":
+            lesser.append(diagnose_loader(view, "spawn", path)[0])
+        if view.has_loaded_here:
+            failure = check_failure(view, path, trial)
+            if not failure.ok and stays_serial(view.loader, failure):
+                return PickleReport(), []
+            lesser += [failure, check_differences(view, path, trial)]
+        return trial.report, lesser
+
+    def _has_user_handler(self, *events: str) -> bool:
+        "Whether the user's own code runs at any of these events, and so may change a loader before it is used."
+        handlers = [inspect.getattr_static(each, event, None) for each in self.learn.cbs for event in events]
+        return any(is_user_code(function) for handler in handlers for function in functions_in(handler))
+
+    def _check_loaders(self, name: str, is_last_chance: bool) -> list[PickleReport]:
+        "Raise for the loaders that will fail in this fit, and return the lesser findings."
+        fatal, lesser = [], []
+        may_change = not is_last_chance and self._has_user_handler("before_fit", "before_epoch", "before_train")
+        valid_may_change = self._has_user_handler("after_train", "before_validate")
+        for position, (path, view) in enumerate(loaders_in(self.learn, name)):
+            report, findings = self._check_loader(view, path)
+            lesser += findings
+            if position >= 2 or (position == 1 and valid_may_change):  # A fit uses only the first two.
+                lesser.append(report)
+            elif not report.ok:
                 fatal.append(report)
-                cause = cause or error
-        if fatal:
-            raise PickleCheckError(merged(fatal, "work with the DataLoader's workers")) from cause
+        self._must_check_again = bool(fatal) and may_change
+        if fatal and not may_change:
+            raise PickleCheckError(merged(fatal, "work with the DataLoader's workers"))
         return lesser
 
     def _check_export(self, name: str, passing: list[Any]) -> PickleReport:
@@ -95,7 +124,7 @@ class PickleCheckCallback(_UntilFastaiIsImported):
         if passing is None:
             return
         name = name_of(self.learn, "learn")
-        reports = [*self._check_loaders(name), self._check_export(name, passing)]
+        reports = [*self._check_loaders(name, is_last_chance=False), self._check_export(name, passing)]
         reports = [report for report in reports if not report.ok]
         if self.strict and reports:
             raise PickleCheckError(merged(reports, "pass a strict check"))
@@ -107,6 +136,11 @@ class PickleCheckCallback(_UntilFastaiIsImported):
         if fresh:
             self._warned.update(problem for report in fresh for problem in report.problems)
             warnings.warn("This fit can go on, but:\n\n" + "\n\n".join(map(str, fresh)), stacklevel=2)
+
+    def before_batch(self) -> None:
+        "If a loader failed the checks, but the user's callbacks had yet to run, check again before the first step."
+        if self._must_check_again:
+            self._check_loaders(name_of(self.learn, "learn"), is_last_chance=True)
 
 # %% ../nbs/source/callback.ipynb #431106a5
 def _become_a_callback(module: ModuleType) -> None:

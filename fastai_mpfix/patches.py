@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PATCHES', 'passing_patches', 'enable_mpfix', 'disable_mpfix']
 
-# %% ../nbs/source/patches.ipynb #a81a1d2b
+# %% ../nbs/source/patches.ipynb #79ff5108
 import functools
 
 from . import shadows, tensors
@@ -20,13 +20,16 @@ from .exports import load as opening
 from .exports import save as export
 from .loaders import context, iterator, worker_count
 from .loaders import fastai_options as loaders
+from .loaders.in_process import patch_iter
 from .loaders.worker_side import loop_patches
 from .transport.collation import patch_collate
 from .workers.launch import launch_patches
 from .workers.leftovers import Cleaner
 from .workers.options import options
+from .workers.output import Forwarder, output_settings
 from .workers.pool import stop_workers
-from .workers.serve import watching_patches
+from .workers.progress import Progress
+from .workers.serve import lasting_patches, watching_patches
 
 # %% ../nbs/source/patches.ipynb #3f5c911e
 def _iterator_patches(module: str, cls: str) -> list[Patch]:
@@ -34,6 +37,9 @@ def _iterator_patches(module: str, cls: str) -> list[Patch]:
         Patch(module, f"{cls}.__init__", iterator.patch_init, "Gives every loader our context."),
         Patch(module, f"{cls}._reset", iterator.patch_reset, "After Ctrl-C, no batch of an earlier epoch is yielded."),
         Patch(module, f"{cls}._next_data", iterator.patch_next, "After Ctrl-C, no lost batch is waited for."),
+        Patch(
+            module, f"{cls}._try_get_data", iterator.patch_wait, "A stall or a timeout names the item and the stack."
+        ),
     ]
 
 # %% ../nbs/source/patches.ipynb #050f7a13
@@ -86,6 +92,8 @@ PATCHES = [
         iterator.patch_serial_init,
         "With `same_batches`, a loader with no workers draws as workers do.",
     ),
+    Patch("torch.utils.data.dataloader", "DataLoader.__iter__", patch_iter, "Heeds `no_workers`."),
+    Patch("torchdata.stateful_dataloader.stateful_dataloader", "StatefulDataLoader.__iter__", patch_iter, "The same."),
     *_iterator_patches(WorkerIterator.__module__, WorkerIterator.__name__),
     *_iterator_patches("torchdata.stateful_dataloader.stateful_dataloader", "_StatefulMultiProcessingDataLoaderIter"),
     Patch(
@@ -181,10 +189,14 @@ _undo = Undo()  # Changed under the import lock of a patched module, or by the t
 # %% ../nbs/source/patches.ipynb #ce432e08
 def passing_patches() -> dict[str, list[Patch]]:
     "The rest of the table, by when each row holds. They are applied, and undone, where they are needed."
+    cleaner = Cleaner()
+    forwarder = Forwarder(print, output_settings()._replace(forwards_print=True), cleaner.resting)
     return {
         "While a process starts, for that thread": launch_patches(replay=False, pooled=True),
-        "In a spawned worker": watching_patches(Cleaner()),
-        "In a worker, for one job": loop_patches(),
+        "In every worker": lasting_patches(Progress.new()),
+        "In a spawned worker": watching_patches(cleaner),
+        "In a spawned worker, for one job": forwarder.patches(),
+        "In every worker, for one job": loop_patches(),
     }
 
 # %% ../nbs/source/patches.ipynb #645eabdc
@@ -197,6 +209,7 @@ def enable_mpfix(reuse_workers: bool = True, reseed: bool = True, same_batches: 
     if same_batches and not reseed:
         raise ValueError("same_batches=True seeds a dataset's generators for each batch, so it needs reseed=True")
     options.reuse_workers, options.reseed, options.same_batches = reuse_workers, reseed, same_batches
+    options.is_enabled = True
     if not reuse_workers:
         stop_workers()
     if _undo:
@@ -211,5 +224,5 @@ def enable_mpfix(reuse_workers: bool = True, reseed: bool = True, same_batches: 
 def disable_mpfix() -> None:
     "Undo every patch, and end the idle workers."
     _undo.run()
-    options.same_batches = False
+    options.is_enabled = options.same_batches = False
     stop_workers()

@@ -11,7 +11,7 @@ import pickle
 from collections.abc import Iterator
 from typing import Any
 
-from .loader_checks import try_loader
+from .loader_checks import check_differences, check_failure, try_loader
 from .summary import describe_job
 from ..core.libraries import type_if_imported
 from ..culprits.expressions import name_of
@@ -20,10 +20,11 @@ from ..exports.save import export_problems
 from ..exports.stripping import as_exported, empty_loaders, missing_new_empty
 from ..loaders.context import context_of
 from ..loaders.loop import diagnose_loader, workers_goal
-from ..loaders.reseed import find_generators, generators_to_reseed
-from ..loaders.view import TorchView, is_loader, view_of
+from ..loaders.reseed import find_generators
+from ..loaders.torch_view import TorchView
+from ..loaders.view import is_loader, view_of
 from ..parent_state.main_script import replayed_names
-from ..report import PickleReport, Problem
+from ..report import PickleReport, Problem, describe_error
 from ..transport.large_data import large_data
 from ..workers.options import options
 from ..workers.remote_load import diagnose_job, diagnose_pickle, spawning_method
@@ -66,15 +67,27 @@ def merged(reports: list[PickleReport], goal: str) -> PickleReport:
     notes = [note for each in reports for note in each.notes]
     return PickleReport(list(problems.values()), goals.pop() if len(goals) == 1 else goal, notes)
 
+# %% ../../nbs/source/checks/targets.ipynb #b266539a
+def _check_first_batch(view: TorchView, name: str, method: str) -> PickleReport:
+    trial = try_loader(view, name, method)
+    if trial.error is None:
+        return merged([trial.report, check_differences(view, name, trial)], trial.report.goal)
+    report = check_failure(view, name, trial)
+    if report.ok:
+        reason = f"loading its first batch raised {describe_error(trial.error)}"
+        fix = "mend the dataset or transform: iterating the loader names the item, and shows the traceback"
+        report.problems.append(Problem(name, reason, fix))
+    return report
+
 # %% ../../nbs/source/checks/targets.ipynb #ab35bd00
 def _check_loader(view: TorchView, name: str) -> PickleReport:
     method = context_of(view.loader).get_start_method()
     method = spawning_method() if method == "fork" else method
     report, packing = diagnose_loader(view, method, name)
     if report.ok:
-        report = try_loader(view, name, method).report
+        report = _check_first_batch(view, name, method)
     if packing.pickler.fatal_error is None:
-        report.notes = describe_job(packing, view.roots(name), generators_to_reseed(view) if options.reseed else [])
+        report.notes = describe_job(packing, view.roots(name), view.generators_to_reseed() if options.reseed else [])
     return report
 
 # %% ../../nbs/source/checks/targets.ipynb #464beab2

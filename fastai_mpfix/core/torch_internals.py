@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['without_subclasses', 'make_subclass', 'object_state', 'rebuild_parameter', 'rebuild_from_type', 'CAN_SWAP_MEMORY',
            'CHILD_MODULES', 'give_parametrized_class', 'give_parametrized_property', 'ExceptionWrapper',
-           'WorkerIterator', 'SerialIterator', 'INDEX_SAMPLER', 'DataPipeWrapper', 'collate_module', 'worker_loop',
-           'swap_memory', 'typed_storage', 'untyped_storage', 'wrapped_datapipe', 'forget_worker_info', 'base_seed',
-           'wrap_fetcher', 'is_pinning', 'shut_down', 'is_watched_by_sigchld', 'disable_sigchld_handler',
+           'WorkerIterator', 'SerialIterator', 'INDEX_SAMPLER', 'DataPipeWrapper', 'STATUS_SECONDS', 'collate_module',
+           'worker_loop', 'swap_memory', 'typed_storage', 'untyped_storage', 'wrapped_datapipe', 'forget_worker_info',
+           'base_seed', 'wrap_fetcher', 'fetch_by_index', 'is_batched', 'pretend_to_be_worker',
+           'detach_persistent_iterator', 'is_pinning', 'shut_down', 'is_watched_by_sigchld', 'disable_sigchld_handler',
            'forget_persistent_iterator']
 
-# %% ../../nbs/source/core/torch_internals.ipynb #0a57ea48
+# %% ../../nbs/source/core/torch_internals.ipynb #8da47b1d
 import contextlib
 import functools
 from collections.abc import Callable
@@ -21,6 +22,8 @@ import torch
 from torch.nn.utils import parametrize
 from torch.utils.data import _utils, dataloader
 from torch.utils.data.datapipes import datapipe
+
+from .undo import Undo
 
 # %% ../../nbs/source/core/torch_internals.ipynb #1cdddb6f
 without_subclasses = torch._C.DisableTorchFunctionSubclass  # Inside it, no `__torch_function__` of a subclass runs.
@@ -56,6 +59,7 @@ WorkerIterator = dataloader._MultiProcessingDataLoaderIter
 SerialIterator = dataloader._SingleProcessDataLoaderIter
 INDEX_SAMPLER = "_index_sampler"  # What the iterator reads from a loader: its batch sampler, or else its sampler.
 DataPipeWrapper = datapipe._DataPipeSerializationWrapper
+STATUS_SECONDS = _utils.MP_STATUS_CHECK_INTERVAL  # How long the iterator waits before it looks at its workers.
 collate_module = _utils.collate
 worker_loop = _utils.worker._worker_loop
 
@@ -78,6 +82,26 @@ def base_seed(iterator: Any) -> int:
 def wrap_fetcher(iterator: Any, wrapper: Callable[[Callable[[Any], Any], Any], Any]) -> None:
     "Have an iterator with no workers load each batch by `wrapper(its_own_way, index)`."
     iterator._dataset_fetcher = SimpleNamespace(fetch=functools.partial(wrapper, iterator._dataset_fetcher.fetch))
+
+# %% ../../nbs/source/core/torch_internals.ipynb #a2d6824c
+def fetch_by_index(dataset: Any, collate_fn: Callable[[Any], Any], index: Any, is_batched: bool) -> Any:
+    "What torch makes of one `index` from the sampler of a map-style dataset."
+    return _utils.fetch._MapDatasetFetcher(dataset, is_batched, collate_fn, False).fetch(index)
+
+# %% ../../nbs/source/core/torch_internals.ipynb #b99ea6e5
+def is_batched(loader: Any) -> bool:
+    "Whether each index from the sampler of `loader` is a batch of them."
+    return loader._auto_collation
+
+# %% ../../nbs/source/core/torch_internals.ipynb #380addb1
+def pretend_to_be_worker(undo: Undo, **info: Any) -> None:
+    "Make `get_worker_info` give this `id`, `num_workers`, `seed` and `dataset`, until `undo` is run."
+    undo.set(_utils.worker, "_worker_info", _utils.worker.WorkerInfo(**info))
+
+# %% ../../nbs/source/core/torch_internals.ipynb #10f502e1
+def detach_persistent_iterator(loader: Any, undo: Undo) -> None:
+    "Make a loader with `persistent_workers` forget its iterator, until `undo` is run."
+    undo.set(vars(loader), "_iterator", None)
 
 # %% ../../nbs/source/core/torch_internals.ipynb #2bcc353d
 def is_pinning(iterator: Any) -> bool:

@@ -30,25 +30,40 @@ def describe_type(obj: object) -> str:
     name = kind.__name__ if is_user_code(kind) or package == "builtins" else f"{package} {kind.__name__}"
     return f"{'an' if name[0] in 'aeioAEIO' else 'a'} {name}"
 
-# %% ../../nbs/source/culprits/advice.ipynb #1c74861b
+# %% ../../nbs/source/culprits/advice.ipynb #ef4517d4
+# What makes a library's objects, by its package and the name of their type. Calling the type itself often does not:
+# OpenCV's `CLAHE()` gives an object that crashes the process when it is used.
 _FACTORIES = {
-    "lock": "threading.Lock",
-    "RLock": "threading.RLock",
-    "_local": "threading.local",
-    "Connection": "connect, ...",
-    "Environment": "lmdb.open, path",
-    "mmap": "a_function_that_maps_the_file",
+    ("_thread", "lock"): "threading.Lock",
+    ("_thread", "RLock"): "threading.RLock",
+    ("_thread", "_local"): "threading.local",
+    ("concurrent", "ThreadPoolExecutor"): "ThreadPoolExecutor, ...",
+    ("concurrent", "ProcessPoolExecutor"): "ProcessPoolExecutor, ...",
+    ("sqlite3", "Connection"): "sqlite3.connect, path",
+    ("builtins", "Environment"): "lmdb.open, path",
+    ("lmdb", "Environment"): "lmdb.open, path",
+    ("h5py", "File"): "h5py.File, path",
+    ("cv2", "CLAHE"): "cv2.createCLAHE, ...",
+    ("cv2", "VideoCapture"): "cv2.VideoCapture, path",
+    ("decord", "VideoReader"): "VideoReader, path",
+    ("rasterio", "DatasetReader"): "rasterio.open, path",
 }
+
+# %% ../../nbs/source/culprits/advice.ipynb #a81d0f84
+def _factory(obj: object) -> str:
+    kind = type(obj)
+    if is_user_code(kind):
+        return f"{kind.__name__}, ..."
+    if package_of(kind.__module__) in ("io", "_io"):
+        return "open, path, mode"
+    return _FACTORIES.get((package_of(kind.__module__), kind.__name__), "the_function_that_made_it, its_arguments")
 
 # %% ../../nbs/source/culprits/advice.ipynb #c478712a
 def per_worker_fix(obj: Any, path: str) -> str:
     "The line that makes `obj` anew in each process."
-    kind = type(obj)
-    call = "open, path, mode" if isinstance(obj, io.IOBase) else f"{kind.__name__}, ..."
-    call = call if is_user_code(kind) else _FACTORIES.get(kind.__name__, call)
     attribute = re.search(r"\.(?!cell_contents)(\w+)$", path)
     assignment = f"self.{attribute[1]} = " if attribute else ""
-    return f"make one in each process: {assignment}per_worker({call})"
+    return f"make one in each process: {assignment}per_worker({_factory(obj)})"
 
 # %% ../../nbs/source/culprits/advice.ipynb #7fbdc03b
 def reason_for(obj: Any, error: BaseException) -> str:

@@ -24,16 +24,27 @@ from ..report import PickleCheckError, PickleReport, Problem, describe_error
 _HOLDERS = {*FASTAI, "fastai_mpfix", "torch", "torchvision", "plum", "numpy", "pandas"}
 _HOLDERS |= {"builtins", "collections", "functools", "types", "argparse"}
 
+# %% ../../nbs/source/culprits/problems.ipynb #f65166e1
+def _is_the_user_s(obj: object) -> bool:
+    return is_user_code(obj if isinstance(obj, (FunctionType, type)) else type(obj))
+
+# %% ../../nbs/source/culprits/problems.ipynb #bcea0edb
+def _is_foreign(obj: object) -> bool:
+    "Whether `obj` belongs to a library whose insides are no business of the user's."
+    kind = type(obj)
+    if isinstance(obj, type) or is_user_code(kind):
+        return False
+    return package_of(kind.__module__) not in _HOLDERS or kind.__module__.startswith("torch.jit")
+
 # %% ../../nbs/source/culprits/problems.ipynb #459bba94
 def _owner(place: Place) -> Place:
+    "What to report for the culprit at `place`: the outermost foreign object that holds it, and nothing of the user's."
     trail = place.trail()
     for i, above in enumerate(trail[:-1]):
-        kind = type(above.obj)
-        is_foreign = not is_user_code(kind) and package_of(kind.__module__) not in _HOLDERS
-        if is_foreign and not isinstance(above.obj, type) and trail[i + 1].step.after.startswith("._"):
+        if _is_foreign(above.obj) and not any(_is_the_user_s(below.obj) for below in trail[i + 1 :]):
             return above
     while place.parent is not None and package_of(type(place.obj).__module__) == "fastai_mpfix":
-        place = next(above for above in reversed(trail[:-1]) if above.names is None)
+        place = next(above for above in reversed(trail[:-1]) if above.names is None)  # Not our own scaffolding.
         trail = place.trail()
     return place
 

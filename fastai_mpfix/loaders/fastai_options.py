@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['patch_loader_init', 'patch_default_count', 'patch_new', 'stays_serial', 'patch_iterators', 'patch_from_name_func']
 
-# %% ../../nbs/source/loaders/fastai_options.ipynb #243f7a8c
+# %% ../../nbs/source/loaders/fastai_options.ipynb #008bc7d3
 import functools
 import sys
 import warnings
@@ -16,6 +16,7 @@ from ..core.fastai_internals import stand_in_of
 from ..core.libraries import library_name
 from ..core.torch_internals import shut_down
 from .context import WorkerContext, context_of
+from .in_process import serial_batches, workers_are_off
 from .worker_count import check_count, fit_default_count, has_default_count, set_count, stock_count
 from ..report import PickleCheckError, PickleReport
 
@@ -97,6 +98,9 @@ def patch_iterators(original: tuple[Any, Any]) -> tuple[Any, Any]:
     with_workers, without_workers = original
 
     def batches(stand_in: Any) -> Iterator[Any]:
+        if workers_are_off():
+            yield from serial_batches(without_workers, stand_in)
+            return
         iterator, has_begun = None, False
         try:
             iterator = with_workers(stand_in)
@@ -111,7 +115,7 @@ def patch_iterators(original: tuple[Any, Any]) -> tuple[Any, Any]:
         finally:
             if iterator is not None:  # Now, since a notebook keeps the last traceback, and with it the iterator.
                 shut_down(iterator)
-        yield from without_workers(stand_in)
+        yield from serial_batches(without_workers, stand_in)
 
     return batches, without_workers
 

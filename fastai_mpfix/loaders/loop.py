@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['workers_goal', 'diagnose_loader', 'Cause', 'Failure', 'Loop']
 
-# %% ../../nbs/source/loaders/loop.ipynb #f00c379e
+# %% ../../nbs/source/loaders/loop.ipynb #afba4aae
 import enum
 import io
 import os
@@ -15,13 +15,16 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..core.torch_internals import forget_persistent_iterator, shut_down
+from ..core.torch_internals import WorkerIterator, forget_persistent_iterator, shut_down
 from ..culprits.problems import named_error
 from . import worker_side
+from .draws import LoopSeed
 from .indices import dump_indices
 from .same_batches import SKIPPED_ITEMS, SeededLoop, warn_of_irregularity
 from .search import find_held
-from .view import TorchView, view_of
+from .torch_view import TorchView
+from .view import view_of
+from .whereabouts import Whereabouts
 from ..parent_state.main_script import replayed_names
 from ..pickling.mp_objects import Handover
 from ..report import Kind, PickleCheckError, PickleReport, Problem, describe_error
@@ -48,7 +51,7 @@ def workers_goal(method: str) -> str:
 # %% ../../nbs/source/loaders/loop.ipynb #49a2d372
 def diagnose_loader(view: TorchView, method: str, name: str | None = None) -> tuple[PickleReport, Packing]:
     "Why a loader cannot reach a spawned worker, and the tolerant packing that was tried."
-    problems, packing = diagnose_job(tuple(view.parts), view.roots(name), method, view.unsent)
+    problems, packing = diagnose_job(tuple(vars(view.parts).values()), view.roots(name), method, view.unsent)
     return PickleReport(problems, workers_goal(method)), packing
 
 # %% ../../nbs/source/loaders/loop.ipynb #f7313ef4
@@ -80,12 +83,14 @@ class Failure(NamedTuple):
 class Loop:
     "The workers of one of torch's iterators. The iterator holds the loop, and the loop holds it and its loader weakly."
 
-    def __init__(self, method: str, iterator: Any, loader: Any, is_trial: bool = False) -> None:
-        self.method, self.is_trial = method, is_trial
+    def __init__(self, method: str, iterator: Any, loader: Any, trial_seed: LoopSeed | None = None) -> None:
+        self.method, self.trial_seed, self.is_trial = method, trial_seed, trial_seed is not None
         self.iterator, self.loader = weakref.ref(iterator), weakref.ref(loader)
         self.count: int = loader.num_workers
         self.loan = Loan()
         self.seeded: SeededLoop | None = None
+        self.timeout: float = loader.timeout
+        self.whereabouts = Whereabouts(loader, isinstance(iterator, WorkerIterator))
         self.failure: Failure | None = None
         self.is_closed = False
         self.is_waiting = False  # Whether it is only waiting for a batch, so that an interruption would lose nothing.
@@ -114,7 +119,7 @@ class Loop:
             self._hand_out(task, view, argument, worker_id)
         if worker_id == self.count - 1:
             self._packing = None
-            if view.loader.timeout:
+            if self.timeout:
                 self._wait_until_loaded()
         return self.loan.workers[worker_id]
 
@@ -139,7 +144,7 @@ class Loop:
                 named = self._named(error)
                 raise named from named.__cause__
             self._definitions += self._packing.pickler.needs.definitions
-        worker.assign(Mode.RUN, self._packing, argument)
+        worker.assign(Mode.RUN, self._packing, argument, shows_output=not self.is_trial)
 
     def _wait_until_loaded(self) -> None:
         "`timeout` is for a batch. In stock too, the start of a worker with a dataset of any size comes before it."
@@ -158,6 +163,10 @@ class Loop:
 
     # Running
 
+    @property
+    def _seed(self) -> LoopSeed | None:
+        return self.trial_seed if self.seeded is None else self.seeded.seed
+
     def send_indices(self, worker_id: int, item: object) -> None:
         "Pass on what torch puts on a worker's queue."
         if self.is_closed:
@@ -165,7 +174,19 @@ class Loop:
         worker = self.loan.workers[worker_id]
         if item is None:  # torch sends None to tell a worker that it has no more to do.
             self._dismissed.add(worker)
-        worker.tell(Index(dump_indices(item, worker.is_forked), self.seeded.seed if self.seeded else None))
+        self.whereabouts.note_sent(item)
+        worker.tell(Index(dump_indices(item, worker.is_forked), self._seed))
+
+    def _open_batch(self, key: Any, load: Callable[[], Any]) -> Any:
+        try:
+            result = load()
+        except Exception as failure:
+            result = _unloadable_batch(failure)
+        error = worker_side.error_in(result)
+        if error is not None and not self.is_trial:
+            self.whereabouts.annotate(error, self._seed)
+        self.whereabouts.note_received(key)
+        return result
 
     def _handle(self, worker: Worker) -> tuple[Any, Any] | None:
         try:
@@ -174,11 +195,8 @@ class Loop:
             self.failure = Failure(Cause.DIED, worker)
             return None
         if isinstance(message, Batch):
-            try:
-                return message.key, load()
-            except Exception as error:
-                return message.key, _unloadable_batch(error)
-        if isinstance(message, Skipped):
+            return message.key, self._open_batch(message.key, load)
+        if isinstance(message, Skipped) and not self.is_trial:
             warn_of_irregularity(SKIPPED_ITEMS)
         elif isinstance(message, Failed):
             self.failure = Failure(Cause.LOAD_FAILED if message.while_loading else Cause.RUN_FAILED, worker, load())
@@ -219,6 +237,18 @@ class Loop:
                     return result
         return None
 
+    def check_progress(self, has_timed_out: bool) -> None:
+        "On the thread that iterates, after a wait that brought nothing: warn of a stall, and raise if it is hopeless."
+        workers = [] if self.is_closed else self.loan.workers
+        error = self.whereabouts.deadlock(workers)
+        if error is not None:
+            self.abandon()
+            raise error
+        if has_timed_out:  # The first words are torch's own.
+            stuck = self.whereabouts.stuck_workers(workers)
+            raise RuntimeError(f"DataLoader timed out after {self.timeout} seconds. {stuck}".rstrip())
+        self.whereabouts.warn_of_stall(workers)
+
     # Ending
 
     def close(self) -> None:
@@ -251,7 +281,7 @@ class Loop:
         if remote is not None:
             error = remote.error()
         elif cause is Cause.DIED or not worker.is_alive():
-            error = RuntimeError(worker.describe_death())
+            error = self.whereabouts.death(worker)
         else:
             error = RuntimeError(f"DataLoader worker (pid {worker.pid}) exited unexpectedly: its loop was interrupted.")
         self.abandon()

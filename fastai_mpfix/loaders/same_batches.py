@@ -17,7 +17,8 @@ import torch
 from ..core.torch_internals import INDEX_SAMPLER, base_seed, wrap_fetcher
 from ..core.undo import Undo
 from .draws import Generators, LoopSeed, PrivateSampler, current_rank
-from .view import TorchView, view_of
+from .torch_view import TorchView
+from .view import view_of
 from ..workers.options import options
 
 # %% ../../nbs/source/loaders/same_batches.ipynb #06fbdb5b

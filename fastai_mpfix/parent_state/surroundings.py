@@ -82,6 +82,7 @@ _LIBRARY_SETTINGS = [
     _pair("sys", "getrecursionlimit", "setrecursionlimit"),
     _pair("torch", "get_default_dtype", "set_default_dtype"),
     _pair("torch", "is_grad_enabled", "set_grad_enabled"),
+    _pair("cv2", "getNumThreads", "setNumThreads"),
     _pair("torchvision", "get_image_backend", "set_image_backend"),
     _Setting("numpy", lambda _: np.geterr(), lambda _, value: np.seterr(**value)),
     _Setting("warnings", _read_filters, _write_filters),

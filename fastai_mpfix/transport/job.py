@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Span', 'Job', 'Delivery', 'Packing', 'pack']
 
-# %% ../../nbs/source/transport/job.ipynb #a1e75948
+# %% ../../nbs/source/transport/job.ipynb #bbad4c92
 import contextlib
 import functools
 import io
+import linecache
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ from ..parent_state.user_modules import warn_of_edits
 from ..parent_state.user_patches import Change, ChangeFinder, fastai_data_modules
 from ..pickling.mp_objects import Handover
 from ..report import Kind, PickleCheckError, PickleReport
+from .image_plugins import image_plugin_hooks
 from .job_pickler import JobPickler
 from .large_data import MANY_BYTES, Buffer, large_data
 
@@ -45,6 +47,7 @@ class Job:
     stream: bytes | Span
     surroundings: Surroundings
     modules: set[str]  # Those that the stream names.
+    cells: dict[str, Any]  # The entries of `linecache` for code that is in no file.
     buffers: list[Span | bytearray]  # The bytes themselves, if there was no room.
     segments: list[tuple[Handle, int]]  # A name or a position among the descriptors, and a size.
     new_items: dict[int, list[list[bytes]]]  # The snapshots of large containers that the worker lacks.
@@ -58,6 +61,12 @@ class Delivery(NamedTuple):
     job: Job
     descriptors: list[int]
     segments: list[Segment]
+
+# %% ../../nbs/source/transport/job.ipynb #6b2fc3e3
+def _cell_sources(files: set[str]) -> dict[str, Any]:
+    "IPython keeps each cell in `linecache` as (size, time, lines, name), with `None` for the time."
+    entries = {name: linecache.cache.get(name, ()) for name in files}
+    return {name: entry for name, entry in entries.items() if len(entry) == 4 and entry[1] is None}
 
 # %% ../../nbs/source/transport/job.ipynb #7b83d6a2
 @dataclass
@@ -109,6 +118,7 @@ class Packing:
             stream=stream_span if isinstance(stream_span, Span) else self.stream,
             surroundings=self.surroundings,
             modules=needs.modules,
+            cells=_cell_sources(needs.files),
             buffers=spans,
             segments=handles,
             new_items={key: self._dumped_items[key] for key in lacking},
@@ -172,7 +182,7 @@ def pack(
 ) -> Packing:
     "Pickle `payload` for the worker of `handover`. The `options` are those of `JobPickler`."
     pickler_class = tolerant(JobPickler) if is_tolerant else JobPickler
-    hooks = list(start_hooks.hooks.values()) if with_hooks else []
+    hooks = [*image_plugin_hooks(), *start_hooks.hooks.values()] if with_hooks else []
 
     def dump(skip_optional: bool) -> Packing:
         file, finder = io.BytesIO(), ChangeFinder()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Tensors', 'Needs', 'as_stub', 'JobPickler']
 
-# %% ../../nbs/source/transport/job_pickler.ipynb #3189c323
+# %% ../../nbs/source/transport/job_pickler.ipynb #614fcf65
 import ctypes
 import enum
 import functools
@@ -14,7 +14,7 @@ import io
 import random
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import IO, Any
 
 import numpy as np
@@ -71,6 +71,10 @@ def _array_over(data: np.ndarray, dtype: np.dtype, shape: tuple[int, ...], order
     array.flags.writeable = writeable
     return array
 
+# %% ../../nbs/source/transport/job_pickler.ipynb #efc7ce1f
+def _in_file(code: CodeType, filename: str) -> CodeType:
+    return code.replace(co_filename=filename)
+
 # %% ../../nbs/source/transport/job_pickler.ipynb #1a642417
 def _arrived(position: int) -> ArrivedDescriptor:
     return ArrivedDescriptor(Session.current.descriptors, position)
@@ -95,6 +99,7 @@ class Needs:
     outcomes: list[tuple[Any, Outcome]] = field(default_factory=list)  # The objects that a report should mention.
     items: dict[int, Items] = field(default_factory=dict)
     buffers: list[Buffer] = field(default_factory=list)
+    files: set[str] = field(default_factory=set)  # Where the code in it was written.
     has_finalizers: bool = False  # Whether a copy in it has a `__del__` that must not run.
     has_shared_objects: bool = False  # If so, it suits one worker only.
 
@@ -189,6 +194,8 @@ class JobPickler(DefinitionPickler):
             return JobPickler.reduce_random_generator
         if issubclass(kind, ModuleType):
             return JobPickler.reduce_module
+        if kind is CodeType:
+            return JobPickler.reduce_code
         if kind is SentDescriptor:
             return as_method(lambda sent: (_arrived, (sent.position,)))
         if kind is Carried:
@@ -242,6 +249,12 @@ class JobPickler(DefinitionPickler):
     def reduce_module(self, module: ModuleType) -> Any:
         self.needs.modules.add(module.__name__)
         return reduce_module(module)
+
+    def reduce_code(self, code: CodeType) -> Any:
+        "cloudpickle drops the name of the file, which tracebacks and warnings need."
+        make, arguments = self.dispatch_table[CodeType](code)
+        self.needs.files.add(code.co_filename)
+        return _in_file, (Call(make, *arguments), code.co_filename)
 
     def _apart(self, buffer: Buffer) -> _Apart:
         self.needs.buffers.append(buffer)

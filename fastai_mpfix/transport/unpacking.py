@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['keep_snapshots', 'load_payload', 'find_unloadable']
 
-# %% ../../nbs/source/transport/unpacking.ipynb #c13e11c9
+# %% ../../nbs/source/transport/unpacking.ipynb #28a569a6
 import io
+import linecache
 import pickle
 from typing import Any
 
@@ -90,6 +91,8 @@ class _TolerantJobUnpickler(_JobLoading, TolerantUnpickler):
 def load_payload(job: Job) -> Any:
     "Run the hooks, then load the payload, each with its changes applied."
     unpickler = _JobUnpickler(job)
+    for name, entry in job.cells.items():
+        Session.current.assign(linecache.cache, name, entry)
 
     def load_part() -> Any:
         part = unpickler.load()

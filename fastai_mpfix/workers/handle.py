@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LOOK_EVERY', 'EXIT_SECONDS', 'Origin', 'Received', 'Worker', 'end_all']
 
-# %% ../../nbs/source/workers/handle.ipynb #c20ff879
+# %% ../../nbs/source/workers/handle.ipynb #c6490da5
 import contextlib
 import multiprocessing
 import multiprocessing.process
@@ -18,10 +18,26 @@ from typing import Any, NamedTuple
 from ..core.shared_memory import Segment
 from ..transport.batch_buffers import Inbox
 from ..transport.batches import load_batch
+from ..transport.errors import with_cell_names
 from ..transport.job import Packing
 from .channel import Channel, pickle_message, wait_for_any
+from .children import descendants, kill_all, orphans
 from .launch import launching
-from .messages import Done, Envelope, Exit, FromWorker, Loaded, Mode, State, ToWorker, Work
+from fastai_mpfix.workers.messages import (
+    Done,
+    Envelope,
+    Exit,
+    FromWorker,
+    Loaded,
+    Mode,
+    Output,
+    ShowStack,
+    State,
+    ToWorker,
+    Work,
+)
+from .output import output_settings, show
+from .progress import Progress
 
 # %% ../../nbs/source/workers/handle.ipynb #eac93c1c
 LOOK_EVERY = 0.25  # Seconds between looks at whether a silent worker is alive.
@@ -41,7 +57,7 @@ class Origin(NamedTuple):
 class Received(NamedTuple):
     "A message, and what loads its value."
 
-    message: FromWorker
+    message: FromWorker | Output
     load: Callable[[], Any]
 
 # %% ../../nbs/source/workers/handle.ipynb #64f8c26d
@@ -62,13 +78,15 @@ class Worker:
         self._held_items: set[int] = set()
         self._job_segments: list[Segment] = []
         self._unread = 0
+        self._shows_output = True
+        self.progress = Progress.new()
         here, self._there = multiprocessing.Pipe()
         self.channel = Channel(here)
 
     def start(self, target: Callable[..., None], *arguments: Any) -> None:
-        "Start the process, which runs `target(its_connection, *arguments)`."
+        "Start the process, which runs `target(its_connection, its_progress, *arguments)`."
         context: Any = multiprocessing.get_context(self.origin.method)
-        self.process = context.Process(target=target, args=(self._there, *arguments), daemon=True)
+        self.process = context.Process(target=target, args=(self._there, self.progress, *arguments), daemon=True)
         with contextlib.nullcontext() if self.is_forked else launching(self.origin.replays_script, pooled=True):
             self.process.start()
         self.pid = self.process.pid
@@ -114,15 +132,18 @@ class Worker:
         with contextlib.suppress(ConnectionError):
             self.channel.send(pickled, descriptors)
 
-    def assign(self, mode: Mode, packing: Packing, argument: Any = None) -> None:
-        "Send a job."
+    def assign(self, mode: Mode, packing: Packing, argument: Any = None, shows_output: bool = False) -> None:
+        "Send a job. The output of a check is dropped, since the loop that follows will give it again."
+        self._shows_output = shows_output
         job, descriptors, segments = packing.delivery(self._held_items)
         self.state = State.SENDING
         self._held_items, self._job_segments, self.imports = job.kept_items, segments, job.surroundings.imports
-        self.tell(Work(mode, job, argument), descriptors)
+        self.tell(Work(mode, job, argument, output_settings()), descriptors)
         self.state = State.LOADING
 
-    def _open(self, envelope: Envelope, descriptors: list[int]) -> Received:
+    def _open(self, envelope: Envelope | Output, descriptors: list[int]) -> Received:
+        if not isinstance(envelope, Envelope):
+            return Received(envelope, lambda: None)
         message, stream, manifest = envelope
         parts = self.inbox.collect(manifest, descriptors)
         self.is_ready = True
@@ -143,12 +164,30 @@ class Worker:
     def receive_now(self) -> Received:
         "Like `receive`, for a caller that knows that its pipe can be read."
         try:
-            return self.channel.receive(self._open)
+            received = self.channel.receive(self._open)
         except OSError as error:
             # multiprocessing raises an `OSError` with no number for a pipe that ends in the middle of a message.
             if isinstance(error, ConnectionError) or error.errno is None:
                 raise EOFError from None
             raise
+        if isinstance(received.message, Output) and self._shows_output:
+            show(received.message)
+        return received
+
+    def stack(self) -> str:
+        "Where its main thread is now."
+        self.progress.clear_stack()
+        self.tell(ShowStack())
+        text = self.progress.wait_for_stack(1)
+        if not text and isinstance(self.progress.handle, int) and self.is_alive():
+            os.kill(self.process.pid, signal.SIGURG)
+            text = self.progress.wait_for_stack(1)
+        return with_cell_names(text) or "  (it did not answer)"
+
+    def _kill(self) -> None:
+        below = descendants(self.process.pid)
+        self.process.kill()
+        kill_all(below)
 
     def _wait_for_exit(self, seconds: float) -> None:
         "`join` waits on a pipe that a grandchild may hold, and `is_alive` is wrong if other code has reaped it."
@@ -178,7 +217,7 @@ class Worker:
             self.tell(Exit())
             self.state = State.EXITING
         elif self.is_alive():
-            self.process.kill()
+            self._kill()
 
     def _has_spoken(self) -> bool:
         return self.is_ready or bool(wait_for_any([self.channel.connection], 0))
@@ -187,11 +226,12 @@ class Worker:
         "Wait for it until `deadline`, kill it if need be, and close what led to it. It may be called again."
         self._wait_for_exit(deadline - time.monotonic())
         if self.is_alive():
-            self.process.kill()
+            self._kill()
             self._wait_for_exit(EXIT_SECONDS)
         if self.process is not None:
             self.exit_code = self.process.exitcode
             self.list_as_child(False)
+            kill_all(orphans(self.progress))
         self.channel.close()
         self._there.close()
         self.state, self.process, self._job_segments = State.EXITING, None, []

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['starting', 'program_method', 'default_method', 'stop_server', 'launch_patches', 'launching']
 
-# %% ../../nbs/source/workers/launch.ipynb #c5aba1cb
+# %% ../../nbs/source/workers/launch.ipynb #056d276a
 import contextlib
 import gc
 import multiprocessing
@@ -18,7 +18,7 @@ from multiprocessing import spawn
 from typing import Any
 
 from ..core.locks import fork_safe_lock
-from ..core.patching import Patch
+from ..core.patching import Patch, apply_all
 from ..core.undo import Undo
 from ..parent_state.user_patches import fastai_data_modules
 from ..pickling.by_value import Call
@@ -108,8 +108,7 @@ def launch_patches(replay: bool, pooled: bool) -> list[Patch]:
 def launching(replay: bool, pooled: bool) -> Iterator[None]:
     "Around the start of a spawned process."
     with starting, Undo() as undo:
-        for patch in launch_patches(replay, pooled):
-            patch.apply(sys.modules[patch.module], undo)
+        apply_all(launch_patches(replay, pooled), undo)
         main = sys.modules["__main__"]
         if not hasattr(main, "__spec__"):  # IPython's `%reset` removes it, and multiprocessing reads it.
             undo.set(main, "__spec__", None)

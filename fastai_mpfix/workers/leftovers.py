@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['undo_library_patches', 'Cleaner']
 
-# %% ../../nbs/source/workers/leftovers.ipynb #0db8f423
+# %% ../../nbs/source/workers/leftovers.ipynb #6317295e
 import contextlib
 import gc
 import io
@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterable
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from ..core.descriptors import path_of
+from ..core.descriptors import open_descriptors, path_of
 from ..core.functions import functions_in
 from ..core.libraries import namespace, package_of
 from ..core.objects import IMMUTABLE, instance_variables
@@ -30,6 +30,7 @@ from ..parent_state.top_level_handles import top_level_objects
 from ..parent_state.user_modules import user_modules
 from ..transport.session import Session
 from fastai_mpfix.workers.resting_state import (
+    CHILDREN,
     DESCRIPTORS,
     EXIT_HANDLERS,
     PRIORITY,
@@ -134,7 +135,8 @@ class Cleaner:
 
     def _flush_top_level_files(self) -> None:
         "A log that the script opens at its top level stays open, but what a job wrote to it must be on disk."
-        if any(stat.S_ISREG(os.fstat(number).st_mode) for number in DESCRIPTORS.read() if number > 2):
+        statuses = [status for number, status in open_descriptors().items() if number > 2]
+        if any(stat.S_ISREG(status.st_mode) and status.st_nlink for status in statuses):
             for _, obj in top_level_objects(namespace(sys.modules["__main__"])).values():
                 if isinstance(obj, (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)) and not obj.closed:
                     obj.flush()
@@ -168,6 +170,8 @@ class Cleaner:
             return f"the thread {thread.name} is still running"
         if self.has_exit_handlers or any(map(_is_the_user_s, self.resting.additions(EXIT_HANDLERS).values())):
             return "the job has an exit handler to run"
+        if self.resting.additions(CHILDREN):
+            return "a process that the job started is still running"
         if self.resting.additions(PRIORITY):
             return "the job changed the process's priority"
         if session.has_survivors():

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Link']
 
-# %% ../../nbs/source/workers/link.ipynb #5f70ba9b
+# %% ../../nbs/source/workers/link.ipynb #b416029d
 import os
 import pickle
 import queue
@@ -19,16 +19,25 @@ import numpy as np
 from ..transport.batch_buffers import Outbox
 from ..transport.batches import dump_batch
 from .channel import Channel, pickle_message
-from .messages import Envelope, FromWorker, Stop, ToWorker, Work
+from .children import descendants, kill_all
+from .messages import Envelope, FromWorker, Output, ShowStack, Stop, ToWorker, Work
+from .progress import Progress
 
 # %% ../../nbs/source/workers/link.ipynb #39ea62f4
 _NONE = pickle.dumps(None)
+
+# %% ../../nbs/source/workers/link.ipynb #78af1be8
+def _exit_now(status: int) -> None:
+    kill_all(descendants())
+    os._exit(status)
 
 # %% ../../nbs/source/workers/link.ipynb #8a0e52fc
 class Link:
     "Holds what the parent has sent, and sends to it."
 
-    def __init__(self, connection: Any, buffers: dict[int, np.ndarray]) -> None:
+    def __init__(self, connection: Any, progress: Progress, buffers: dict[int, np.ndarray]) -> None:
+        self.progress = progress
+        self._sending = threading.RLock()
         self.channel = Channel(connection)
         self.outbox = Outbox.current = Outbox(buffers)
         self.inbound: queue.SimpleQueue[tuple[ToWorker, list[int]]] = queue.SimpleQueue()
@@ -36,19 +45,24 @@ class Link:
         # Ctrl-C reaches the whole process group, and is the parent's to act on. A handler, unlike SIG_IGN, is not
         # inherited by the programs that a dataset runs.
         signal.signal(signal.SIGINT, lambda *_: None)
-        threading.Thread(target=self._listen, daemon=True, name="fastai_mpfix-link").start()
+        listener = threading.Thread(target=self._listen, daemon=True, name="fastai_mpfix-link")
+        listener.start()
+        progress.listen_for_requests(listener)
 
     def _listen(self) -> None:
         try:
             while True:
                 self.channel.receive(self._deliver)
         except (EOFError, ConnectionError):
-            os._exit(0)
+            _exit_now(0)
         except BaseException:
             traceback.print_exc()
-            os._exit(1)
+            _exit_now(1)
 
     def _deliver(self, message: ToWorker, descriptors: list[int]) -> None:
+        if isinstance(message, ShowStack):
+            self.progress.write_stack()
+            return
         if isinstance(message, Stop):
             self.stopped.set()
         elif isinstance(message, Work):
@@ -60,7 +74,15 @@ class Link:
         stream, parts = (_NONE, []) if value is None else dump_batch(value)
         manifest, segments = self.outbox.post(parts)
         descriptors = [segment.handle for segment in segments if isinstance(segment.handle, int)]
+        self._write(Envelope(message, stream, manifest), descriptors)
+
+    def notify(self, output: Output) -> None:
+        "From any thread."
+        self._write(output, [])
+
+    def _write(self, message: Envelope | Output, descriptors: list[int]) -> None:
         try:
-            self.channel.send(pickle_message(Envelope(message, stream, manifest), descriptors), descriptors)
+            with self._sending:
+                self.channel.send(pickle_message(message, descriptors), descriptors)
         except ConnectionError:
-            os._exit(0)  # The parent has gone.
+            _exit_now(0)  # The parent has gone.

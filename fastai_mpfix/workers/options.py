@@ -13,6 +13,7 @@ from dataclasses import dataclass
 class Options:
     "Written by the thread that calls `enable_mpfix`. A loop reads them as it starts and ends."
 
+    is_enabled: bool = False
     reuse_workers: bool = True
     reseed: bool = True
     same_batches: bool = False

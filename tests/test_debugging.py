@@ -1,0 +1,249 @@
+"""A failure in a worker names its item, can be replayed, and never waits in silence."""
+
+import ctypes
+import gc
+import multiprocessing
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+import warnings
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pandas as pd
+import pytest
+import torch
+from fastai.data.core import Datasets, TfmdDL, TfmdLists
+from fasttransform import Transform
+from torch.utils import data
+
+from fastai_mpfix import disable_mpfix, enable_mpfix, no_workers, replay_failure
+from fastai_mpfix.loaders import replay, whereabouts
+
+from support import METHODS, Items, eventually, is_running, posix_only, values
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def failure_of(loader, kind=Exception):
+    with pytest.raises(kind) as caught:
+        list(loader)
+    return "".join(traceback.format_exception(caught.value))
+
+
+def bad_at(bad):
+    return lambda i: 1 // (int(i) != bad)
+
+
+@pytest.mark.parametrize(
+    "dataset, options, words",
+    [
+        (Items(bad_at(5)), {"batch_size": 4}, "while loading item 5."),
+        (Items(bad_at(5)), {"batch_size": None}, "while loading item 5."),
+        (Items(bad_at(5)), {"batch_size": 2, "sampler": torch.arange(8)}, "while loading item 5."),
+        (Items(bad_at(5)), {"batch_size": 2, "sampler": ["4", "5"]}, "while loading item 5."),
+        (data.Subset(Items(bad_at(5)), [7, 5]), {"batch_size": 2}, "item 1 (item 5 of the dataset under the Subset)"),
+        (Items(lambda i: torch.ones(1 + i // 7)), {"batch_size": 2}, "collating batch 3: item 6, item 7."),
+        (Items(None, __getitems__=lambda indices: 1 / 0), {"batch_size": 2}, "loading batch 0: item 0, item 1."),
+        (Items(abs), {"worker_init_fn": lambda _: 1 / 0}, "Caught in DataLoader worker process 0.\n"),
+    ],
+)
+def test_a_torch_loader_names_the_item(method, dataset, options, words):
+    assert words in failure_of(data.DataLoader(dataset, num_workers=2, **options))
+
+
+class Decode(Transform):
+    def encodes(self, name: str):
+        if "cut" in name:
+            raise OSError("image file is truncated")
+        return torch.ones(len(name))
+
+
+def test_a_fastai_loader_names_the_item_and_the_transform(method):
+    names = TfmdLists(["a.png", "b.png", "c.png", "cut.png"], [Decode()])
+    with pytest.raises(OSError) as caught:
+        list(TfmdDL(names, bs=2, num_workers=2))
+    assert caught.value.args == ("image file is truncated",)
+    assert "while loading item 3 (cut.png), in the transform Decode." in str(caught.value.__cause__)
+    frame = pd.DataFrame({"name": ["a.png", "x" * 999 + "cut.png"], "label": ["cat", "dog"]})
+    text = failure_of(TfmdDL(Datasets(frame, [[lambda row: row["name"], Decode()]]), bs=2, num_workers=1))
+    assert "item 1 (name=xx" in text and "cut.png, label=dog)" in text and "x" * 200 not in text
+    text = failure_of(TfmdDL(TfmdLists(["a.png", "long.png"], [Decode()]), bs=2, num_workers=1))
+    assert "collating batch 0: item 0 (a.png), item 1 (long.png)" in text
+
+
+@pytest.mark.parametrize("make", [data.DataLoader, TfmdDL])
+def test_a_crash_names_the_item_and_is_not_replayed(method, make, capsys):
+    text = failure_of(make(Items(lambda i: os._exit(9) if i == 6 else i), 4, num_workers=2), RuntimeError)
+    assert "It was loading item 6." in text and ("forkserver" in text) == (method == "fork")
+    assert replay_failure() is None and "could end this process too" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("make", [data.DataLoader, TfmdDL])
+def test_a_replay_raises_here_with_the_worker_s_draws(method, make):
+    def item(i):
+        if i == 5:
+            raise ValueError(random.random(), os.getpid())
+        return i
+
+    enable_mpfix(same_batches=True)
+    try:
+        with pytest.raises(ValueError) as there:
+            list(make(Items(item), 2, True, num_workers=2))
+    finally:
+        enable_mpfix()
+    before = random.getstate()
+    with pytest.raises(ValueError) as here:
+        replay_failure()
+    assert str(there.value.__cause__).count("replay_failure()") == 1 and random.getstate() == before
+    assert here.value.args == (there.value.args[0], os.getpid()) and here.traceback[-1].name == "item"
+
+
+@pytest.mark.parametrize("make", [data.DataLoader, TfmdDL])
+def test_a_batch_that_loads_here_is_returned(method, make, capsys):
+    failure_of(make(Items(lambda i: 1 / 0 if data.get_worker_info() and i == 4 else i), 3, num_workers=1))
+    assert replay_failure().tolist() == [3, 4, 5] and "workers' alone" in capsys.readouterr().out
+
+
+def test_a_dropped_dataset_is_not_kept_for_long(method, monkeypatch, capsys):
+    monkeypatch.setattr(replay, "_HELD_SECONDS", 0.5)
+    dataset = Items(bad_at(0))
+    failure_of(data.DataLoader(dataset, num_workers=1))
+    dataset = weakref.ref(dataset)
+    assert eventually(lambda: gc.collect() >= 0 and dataset() is None)
+    assert replay_failure() is None and "no longer exists" in capsys.readouterr().out
+
+
+def test_no_workers(method):
+    items = Items(lambda i: (i, os.getpid()))
+    persistent = data.DataLoader(items, 2, num_workers=2, persistent_workers=True, timeout=60)
+    resized = TfmdDL(items, 2, num_workers=1)
+    resized.num_workers = 2
+
+    def makers(loader):
+        indices, pids = (torch.cat(column).tolist() for column in zip(*loader))
+        assert indices == list(range(8))
+        return set(pids)
+
+    before = makers(persistent)
+    with pytest.raises(KeyError), no_workers():
+        with no_workers():
+            assert makers(resized) == {os.getpid()}
+        assert makers(persistent) == makers(TfmdDL(items, 2, num_workers=2, timeout=60)) == {os.getpid()}
+        raise KeyError
+    assert makers(persistent) == before and len(makers(resized) - {os.getpid()}) == 2 and persistent.timeout == 60
+    disable_mpfix()
+    try:
+        with pytest.raises(RuntimeError, match="enable_mpfix"), no_workers():
+            pass
+    finally:
+        enable_mpfix()
+
+
+def test_all_of_it_in_a_kernel(kernel):
+    printed = kernel.run("""
+        import traceback
+        def rate(i):
+            warnings.warn("a low rate")
+            return 10 / (i - 2)
+        loader = TorchLoader(range(4), None, num_workers=1, collate_fn=rate)
+        try: list(loader)
+        except ZeroDivisionError: print(traceback.format_exc())
+    """)
+    assert "while loading item 2" in printed and "return 10 / (i - 2)" in printed and "Cell In[" in printed
+    assert printed.count("UserWarning: a low rate") == 1 and 'warnings.warn("a low rate")' in printed
+    with pytest.raises(AssertionError, match="ZeroDivisionError"):
+        kernel.run("replay_failure()")
+    kernel.run("assert list(traceback.walk_tb(sys.last_traceback))[-1][0].f_locals == {'i': 2}")
+    kernel.run(f"""
+        def stops(i): breakpoint()
+        for method in {METHODS}:
+            loader = TorchLoader([0], None, num_workers=1, collate_fn=stops, multiprocessing_context=method)
+            test_fail(lambda: list(loader), contains="with no_workers():")
+        hook, stopped = sys.breakpointhook, []
+        sys.breakpointhook = lambda: stopped.append(os.getpid())
+        with no_workers(): list(loader)
+        sys.breakpointhook = hook
+        assert stopped == [os.getpid()]
+    """)
+
+
+def a_slow_item(i):
+    time.sleep(3.5 * (i == 3))
+    return i
+
+
+def test_a_stall_warns_once_and_is_no_error(method, monkeypatch):
+    monkeypatch.setattr(whereabouts, "STALL_SECONDS", 1.5)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert values(Items(a_slow_item)) == list(range(8))
+    (message,) = [str(each.message) for each in caught if "DataLoader worker" in str(each.message)]
+    assert "loading item 3" in message and "time.sleep(3.5" in message
+
+
+def holds_the_interpreter_s_lock(i):
+    ctypes.PyDLL(None).sleep(4)
+
+
+@pytest.mark.parametrize("item", [a_slow_item, pytest.param(holds_the_interpreter_s_lock, marks=posix_only)])
+def test_a_timeout_has_the_item_and_the_stack(spawn, item):
+    text = failure_of(data.DataLoader(Items(item), sampler=[3], num_workers=1, timeout=0.5), RuntimeError)
+    assert "DataLoader timed out after 0.5 seconds" in text and "loading item 3" in text and item.__name__ in text
+
+
+@linux_only
+@pytest.mark.timeout(60)
+def test_a_deadlock_after_fork_raises_with_the_fix(fork):
+    with ThreadPoolExecutor(1) as threads:
+        threads.submit(time.sleep, 0).result()
+        time.sleep(0.2)  # So that the pool counts its thread as idle, and starts no other.
+
+        def ask_the_pool(i):
+            return threads.submit(abs, i).result()
+
+        text = failure_of(data.DataLoader(Items(ask_the_pool), num_workers=1), RuntimeError)
+    assert "loading item 0" in text and "ask_the_pool" in text and 'multiprocessing_context="forkserver"' in text
+
+
+@linux_only
+def test_a_long_wait_that_can_end_is_no_deadlock(fork, monkeypatch):
+    def wait(i):
+        done = threading.Event()
+        if i:
+            signal.signal(signal.SIGALRM, lambda *_: done.set())
+            signal.alarm(3)
+        else:
+            threading.Timer(3, done.set).start()
+        return done.wait()
+
+    monkeypatch.setattr(whereabouts, "_SUSPECT_SECONDS", 0)
+    assert values(Items(wait, 2)) == [True, True]
+
+
+def start_a_sleeper(kind):
+    if kind == "subprocess":
+        return subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"]).pid
+    child = multiprocessing.get_context(METHODS[0]).Process(target=time.sleep, args=(600,))
+    child.start()
+    return child.pid
+
+
+@pytest.mark.parametrize("kind", ["multiprocessing", pytest.param("subprocess", marks=posix_only)])
+@pytest.mark.parametrize("method", [each for each in METHODS if each != "spawn"] or METHODS, indirect=True)
+def test_an_item_s_child_process_ends_with_the_loop(method, kind):
+    (pid,) = data.DataLoader(Items(lambda i: start_a_sleeper(kind), 1), None, num_workers=1)
+    assert eventually(lambda: not is_running(pid), 5)
+
+
+def test_an_item_s_child_process_ends_with_a_crashed_worker(method):
+    batches = iter(data.DataLoader(Items(lambda i: start_a_sleeper("multiprocessing"), 1), None, num_workers=1))
+    pid = next(batches)
+    batches._workers[0].kill()
+    del batches
+    assert eventually(lambda: not is_running(pid), 5)
