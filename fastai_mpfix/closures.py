@@ -110,9 +110,8 @@ def _own_copy(function: FunctionType) -> FunctionType:
     "A copy of `function` with its own captured values, fixed as they are now."
     variables = function.__globals__
     if home_of(function) is None:
-        variables = {key: variables[key] for key in ("__name__", "__builtins__") if key in variables} | globals_of(
-            function
-        )
+        basics = {key: variables[key] for key in ("__name__", "__builtins__") if key in variables}
+        variables = basics | globals_of(function)
     cells = tuple(CellType() for _ in function.__code__.co_freevars)
     twin = FunctionType(function.__code__, variables, function.__name__, function.__defaults__, cells)
     for name, value in captured_by(function).items():

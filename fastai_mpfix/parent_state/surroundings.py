@@ -24,9 +24,8 @@ from ..core.import_hook import ImportWatcher
 from ..core.libraries import namespace
 from ..core.origins import is_user_code
 from ..core.torch_internals import collate_module
-from .settings import is_literal
+from .settings import Change, is_literal, module_settings
 from .user_modules import user_modules
-from .user_patches import Change, module_settings
 from ..pickling.by_value import Call
 
 # %% ../../nbs/source/parent_state/surroundings.ipynb #123d0796

@@ -22,9 +22,11 @@ from ..core.shared_memory import Handle, Segment
 from ..culprits.problems import find_problems
 from ..culprits.tolerant import tolerant
 from ..parent_state import start_hooks
+from ..parent_state.fastai_modules import fastai_data_modules
+from ..parent_state.settings import Change
 from ..parent_state.surroundings import Surroundings, added_collate_rules
 from ..parent_state.user_modules import warn_of_edits
-from ..parent_state.user_patches import Change, ChangeFinder, fastai_data_modules
+from ..parent_state.user_patches import ChangeFinder
 from ..pickling.mp_objects import Handover
 from ..report import Kind, PickleCheckError, PickleReport
 from .image_plugins import image_plugin_hooks

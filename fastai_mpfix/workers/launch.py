@@ -20,7 +20,7 @@ from typing import Any
 from ..core.locks import fork_safe_lock
 from ..core.patching import Patch, apply_all
 from ..core.undo import Undo
-from ..parent_state.user_patches import fastai_data_modules
+from ..parent_state.fastai_modules import fastai_data_modules
 from ..pickling.by_value import Call
 
 # %% ../../nbs/source/workers/launch.ipynb #b9e379d7

@@ -6,10 +6,9 @@
 __all__ = ['THREADS', 'DESCRIPTORS', 'EXIT_HANDLERS', 'PRIORITY', 'CHILDREN', 'LOG_PARTS', 'Aspect', 'all_loggers',
            'user_namespaces', 'variables_of', 'changed_variables', 'RestingState', 'patch_import']
 
-# %% ../../nbs/source/workers/resting_state.ipynb #2ff3a713
+# %% ../../nbs/source/workers/resting_state.ipynb #6eebe653
 import contextlib
 import logging
-import operator
 import os
 import signal
 import socket
@@ -25,7 +24,7 @@ import torch
 
 from ..core.descriptors import open_descriptors
 from ..core.functions import own_classes
-from ..core.libraries import namespace
+from ..core.namespaces import holds_the_same, variables_in
 from ..core.undo import ABSENT, assign
 from ..parent_state.user_modules import user_modules
 from .children import descendants
@@ -132,12 +131,12 @@ def user_namespaces() -> list[ModuleType | type]:
 # %% ../../nbs/source/workers/resting_state.ipynb #5b77cdca
 def variables_of(owner: ModuleType | type) -> dict[str, Any]:
     "A copy of the variables of a module or a class."
-    return dict(vars(owner) if isinstance(owner, type) else namespace(owner))
+    return dict(variables_in(owner))
 
 # %% ../../nbs/source/workers/resting_state.ipynb #4a671bde
 def changed_variables(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     "The names that now mean another object, or none."
-    if len(before) == len(now) and all(map(operator.is_, before.values(), now.values())):
+    if holds_the_same(before, now):
         return []
     return [name for name in before.keys() | now.keys() if before.get(name, ABSENT) is not now.get(name, ABSENT)]
 
