@@ -82,7 +82,12 @@ def launch_patches(replay: bool, pooled: bool) -> list[Patch]:
 
     def here(replacement: Callable[..., Any]) -> Callable[[Any], Any]:
         def make(original: Callable[..., Any]) -> Callable[..., Any]:
-            return lambda *args: replacement(original, *args) if threading.get_ident() == thread else original(*args)
+            def call(*args: Any, **kwargs: Any) -> Any:
+                if threading.get_ident() == thread:
+                    return replacement(original, *args, **kwargs)
+                return original(*args, **kwargs)
+
+            return call
 
         return make
 
@@ -94,9 +99,13 @@ def launch_patches(replay: bool, pooled: bool) -> list[Patch]:
             data["fastai_mpfix"] = [Call(gc.disable), Call(signal.signal, signal.SIGINT, signal.SIG_IGN)]
         return data
 
+    def start_method(original: Callable[..., str | None], allow_none: bool = False) -> str | None:
+        "Before Python 3.14, multiprocessing asks in the way that fixes the program's start method for good."
+        return original(allow_none=True) if allow_none else program_method()
+
     patches = [
         Patch(spawn.__name__, "get_preparation_data", here(preparation), "An unguarded script does not run again."),
-        Patch(spawn.__name__, "get_start_method", here(lambda _: program_method()), "The start method stays unset."),
+        Patch(spawn.__name__, "get_start_method", here(start_method), "The start method stays unset."),
     ]
     if pooled and os.name == "posix":
         connect = here(lambda _, descriptors: _Server.connect(descriptors))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NO_NUMBER', 'Stage', 'Position', 'Progress']
 
-# %% ../../nbs/source/workers/progress.ipynb #306e9012
+# %% ../../nbs/source/workers/progress.ipynb #59ebd7f1
 import enum
 import faulthandler
 import os
@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.shared_memory import Segment, map_segment
+from ..core.torch_internals import worker_loop
 
 # %% ../../nbs/source/workers/progress.ipynb #e22d24b0
 _POSITION = struct.Struct("qqqqd")
@@ -116,7 +117,7 @@ class Progress:
         has_alarm = hasattr(signal, "getitimer") and signal.getitimer(signal.ITIMER_REAL)[0] > 0
         _LINK.pack_into(self.memory, _LINK_AT, threading.get_native_id(), has_alarm)
         calls = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
-        start = max((i for i, call in enumerate(calls) if call.name == "_worker_loop"), default=0)
+        start = max((i for i, call in enumerate(calls) if call.name == worker_loop.__name__), default=0)
         text = "".join(traceback.format_list(calls[start:])).encode(errors="replace")[_STACK_AT - _SIZE :]
         self.memory[_STACK_AT : _STACK_AT + len(text)] = text
 
