@@ -11,6 +11,7 @@ import pytest
 import torch
 from fastai.vision.all import ImageDataLoaders, Learner, get_image_files, load_learner
 
+import fastai_mpfix
 from fastai_mpfix import PickleCheckCallback, PickleCheckError, disable_mpfix, enable_mpfix
 from fastai_mpfix.pickling import portable
 
@@ -177,3 +178,12 @@ def test_unlabelled_bytecode_of_another_python_is_refused():
         code = function.__code__.co_code
         with pytest.raises(pickle.UnpicklingError, match="another version"):
             portable.PortableUnpickler(io.BytesIO(data.replace(code, bytes([code[0] - 2]) + code[1:]))).load()
+
+
+@pytest.mark.parametrize("path", sorted(TRAIN.parent.glob("names/*.pkl")), ids=lambda path: path.stem)
+def test_the_names_in_every_format_version_resolve(path):
+    things = pickle.loads(path.read_bytes())
+    assert things["names"] == {name: getattr(fastai_mpfix, name) for name in things["names"]}
+    assert [batch.tolist() for batch in things["loader"]] == [[0, 1], [2, 3]]
+    assert things["callback"].strict and things["callback"].name == "pickle_check"
+    assert "ds.reader" in str(things["error"]) and things["error"].report.problems[0].kind
