@@ -17,6 +17,8 @@ from contender import epoch_seconds, family, megabytes
 from fastai.vision.all import Learner, TensorImage
 
 from fastai_mpfix import PickleCheckCallback, check_pickle, disable_mpfix, enable_mpfix, stop_workers
+from fastai_mpfix.loaders.tracking import Tracker
+from fastai_mpfix.workers.progress import Progress
 
 IMPORT = """
 from time import perf_counter as now
@@ -93,7 +95,7 @@ def callback_seconds(folder: Path) -> list[float]:
     return [seconds(learn.pickle_check.before_fit) for _ in range(6)][1:]
 
 
-def same_batches_ratios(folder: Path, workers: int, rounds: int = 40) -> list[float]:
+def same_batches_ratios(folder: Path, workers: int, rounds: int = 30) -> list[float]:
     "An epoch of the digits with `same_batches` over one without, in turns and in either order."
     passes, ratios = [dl.__iter__ for dl in workloads.digits(folder, workers).loaders], []
     epoch_seconds(passes)
@@ -104,6 +106,18 @@ def same_batches_ratios(folder: Path, workers: int, rounds: int = 40) -> list[fl
             times[is_on] = epoch_seconds(passes)
         ratios.append(times[True] / times[False])
     enable_mpfix()
+    return ratios
+
+
+def tracking_ratios(folder: Path) -> list[float]:
+    "Loading the digits' items with the notes that name a failed one, over loading them without."
+    dl, tracker = workloads.digits(folder, 0).train, Tracker(Progress.new(), on_skip=print)
+    ratios = []
+    for _ in range(15):  # The notes are timed around an empty item, since they are far below the noise of a real one.
+        tracker.begin_batch(0)
+        loading = seconds(lambda: [dl.do_item(i) for i in range(dl.n)])
+        noting = seconds(lambda: [tracker.fastai_item(abs, True, i) for i in range(dl.n)])
+        ratios.append(1 + noting / loading)
     return ratios
 
 
@@ -125,4 +139,5 @@ if __name__ == "__main__":
     results["assignment"] = patched_ratios("x.fps = 25", TensorImage([1]))
     results |= {"callback": callback_seconds(folder), "drift": drift(folder), "scaling": scaling(folder)}
     results["same_batches"] = {f"{count} workers": same_batches_ratios(folder, count) for count in (0, 2)}
+    results["tracking"] = tracking_ratios(folder)
     print(json.dumps(results | {"search": search_ratios()}))

@@ -31,7 +31,7 @@ def summary(values: list[float]) -> str:
     if len(values) == 1:
         return f"{values[0]:.2f}"
     low, middle, high = quantiles(values, method="inclusive")
-    places = 0 if middle >= 100 else 1 if middle >= 10 else 2 if middle >= 1 else 3
+    places = 0 if middle >= 100 else 1 if middle >= 10 else 2 if middle >= 1.1 else 3
     return f"{middle:.{places}f}&nbsp;±{(high - low) / 2:.{places}f}"
 
 
@@ -61,6 +61,7 @@ def tables(run: dict[str, Any]) -> str:
         **{f"{name.capitalize()} after 200 more epochs of arrays": ratio for name, ratio in run["drift"].items()},
         **{f"Ten times the paths, {name} epoch": ratios for name, ratios in run["scaling"].items()},
         **{f"`same_batches` on the digits, {name}": ratios for name, ratios in run["same_batches"].items()},
+        "Noting each item of the digits, so that a failure can name it": run["tracking"],
         "`check_pickle` finding one lock in a million rows, over one dump": run["search"],
         "Seconds that the callback adds to a fit on the digits, with warm workers": run["callback"],
     }
