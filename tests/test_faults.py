@@ -106,7 +106,7 @@ def test_persistent_workers_are_replaced_after_a_death(spawn, tmp_path):
 def test_an_idle_worker_that_died_is_replaced(spawn):
     victim = min(worker_pids())
     psutil.Process(victim).kill()
-    assert eventually(lambda: not is_running(victim))
+    assert eventually(lambda: victim not in [each.pid for each in pool.idle if each.is_alive()])
     assert victim not in worker_pids()
 
 

@@ -116,7 +116,8 @@ def _write_all(dls: Any, count: int) -> None:
             settings = saved[min(position, len(saved) - 1)]
             count = _Reading(settings[1])
             count.settings = [settings]
-        dl.num_workers = count if is_fastai_loader(dl) else check_count(count)
+        if hasattr(dl, "num_workers"):  # A Learner takes any iterable as a loader.
+            dl.num_workers = count if is_fastai_loader(dl) else check_count(count)
 
 # %% ../../nbs/source/loaders/worker_count.ipynb #85757a8a
 loader_property = property(_read, _write, doc="Setting this sets the number of worker processes.")

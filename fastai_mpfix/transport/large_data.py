@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MANY_BYTES', 'large_data', 'Buffer', 'LargeDataCache']
 
-# %% ../../nbs/source/transport/large_data.ipynb #7db439bb
+# %% ../../nbs/source/transport/large_data.ipynb #2a4717d7
 import os
 import weakref
 from collections import Counter
@@ -19,6 +19,7 @@ import xxhash
 
 from ..core.locks import fork_safe_lock
 from ..core.shared_memory import Segment, address_of, aligned, bytes_at
+from ..core.tensor_memory import tensor_over
 from ..core.torch_internals import CAN_SWAP_MEMORY, swap_memory
 from .large_containers import Items, columns_of
 
@@ -143,7 +144,8 @@ class LargeDataCache:
                 if 0 <= offset < segment.size:
                     return Buffer(size, None, segment, offset)
         data = bytes_at(address, size, storage)
-        if may_move and CAN_SWAP_MEMORY and storage.resizable() and not storage.is_pinned():
+        is_pinned = tensor_over(storage, torch.uint8, 0, (size,), ()).is_pinned()
+        if may_move and CAN_SWAP_MEMORY and storage.resizable() and not is_pinned:
             return Buffer(size, data, movable=storage)
         return self.add_buffer(data, storage, (address, size))
 

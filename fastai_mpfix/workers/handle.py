@@ -37,7 +37,7 @@ from fastai_mpfix.workers.messages import (
     Work,
 )
 from .output import output_settings, show
-from .progress import Progress
+from .progress import STACK_SIGNAL, Progress
 
 # %% ../../nbs/source/workers/handle.ipynb #eac93c1c
 LOOK_EVERY = 0.25  # Seconds between looks at whether a silent worker is alive.
@@ -180,7 +180,7 @@ class Worker:
         self.tell(ShowStack())
         text = self.progress.wait_for_stack(1)
         if not text and isinstance(self.progress.handle, int) and self.is_alive():
-            os.kill(self.process.pid, signal.SIGURG)
+            os.kill(self.process.pid, STACK_SIGNAL)
             text = self.progress.wait_for_stack(1)
         return with_cell_names(text) or "  (it did not answer)"
 
@@ -194,7 +194,7 @@ class Worker:
         deadline = time.monotonic() + seconds
         while self.is_alive() and time.monotonic() < deadline:
             if wait_for_any([self.process.sentinel], LOOK_EVERY):
-                self.process.join(0)
+                self.process.join(LOOK_EVERY)  # The pipe closes a moment before the status can be had.
                 return
 
     def describe_death(self) -> str:

@@ -129,7 +129,7 @@ class Cleaner:
             gc.collect()  # A thread may be waiting for its queue or its generator to be dropped.
         deadline = time.monotonic() + _GRACE
         for thread in suspects:
-            with contextlib.suppress(RuntimeError, AssertionError):  # Native code started it, and it cannot be joined.
+            with contextlib.suppress(RuntimeError):  # It has not quite started.
                 thread.join(max(deadline - time.monotonic(), 0))
         return [thread for thread in suspects if thread.is_alive()]
 

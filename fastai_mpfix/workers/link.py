@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Link']
 
-# %% ../../nbs/source/workers/link.ipynb #b416029d
+# %% ../../nbs/source/workers/link.ipynb #ac6be702
 import os
 import pickle
 import queue
@@ -23,7 +23,7 @@ from .children import descendants, kill_all
 from .messages import Envelope, FromWorker, Output, ShowStack, Stop, ToWorker, Work
 from .progress import Progress
 
-# %% ../../nbs/source/workers/link.ipynb #39ea62f4
+# %% ../../nbs/source/workers/link.ipynb #4a3a7c2b
 _NONE = pickle.dumps(None)
 
 # %% ../../nbs/source/workers/link.ipynb #78af1be8

@@ -6,7 +6,7 @@
 __all__ = ['ToWorker', 'FromWorker', 'Output', 'State', 'Mode', 'OutputSettings', 'Work', 'Index', 'Stop', 'ShowStack', 'Exit',
            'Ready', 'Loaded', 'Batch', 'Skipped', 'Result', 'Failed', 'Done', 'Envelope', 'Logged', 'Warned', 'Printed']
 
-# %% ../../nbs/source/workers/messages.ipynb #f20fc286
+# %% ../../nbs/source/workers/messages.ipynb #870b4c97
 import enum
 from typing import Any, NamedTuple
 
@@ -68,7 +68,7 @@ class ShowStack(NamedTuple):
 class Exit(NamedTuple):
     "End the process, in good order."
 
-# %% ../../nbs/source/workers/messages.ipynb #54a8f576
+# %% ../../nbs/source/workers/messages.ipynb #6810ba57
 ToWorker = Work | Index | Stop | ShowStack | Exit
 
 # %% ../../nbs/source/workers/messages.ipynb #c47a0526
@@ -105,7 +105,7 @@ class Done(NamedTuple):
 
     exits_because: str = ""
 
-# %% ../../nbs/source/workers/messages.ipynb #bd7244e6
+# %% ../../nbs/source/workers/messages.ipynb #deee3923
 FromWorker = Ready | Loaded | Batch | Skipped | Result | Failed | Done
 
 # %% ../../nbs/source/workers/messages.ipynb #e2e130c4
@@ -140,5 +140,5 @@ class Printed(NamedTuple):
     stream: str
     text: str
 
-# %% ../../nbs/source/workers/messages.ipynb #0948c8a6
+# %% ../../nbs/source/workers/messages.ipynb #874ad77c
 Output = Logged | Warned | Printed

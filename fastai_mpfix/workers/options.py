@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['options', 'Options']
 
-# %% ../../nbs/source/workers/options.ipynb #8149203d
+# %% ../../nbs/source/workers/options.ipynb #4b6b132f
 from dataclasses import dataclass
 
 # %% ../../nbs/source/workers/options.ipynb #d2ad7bba
@@ -19,5 +19,5 @@ class Options:
     same_batches: bool = False
     idle_seconds: float = 180
 
-# %% ../../nbs/source/workers/options.ipynb #a7386c05
+# %% ../../nbs/source/workers/options.ipynb #029ce95c
 options = Options()

@@ -55,6 +55,7 @@ class Loan:
     def __init__(self) -> None:
         self.workers: list[Worker] = []
         self.is_over = False  # Whether it has been given back, perhaps only in part.
+        self.reference = weakref.ref(self)  # What the pool's table holds.
 
 # %% ../../nbs/source/workers/pool.ipynb #5112b6d6
 def _has_lapsed(reference: weakref.ref[Loan]) -> bool:
@@ -87,7 +88,7 @@ class Pool:
         return [worker for worker, loan in list(self._loans.items()) if loan is not None]
 
     def _lend(self, loan: Loan, worker: Worker) -> None:
-        self._loans[worker] = weakref.ref(loan)
+        self._loans[worker] = loan.reference
         loan.workers.append(worker)
 
     def _end(self, workers: list[Worker], seconds: float = EXIT_SECONDS) -> None:
@@ -96,13 +97,17 @@ class Pool:
         for worker in workers:
             self._loans.pop(worker, None)
 
-    def _end_unlent(self, is_due: Callable[[Worker], bool]) -> None:
-        "End the idle workers that are due, and those whose borrower has gone."
+    def _lapsed(self) -> set[Worker]:
+        "The workers whose borrower has gone."
+        return {worker for worker, loan in list(self._loans.items()) if loan is not None and _has_lapsed(loan)}
+
+    def _end_unlent(self, is_due: Callable[[Worker], bool], only_lapsed: set[Worker] | None = None) -> None:
+        "End the idle workers that are due, and those whose borrower has gone: all, or those among `only_lapsed`."
         ending = Loan()
         with self._lock:
-            for worker, loan in list(self._loans.items()):
-                if is_due(worker) if loan is None else _has_lapsed(loan):
-                    self._lend(ending, worker)
+            lapsed = self._lapsed() if only_lapsed is None else self._lapsed() & only_lapsed
+            for worker in [*filter(is_due, self.idle), *lapsed]:
+                self._lend(ending, worker)
         self._end(ending.workers)
 
     def _take_idle(self, loan: Loan, origin: Origin, count: int) -> None:
@@ -160,10 +165,17 @@ class Pool:
 
     def give_back(self, loan: Loan, in_a_hurry: bool = False) -> None:
         "Take a loan's workers back. On return, nothing of their job is running or open."
+        # The collector clears weak references before it runs `__del__`, so a loan that ends that way looks lapsed to
+        # the pool's thread. Its workers are moved to a new one, less any that the thread has taken.
+        returning = Loan()
         try:
-            self._stop_and_sort_out([worker for worker in loan.workers if worker in self._loans], in_a_hurry)
+            with self._lock:
+                for worker in loan.workers:
+                    if self._loans.get(worker) is loan.reference:
+                        self._lend(returning, worker)
+            self._stop_and_sort_out(returning.workers, in_a_hurry)
         finally:
-            loan.is_over = True
+            loan.is_over = returning.is_over = True
 
     def _stop_and_sort_out(self, workers: list[Worker], in_a_hurry: bool) -> None:
         try:
@@ -212,8 +224,9 @@ class Pool:
     def _tidy(self) -> None:
         "The pool's own thread, which runs for as long as there are spawned workers."
         while not self._is_exiting:
+            lapsed = self._lapsed()  # A loop that is being collected looks so for a moment, and then gives them back.
             time.sleep(_TIDY_EVERY)
-            self._end_unlent(lambda each: time.monotonic() >= each.idle_since + options.idle_seconds)
+            self._end_unlent(lambda each: time.monotonic() >= each.idle_since + options.idle_seconds, lapsed)
             large_data.forget_unused()
             with self._lock:
                 self._is_tidying = any(not worker.is_forked for worker in list(self._loans))

@@ -81,6 +81,11 @@ def _read_exit_handlers() -> dict[Any, Any]:
     registry = list(util._finalizer_registry.items())  # type: ignore[attr-defined]
     return {key: finalizer._callback for key, finalizer in registry if key[0] is not None}
 
+# %% ../../nbs/source/workers/resting_state.ipynb #27390c0e
+def _read_threads() -> dict[Any, Any]:
+    "A native library's thread that has called into Python is listed as a dummy. Like its other threads, it is its own."
+    return {thread: True for thread in threading.enumerate() if type(thread).__name__ != "_DummyThread"}
+
 # %% ../../nbs/source/workers/resting_state.ipynb #a8dd322d
 def _read_umask() -> int:
     mask = os.umask(0o077)
@@ -96,7 +101,7 @@ _SYS_HOOKS = ("stdin", "stdout", "stderr", "excepthook")
 _SIGNAL_NAMES = ("SIGINT", "SIGTERM", "SIGALRM", "SIGHUP", "SIGCHLD", "SIGPIPE", "SIGUSR1", "SIGUSR2")
 _SIGNALS = [getattr(signal, name) for name in _SIGNAL_NAMES if hasattr(signal, name)]
 
-THREADS = Aspect(lambda: dict.fromkeys(threading.enumerate(), True))
+THREADS = Aspect(_read_threads)
 DESCRIPTORS = Aspect(lambda: {number: (each.st_dev, each.st_ino) for number, each in open_descriptors().items()})
 EXIT_HANDLERS = Aspect(_read_exit_handlers)
 PRIORITY = Aspect(lambda: {None: os.getpriority(os.PRIO_PROCESS, 0)} if os.name == "posix" else {})
