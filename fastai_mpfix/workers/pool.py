@@ -249,7 +249,8 @@ class Pool:
     def _exit(self) -> None:
         "multiprocessing itself goes on to end the workers that are lent, as it ends stock's."
         self._is_exiting = True
-        self.stop()
+        if self._loans:
+            self.stop()
 
 # %% ../../nbs/source/workers/pool.ipynb #e7395e18
 pool = Pool()
