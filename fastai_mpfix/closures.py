@@ -260,7 +260,8 @@ def picklable(obj: Any) -> Any:
     if not callable(obj) and not _is_holder(obj) or isinstance(obj, type):
         raise TypeError(f"picklable takes a function, a Transform, a Pipeline or a DataBlock, not {obj!r:.80}")
     name = name_of(obj, "block" if is_block else "f")
-    if problems := find_problems(PortablePickler, name, obj, overrides={Carried: reduce_carried}):
+    problems = find_problems(PortablePickler, name, obj, overrides={Carried: reduce_carried})
+    if problems:
         raise PickleCheckError(PickleReport(problems, "be pickled"))
     result = _convert(obj, {}) if _is_holder(obj) else _to_partial(obj)
     if is_block:

@@ -156,7 +156,8 @@ def copy_tensor(self: Tensor) -> Tensor:
         data, requires_grad, is_leaf = torch.detach(self), self.requires_grad, self.is_leaf
         twin = rebuild_tensor(type(self), data, requires_grad) if is_leaf else self.as_subclass(type(self))
     twin.__dict__ = {}
-    if (state := get_state(self)) is not None:
+    state = get_state(self)
+    if state is not None:
         set_state(twin, state)
     return twin
 

@@ -112,7 +112,7 @@ def test_a_plain_torch_program_gets_no_warning_and_no_fastai(tmp_path):
             return "fastai" in sys.modules, len(file.read(1))
         if __name__ == "__main__":
             with open(__file__) as file:
-                for method in {METHODS}:
+                for method in {sorted(METHODS)}:  # Python warns of a fork once there is a thread: see Limits.
                     options = dict(num_workers=1, multiprocessing_context=method, collate_fn=item)
                     print(*item(0), *next(iter(torch.utils.data.DataLoader([0], None, **options))))
             print(multiprocessing.get_start_method(allow_none=True))

@@ -109,7 +109,8 @@ def _warn_of_patches(named: set[Any]) -> None:
         is_used = not isinstance(owner, type) or owner in bases or package_of(owner.__module__) not in FASTAI
         return is_patch and is_used and not is_dispatcher(value)
 
-    if names := sorted({f"{owner.__name__}.{name}" for owner, name, value in changes if matters(owner, name, value)}):
+    names = sorted({f"{owner.__name__}.{name}" for owner, name, value in changes if matters(owner, name, value)})
+    if names:
         warnings.warn(
             f"The export may depend on your @patch of {', '.join(names)}, which does not go with it, since loading a "
             "model must not patch the serving process. Run the same patch before load_learner, or use a subclass.",
@@ -156,7 +157,8 @@ def export(self: Any, fname: Any = "export.pkl", pickle_module: Any = cloudpickl
     if library_name("fastai.torch_core", "rank_distrib")():
         return
     name, named = name_of(self, "learn"), set[Any]()
-    if problems := missing_new_empty(self, name):
+    problems = missing_new_empty(self, name)
+    if problems:
         raise PickleCheckError(PickleReport(problems, "be exported"))
 
     class Recording(ExportPickler):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LoopContext']
 
-# %% ../../nbs/source/loaders/queues.ipynb #814df43b
+# %% ../../nbs/source/loaders/queues.ipynb #0e7555a3
 import multiprocessing
 import queue
 import threading
