@@ -7,6 +7,7 @@ website:
       - tutorial.ipynb
       - reference.ipynb
       - how_it_works.ipynb
+      - life_of_an_epoch.ipynb
       - limits.ipynb
       - platforms.ipynb
       - benchmarks.ipynb
