@@ -95,7 +95,7 @@ def callback_seconds(folder: Path) -> list[float]:
     return [seconds(learn.pickle_check.before_fit) for _ in range(6)][1:]
 
 
-def same_batches_ratios(folder: Path, workers: int, rounds: int = 30) -> list[float]:
+def same_batches_ratios(folder: Path, workers: int, rounds: int = 16) -> list[float]:
     "An epoch of the digits with `same_batches` over one without, in turns and in either order."
     passes, ratios = [dl.__iter__ for dl in workloads.digits(folder, workers).loaders], []
     epoch_seconds(passes)
