@@ -15,6 +15,7 @@ from fastai.data.load import DataLoader as FastaiLoader
 from torch.utils.data import DataLoader
 
 from fastai_mpfix import PickleCheckError, stop_workers
+from fastai_mpfix.parent_state import start_hooks
 from fastai_mpfix.workers.options import options
 from fastai_mpfix.workers.pool import pool
 
@@ -181,6 +182,7 @@ def test_a_worker_that_keeps_growing_is_replaced(spawn):
 
 
 def test_descriptors_and_processes_stay_flat(method):
+    stop_workers()  # One that an earlier test left importing would be counted, with whichever file it had open.
     loader = DataLoader(Items(lambda i: torch.ones(100_000), 4, table=np.zeros(50_000)), 2, num_workers=2)
 
     def held_after(epochs):
@@ -200,3 +202,14 @@ def test_idle_workers_end(spawn, monkeypatch):
     monkeypatch.setattr(options, "idle_seconds", 0.5)
     pids = worker_pids()
     assert eventually(lambda: not any(map(is_running, pids)))
+
+
+def test_the_error_of_a_worker_that_exits_before_its_first_index(fork, monkeypatch):
+    monkeypatch.setattr(start_hooks, "hooks", {"failing": lambda: 1 / 0})
+
+    def after_the_worker_has_gone():
+        assert eventually(lambda: not any(worker.is_alive() for worker in pool.on_loan))
+        yield from range(4)
+
+    with pytest.raises(ZeroDivisionError):
+        list(DataLoader(range(4), None, sampler=after_the_worker_has_gone(), num_workers=1))

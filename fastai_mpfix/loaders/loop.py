@@ -84,7 +84,7 @@ class Loop:
     "The workers of one of torch's iterators. The iterator holds the loop, and the loop holds it and its loader weakly."
 
     def __init__(self, method: str, iterator: Any, loader: Any, trial_seed: LoopSeed | None = None) -> None:
-        self.method, self.trial_seed, self.is_trial = method, trial_seed, trial_seed is not None
+        self.method, self.trial_seed = method, trial_seed
         self.iterator, self.loader = weakref.ref(iterator), weakref.ref(loader)
         self.count: int = loader.num_workers
         self.loan = Loan()
@@ -102,6 +102,11 @@ class Loop:
         self._reading = threading.RLock()
         self._next_look = 0.0
         self._process = os.getpid()
+
+    @property
+    def is_trial(self) -> bool:
+        "Whether this loop is a check's, and not the program's."
+        return self.trial_seed is not None
 
     # Starting
 
@@ -208,7 +213,7 @@ class Loop:
         "Wait for one message from `workers`, or for one of the `wakers`. Gives the result, if the message is one."
         for worker in workers:
             # With `wakers`, this is the pin-memory thread, and the other thread may be in the middle of a send.
-            if worker.channel.is_half_read or (not wakers and not worker.channel.can_send):
+            if worker.channel.is_half_read or (not wakers and worker.has_missed_a_message):
                 self.failure = Failure(Cause.INTERRUPTED, worker)
                 return None
         by_connection = {worker.channel.connection: worker for worker in workers}
@@ -217,8 +222,8 @@ class Loop:
         self.is_waiting = False
         if time.monotonic() >= self._next_look:
             self._next_look = time.monotonic() + LOOK_EVERY
-            for connection, worker in by_connection.items():
-                if not worker.is_alive() and not wait_for_any([connection], 0):
+            for worker in workers:
+                if worker.is_dead_and_drained():
                     self.failure = Failure(Cause.DIED, worker)
                     return None
         if not ready:

@@ -70,6 +70,7 @@ class Worker:
         self.state = State.RUNNING if self.is_forked else State.IDLE
         self.is_ready = self.is_forked  # Whether it has finished its first imports.
         self.exits_because = ""
+        self.has_hung_up = False  # Whether a send has found its end closed. Its last messages can still be read.
         self.imports: list[str] = []  # What its last job needed.
         self.idle_since = time.monotonic()
         self.pid: int | None = None
@@ -101,6 +102,15 @@ class Worker:
         "Whether the process is running."
         return self.process is not None and self.process.is_alive()
 
+    def is_dead_and_drained(self) -> bool:
+        "Whether the process has ended, and left nothing to read."
+        return not self.is_alive() and not wait_for_any([self.channel.connection], 0)
+
+    @property
+    def has_missed_a_message(self) -> bool:
+        "For the thread that sends: whether Ctrl-C cut a send short, so that the worker may wait for ever."
+        return not self.channel.can_send and not self.has_hung_up
+
     def list_as_child(self, is_listed: bool) -> None:
         """Say whether `multiprocessing.active_children()` shows this worker.
 
@@ -129,8 +139,10 @@ class Worker:
             self._unread += len(pickled) + _MESSAGE_COST
             if self._unread > _PIPE_ROOM and not self._wait_until_ready():
                 return
-        with contextlib.suppress(ConnectionError):
+        try:
             self.channel.send(pickled, descriptors)
+        except ConnectionError:
+            self.has_hung_up = True
 
     def assign(self, mode: Mode, packing: Packing, argument: Any = None, shows_output: bool = False) -> None:
         "Send a job. The output of a check is dropped, since the loop that follows will give it again."
@@ -157,7 +169,7 @@ class Worker:
     def receive(self) -> Received:
         "Wait for the next message. Raises `EOFError` if the worker has died."
         while not self.channel.connection.closed and not wait_for_any([self.channel.connection], LOOK_EVERY):
-            if not self.is_alive() and not wait_for_any([self.channel.connection], 0):
+            if self.is_dead_and_drained():
                 raise EOFError
         return self.receive_now()
 
