@@ -27,6 +27,7 @@ from ..lazy import PerWorker
 
 # %% ../../nbs/source/loaders/search.ipynb #b509745c
 _VISITS, _VISITS_FOR_A_FIND = 5000, 5000
+_GLANCE = 0.1  # The part of a visit that it costs to pass an object over.
 _SCOUTS = 4  # The items of a container that are followed early, as if they were its only ones.
 _MACHINERY = {"logging", "threading", "multiprocessing", "concurrent", "asyncio", "IPython", "ipykernel", "pandas"}
 _MACHINERY |= {"inspect", "typing", "matplotlib", "_pytest"}
@@ -98,13 +99,21 @@ class _Search:
     def add(self, crowd: float, objects: Iterable[Any]) -> None:
         heapq.heappush(self.waiting, (crowd, next(self.ages), iter(objects)))
 
+    def unless_plain(self, items: Iterator[Any]) -> Iterator[Any]:
+        "`items`, or nothing if they are all plain data. Testing them together is far faster than visiting each."
+        listed = list(items)
+        if IMMUTABLE.issuperset(map(type, listed)):
+            self.visits_left -= _GLANCE * len(listed)
+        else:
+            yield from listed
+
     def visit(self, obj: Any, crowd: float) -> None:
         kind = type(obj)
         if kind not in self.closed:
             is_stream = not self.inside_streams and IterableDataset in kind.__mro__
             self.closed[kind] = (is_stream or _is_closed(kind)) and not issubclass(kind, self.kinds)
         if self.closed[kind] or id(obj) in self.seen:
-            self.visits_left -= 0.1
+            self.visits_left -= _GLANCE
             return
         self.seen[id(obj)] = obj
         self.visits_left -= 1
@@ -117,9 +126,10 @@ class _Search:
         if container is not None:
             count, items, scouts = container
             self.add(crowd * min(count, _SCOUTS), scouts)
-            is_plain_data = count > _VISITS and IMMUTABLE.issuperset(map(type, scouts))
-            if count > _SCOUTS and not is_plain_data:
+            if count > _VISITS and not IMMUTABLE.issuperset(map(type, scouts)):
                 self.add(crowd * count, items)
+            elif _SCOUTS < count <= _VISITS:
+                self.add(crowd * count, self.unless_plain(items))
         if kind not in (dict, list, tuple):
             self.add(crowd * 2, _attributes_of(obj))
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['added_collate_rules', 'Surroundings', 'clear_caches', 'import_quietly', 'enter']
 
-# %% ../../nbs/source/parent_state/surroundings.ipynb #f6d44a1d
+# %% ../../nbs/source/parent_state/surroundings.ipynb #916b7741
 import functools
 import importlib
 import operator
@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.functions import CACHED_FUNCTION, values_and_methods
+from ..core.functions import CACHED_FUNCTION, values_and_methods, values_of_kind
 from ..core.import_hook import ImportWatcher
 from ..core.libraries import namespace
 from ..core.origins import is_user_code
@@ -125,7 +125,7 @@ class Surroundings:
 # %% ../../nbs/source/parent_state/surroundings.ipynb #87a68569
 def clear_caches(module: ModuleType) -> None:
     "Empty the `functools` caches that `module` defines. Their answers may rest on settings that have changed."
-    for value in values_and_methods(module):
+    for value in values_of_kind(values_and_methods(module), (CACHED_FUNCTION, staticmethod, classmethod)):
         function = value.__func__ if type(value) in (staticmethod, classmethod) else value
         if type(function) is CACHED_FUNCTION and function.__module__ == module.__name__:
             function.cache_clear()

@@ -39,7 +39,6 @@ def _home(owner: ModuleType | type) -> str:
     return owner.__module__ if isinstance(owner, type) else owner.__name__
 
 # %% ../../nbs/source/parent_state/user_patches.ipynb #b2ab1715
-@until_changed
 def _suspects(owner: ModuleType | type) -> list[str]:
     "The attributes that hold the user's code, or rules that the user could add to without changing the attribute."
     home = _home(owner)
@@ -53,10 +52,13 @@ def _suspects(owner: ModuleType | type) -> list[str]:
 
     return [name for name, value in list(variables_in(owner).items()) if is_suspect(value)]
 
+# %% ../../nbs/source/parent_state/user_patches.ipynb #d9589c84
+_suspects_of_class = until_changed(_suspects)
+
 # %% ../../nbs/source/parent_state/user_patches.ipynb #9e42953d
-def _patches_of(owner: ModuleType | type) -> Iterator[Change]:
+def _patches_of(owner: ModuleType | type, suspects: list[str]) -> Iterator[Change]:
     "What the user's code has put into a class or a library's module."
-    suspects, variables = _suspects(owner), variables_in(owner)
+    variables = variables_in(owner)
     if not suspects or (isinstance(owner, type) and not is_importable_by_name(owner)):
         return  # Such a class goes by value, with all its attributes.
     for name in suspects:
@@ -70,6 +72,7 @@ def _patches_of(owner: ModuleType | type) -> Iterator[Change]:
 class _Contents(NamedTuple):
     classes: list[type]  # Those that the module defines.
     modules: list[str]  # Those that its variables come from.
+    suspects: list[str]
 
 # %% ../../nbs/source/parent_state/user_patches.ipynb #b8fef515
 @until_changed
@@ -84,18 +87,7 @@ def _contents(module: ModuleType) -> _Contents:
                 classes.append(value)
         elif is_user_module(module.__name__):
             modules.add(type(value).__module__)
-    return _Contents(classes, [name for name in modules if isinstance(name, str)])
-
-# %% ../../nbs/source/parent_state/user_patches.ipynb #8a51e432
-def _neighbours(name: str, used_names: set[str]) -> list[str]:
-    "Rule 3. A package has all its submodules as variables, so of those only the ones that the job's code mentions."
-    package, module = package_of(name), sys.modules.get(name)
-    if module is None or package in (*FASTAI, "fastai_mpfix") or is_user_module(name):
-        return []
-    near = [each for each in _contents(module).modules if each.startswith(package) and package_of(each) == package]
-    if "__path__" in namespace(module):
-        return [each for each in near if each.rpartition(".")[2] in used_names]
-    return near
+    return _Contents(classes, [name for name in modules if isinstance(name, str)], _suspects(module))
 
 # %% ../../nbs/source/parent_state/user_patches.ipynb #4a5b6e50
 class ChangeFinder:
@@ -108,6 +100,23 @@ class ChangeFinder:
         self._searched: set[str | type] = set()
         self._gave_settings: set[type] = set()
         self._last_sizes = 0, 0, 0
+        self._seen_contents: dict[int, _Contents] = {}
+
+    def _contents(self, module: ModuleType) -> _Contents:
+        "Looked up once for a job, since even seeing that a module is unchanged takes a while."
+        if id(module) not in self._seen_contents:
+            self._seen_contents[id(module)] = _contents(module)
+        return self._seen_contents[id(module)]
+
+    def _neighbours(self, name: str, used_names: set[str]) -> list[str]:
+        "Rule 3. A package has all its submodules as variables, so of those only the ones that the job's code mentions."
+        package, module = package_of(name), sys.modules.get(name)
+        if module is None or package in (*FASTAI, "fastai_mpfix") or is_user_module(name):
+            return []
+        near = [each for each in self._contents(module).modules if each.partition(".")[0] == package]
+        if "__path__" in namespace(module):
+            return [each for each in near if each.rpartition(".")[2] in used_names]
+        return near
 
     def _through_user_modules(self, modules: set[str]) -> set[str]:
         "Rule 1. A star import brings in half of the libraries, which is why only those imported by name count."
@@ -118,7 +127,7 @@ class ChangeFinder:
                 self.user_modules.add(name)
                 code = code_on_disk(name)
                 self._names_in_user_modules.update(names_in(code))
-                used = [each for each in _contents(own[name]).modules if each in own]
+                used = [each for each in self._contents(own[name]).modules if each in own]
                 used += names_in(code, "IMPORT_NAME")
                 reached.update(used)
                 waiting += used
@@ -131,7 +140,7 @@ class ChangeFinder:
         self.needs_fastai = self.needs_fastai or needs_fastai(modules, names)
         if self.needs_fastai:
             modules.update(fastai_data_modules())
-        modules.update([each for name in modules for each in _neighbours(name, names)])
+        modules.update([each for name in modules for each in self._neighbours(name, names)])
         new = sorted(modules - self._searched)
         self._searched.update(new)
         return [sys.modules[name] for name in new if is_importable(name) and package_of(name) != "fastai_mpfix"]
@@ -140,14 +149,15 @@ class ChangeFinder:
         "Rule 4, for the module itself."
         if module.__name__ in self.user_modules:
             return [(module, name, value) for name, value in module_settings(module, is_setting).items()]
-        return list(_patches_of(module))
+        return list(_patches_of(module, self._contents(module).suspects))
 
     def _class_patches(self, classes: list[type]) -> list[Change]:
         "Rule 4, for classes. Every batch holds tensors, and fastai's users patch the classes that it does."
         always = classes_that_fastai_patches() if self.needs_fastai else [torch.Tensor]
         new = [cls for cls in dict.fromkeys([*classes, *always]) if cls not in self._searched]
         self._searched.update(new)
-        return [change for cls in new for change in _patches_of(cls)]
+        suspected = [(cls, suspects) for cls in new if (suspects := _suspects_of_class(cls))]
+        return [change for cls, suspects in suspected for change in _patches_of(cls, suspects)]
 
     def _class_settings(self, classes: list[type]) -> list[Change]:
         "Rule 5."
@@ -164,7 +174,7 @@ class ChangeFinder:
         self._last_sizes = sizes
         new = self._new_modules(modules, names)
         named = [base for cls in classes for base in cls.__mro__]
-        defined = [cls for module in new for cls in _contents(module).classes]
+        defined = [cls for module in new for cls in self._contents(module).classes]
         the_user_s = [cls for cls in defined if cls.__module__ in self.user_modules]
         changes = [change for module in new for change in self._of_module(module)]
         return changes + self._class_patches(named + defined) + self._class_settings([*classes, *the_user_s])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['undo_library_patches', 'Cleaner']
 
-# %% ../../nbs/source/workers/leftovers.ipynb #6317295e
+# %% ../../nbs/source/workers/leftovers.ipynb #1321773e
 import contextlib
 import gc
 import io
@@ -20,7 +20,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from ..core.descriptors import open_descriptors, path_of
-from ..core.functions import functions_in
+from ..core.functions import functions_in, values_of_kind
 from ..core.libraries import namespace, package_of
 from ..core.objects import IMMUTABLE, instance_variables
 from ..core.origins import is_library_file, is_user_code, is_user_module
@@ -87,14 +87,14 @@ def undo_library_patches(session: Session, module_names: Iterable[str]) -> None:
     """
     names, imported = set(module_names), len(user_modules())
     for module in user_modules().values():
-        modules = [value for value in list(namespace(module).values()) if issubclass(type(value), ModuleType)]
+        modules = values_of_kind(namespace(module).values(), ModuleType)
         names.update(str(namespace(each).get("__name__")) for each in modules)
     libraries = [sys.modules[name] for name in names if sys.modules.get(name) and not is_user_module(name)]
     snapshots = [(module, variables_of(module)) for module in libraries]
 
     def undo() -> None:
         for module, before in snapshots:
-            now = variables_of(module)
+            now = namespace(module)
             for name in changed_variables(before, now):
                 # A patch that a module of the user's made as it was imported stays, since that will not run again.
                 is_the_job_s = any(is_user_code(each) for each in functions_in(now.get(name)))

@@ -6,16 +6,18 @@
 __all__ = ['THREADS', 'DESCRIPTORS', 'EXIT_HANDLERS', 'PRIORITY', 'CHILDREN', 'LOG_PARTS', 'Aspect', 'all_loggers',
            'user_namespaces', 'variables_of', 'changed_variables', 'RestingState', 'patch_import']
 
-# %% ../../nbs/source/workers/resting_state.ipynb #6eebe653
+# %% ../../nbs/source/workers/resting_state.ipynb #40e8ccf7
 import contextlib
+import itertools
 import logging
+import operator
 import os
 import signal
 import socket
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from multiprocessing import util
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
@@ -139,11 +141,13 @@ def variables_of(owner: ModuleType | type) -> dict[str, Any]:
     return dict(variables_in(owner))
 
 # %% ../../nbs/source/workers/resting_state.ipynb #4a671bde
-def changed_variables(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+def changed_variables(before: dict[str, Any], now: Mapping[str, Any]) -> list[str]:
     "The names that now mean another object, or none."
     if holds_the_same(before, now):
         return []
-    return [name for name in before.keys() | now.keys() if before.get(name, ABSENT) is not now.get(name, ABSENT)]
+    values_now = map(now.get, before, itertools.repeat(ABSENT))
+    replaced = itertools.compress(before, map(operator.is_not, before.values(), values_now))
+    return [*replaced, *(now.keys() - before.keys())]
 
 # %% ../../nbs/source/workers/resting_state.ipynb #3398a903
 def _changed_keys(before: dict[Any, Any], now: dict[Any, Any]) -> list[Any]:
@@ -206,7 +210,7 @@ class RestingState:
     def put_back_variables(self, may_drop: Callable[[Any], bool] = lambda _: True) -> None:
         "Give the user's namespaces their resting values, where the present value is one that `may_drop` allows."
         for owner, resting in self.variables.values():
-            now = variables_of(owner)
+            now = variables_in(owner)
             for name in changed_variables(resting, now):
                 # A package keeps a submodule that another thread imported, and Python keeps notes of its own.
                 is_kept = f"{owner.__name__}.{name}" in sys.modules or name.startswith("__")
@@ -221,17 +225,17 @@ class RestingState:
                     aspect.put_back(key, resting.get(key, ABSENT))
 
 # %% ../../nbs/source/workers/resting_state.ipynb #4e7cc34b
-def patch_import(resting: RestingState, original: Callable[..., Any]) -> Callable[..., Any]:
-    """A `_find_and_load` for importlib that tells `resting` of each import by the main thread.
+def patch_import(resting: RestingState, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """A `_load_unlocked` for importlib that tells `resting` of each import by the main thread.
 
-    Python has no public hook for the end of an import. The interpreter looks this function up by name for each module
-    that is not yet imported, and so does `import_module`.
+    Python has no public hook for the end of an import. importlib looks this function up by name for each module that
+    it has found and must now run. So an import that finds nothing, as fastai's of `mkl` in each job, costs no survey.
     """
 
-    def find_and_load(name: str, *args: Any) -> Any:
-        if resting.is_importing or name in sys.modules or threading.current_thread() is not threading.main_thread():
-            return original(name, *args)
+    def load(spec: Any) -> Any:
+        if resting.is_importing or threading.current_thread() is not threading.main_thread():
+            return original(spec)
         with resting.importing():
-            return original(name, *args)
+            return original(spec)
 
-    return find_and_load
+    return load
