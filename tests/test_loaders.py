@@ -4,6 +4,7 @@ import inspect
 import multiprocessing
 import os
 import sys
+import weakref
 from types import SimpleNamespace
 
 import fastai.data.load
@@ -162,6 +163,22 @@ def test_the_user_s_own_context_is_left_alone():
     with pytest.raises(Exception, match="local") as caught:
         iter(loader)
     assert not isinstance(caught.value, PickleCheckError)
+
+
+def test_a_worker_frees_a_batch_s_items_before_it_loads_the_next(method):
+    class Counted:
+        alive = 0
+
+        def __init__(self, _):
+            self.others, Counted.alive = Counted.alive, Counted.alive + 1
+            weakref.finalize(self, lambda: setattr(Counted, "alive", Counted.alive - 1))
+
+    loader = DataLoader(Items(Counted, 8), bs=3, num_workers=1, do_batch=lambda items: [each.others for each in items])
+    assert list(loader) == [[0, 1, 2], [0, 1, 2], [0, 1]]
+
+
+def test_a_batch_may_be_the_list_of_its_items(method):
+    assert list(DataLoader(range(5), bs=2, num_workers=2, do_batch=lambda items: items)) == [[0, 1], [2, 3], [4]]
 
 
 def test_our_context_is_also_an_ordinary_one():

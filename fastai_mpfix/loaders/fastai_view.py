@@ -9,7 +9,7 @@ __all__ = ['FastaiView']
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Iterator, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +37,17 @@ def _names_in_own_methods(dl: Any) -> set[str]:
     methods = [value for name, value in attributes if name not in (*_PARENT_ONLY, "__init__", "__iter__")]
     functions = [function for method in methods for function in functions_in(method) if is_user_code(function)]
     return {name for function in functions for name in names_in(function.__code__)}
+
+# %% ../../nbs/source/loaders/fastai_view.ipynb #7a48903d
+def _handed_over(chunkify: Callable[[Any], Iterator[list[Any]]], items: Any) -> Iterator[list[Any]]:
+    """fastai's chunks of `items`, each of which is freed once it is collated.
+
+    fastai's generator holds a chunk until it has loaded all of the next, which doubles the memory that a worker's items
+    pass through. So the caller gets a copy, and the generator's own list is blanked. It still reads the list's length.
+    """
+    for chunk in chunkify(items):
+        holder, chunk[:] = [list(chunk)], [None] * len(chunk)
+        yield holder.pop()
 
 # %% ../../nbs/source/loaders/fastai_view.ipynb #36ab7fec
 def _begin_epoch(dl: Any) -> None:
@@ -127,6 +138,9 @@ class FastaiView(TorchView):
         has_length = dl.indexed and dl.n is not None
         dl.do_item = functools.partial(tracker.fastai_item, dl.do_item, has_length)
         dl.do_batch = functools.partial(tracker.fastai_batch, dl.do_batch, has_length)
+        fastai_s_own = library_name("fastai.data.load", "DataLoader").chunkify
+        if functions_in(dl.chunkify) == [fastai_s_own] and not is_user_code(fastai_s_own) and not dl.prebatched:
+            dl.chunkify = functools.partial(_handed_over, dl.chunkify)
 
     def tracked(self, index: Any, is_batched: bool, tracker: Tracker) -> Any:
         return index

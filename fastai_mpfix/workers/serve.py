@@ -22,7 +22,7 @@ import psutil
 
 from ..core.objects import collector_paused
 from ..core.patching import Patch, apply_all
-from ..core.shared_memory import release_free_memory
+from ..core.shared_memory import keep_freed_memory, release_free_memory
 from ..core.undo import Undo
 from ..parent_state import start_hooks
 from ..parent_state.surroundings import enter, import_quietly
@@ -42,7 +42,7 @@ from .resting_state import patch_import
 # %% ../../nbs/source/workers/serve.ipynb #498464fc
 Task = Callable[[Link, Any], None]
 _IDLE_FOLDER = os.path.abspath(os.sep)  # Windows cannot delete a folder that is some process's working folder.
-_ALLOWED_GROWTH, _WORTH_RELEASING = 256 << 20, 32 << 20
+_ALLOWED_GROWTH, _WORTH_RELEASING = 256 << 20, 96 << 20
 
 # %% ../../nbs/source/workers/serve.ipynb #8439deb0
 def _private_memory() -> int:
@@ -76,7 +76,7 @@ def watching_patches(cleaner: Cleaner) -> list[Patch]:
     return [
         Patch(
             "importlib._bootstrap",
-            "_find_and_load",
+            "_load_unlocked",
             functools.partial(patch_import, cleaner.resting),
             "Tells what an import leaves behind from what a job does.",
         ),
@@ -126,6 +126,7 @@ def lasting_patches(progress: Progress) -> list[Patch]:
 def _link_up(connection: Any, progress: Progress, buffers: dict[int, np.ndarray]) -> Link:
     "The first step of every worker."
     link = Link(connection, progress, buffers)
+    keep_freed_memory()
     apply_all(lasting_patches(progress), Undo())
     # The last finalizer before multiprocessing joins the children, and so after those that close the job's own pools.
     util.Finalize(None, end_descendants, exitpriority=0)
