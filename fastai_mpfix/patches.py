@@ -13,7 +13,7 @@ from .checks.targets import check_pickle
 from .closures import picklable
 from .core.import_hook import ImportWatcher
 from .core.patching import Patch, always
-from .core.plum_internals import patch_resolve, reduce_dispatcher
+from .core.plum_internals import patch_binding, patch_resolve, reduce_dispatcher
 from .core.torch_internals import SerialIterator, WorkerIterator
 from .core.undo import Undo
 from .exports import load as opening
@@ -110,6 +110,7 @@ PATCHES = [
         "copyreg:dispatch_table",
         is_new=True,
     ),
+    Patch("plum._function", "_BoundFunction.__init__", patch_binding, "Binds a rule to a transform in less time."),
     Patch("plum", "Function.resolve_method", patch_resolve, "Remembers that a type has no rule, for speed."),
     Patch(
         "fastai.data.load",

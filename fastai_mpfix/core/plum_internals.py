@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Rule', 'dispatcher_type', 'is_dispatcher', 'rules_of', 'reduce_dispatcher', 'dispatcher_behind', 'forget_dispatchers',
-           'patch_resolve']
+           'patch_resolve', 'patch_binding']
 
 # %% ../../nbs/source/core/plum_internals.ipynb #09039f96
 from collections.abc import Callable
@@ -69,3 +69,24 @@ def patch_resolve(original: Callable[..., Any]) -> Callable[..., Any]:
             raise
 
     return resolve_method
+
+# %% ../../nbs/source/core/plum_internals.ipynb #865e23e9
+def patch_binding(original: Callable[..., None]) -> Callable[..., None]:
+    """An `__init__` for the object that plum makes whenever a dispatcher is read as a method.
+
+    plum fills it with `functools.wraps`, and a `Transform` reads its `encodes` twice for each item. What that gives is
+    the same each time, so it is kept in plum's own cache.
+    """
+    if not isinstance(original, FunctionType):
+        return original  # This plum is compiled.
+
+    def __init__(bound: Any, dispatcher: Any, instance: object) -> None:
+        attributes = dispatcher._cache.get("bound")
+        if attributes is None:
+            original(bound, dispatcher, None)
+            dispatcher._cache["bound"] = dict(vars(bound))
+        else:
+            vars(bound).update(attributes)
+        bound._instance = instance
+
+    return __init__

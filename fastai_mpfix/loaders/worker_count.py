@@ -6,7 +6,8 @@
 __all__ = ['loader_property', 'loaders_property', 'check_count', 'has_default_count', 'stock_count', 'set_count',
            'restore_stock_count', 'fit_default_count']
 
-# %% ../../nbs/source/loaders/worker_count.ipynb #50828b6c
+# %% ../../nbs/source/loaders/worker_count.ipynb #96f9394e
+import functools
 from typing import Any
 
 from ..core.fastai_internals import has_stand_in, is_fastai_loader, stand_in_of
@@ -68,17 +69,23 @@ class _Reading(int):
     def __reduce__(self) -> tuple[Any, ...]:
         return int, (int(self),)
 
+# %% ../../nbs/source/loaders/worker_count.ipynb #d5e88f29
+@functools.cache
+def _reading(shards: int, workers: int, is_default: bool) -> _Reading:
+    "Made once for each setting, since fastai reads the attribute for each index of an epoch."
+    reading = _Reading(shards if workers else 1)
+    reading.settings = [(shards, workers, is_default)]
+    return reading
+
 # %% ../../nbs/source/loaders/worker_count.ipynb #4c06b96b
 def _read(dl: Any) -> int:
-    if "num_workers" not in vars(dl):
+    variables = vars(dl)
+    if "num_workers" not in variables:
         raise AttributeError("num_workers")
-    shards = vars(dl)["num_workers"]
     if not has_stand_in(dl):
-        return shards
+        return variables["num_workers"]
     stand_in = stand_in_of(dl)
-    reading = _Reading(shards if stand_in.num_workers else 1)
-    reading.settings = [(shards, stand_in.num_workers, has_default_count(stand_in))]
-    return reading
+    return _reading(variables["num_workers"], stand_in.num_workers, has_default_count(stand_in))
 
 # %% ../../nbs/source/loaders/worker_count.ipynb #f7e2aa02
 def _write(dl: Any, count: int) -> None:
