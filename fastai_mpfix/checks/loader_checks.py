@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .comparison import differences, fields, names_this_process
 from .trial_batch import TrialLoop
 from ..culprits.locate import locate
 from ..culprits.tolerant import tolerant
+from ..loaders.comparison import differences, fields, names_this_process
 from ..loaders.loop import diagnose_loader, workers_goal
 from ..loaders.search import find_held
 from ..loaders.torch_view import TorchView

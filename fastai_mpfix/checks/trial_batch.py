@@ -12,12 +12,12 @@ import itertools
 import warnings
 from typing import Any
 
-from .comparison import fields
 from .snapshot import leaving_no_trace
 from ..core.libraries import type_if_imported
 from ..core.random_state import random_state_kept
 from ..core.torch_internals import pretend_to_be_worker
 from ..core.undo import Undo
+from ..loaders.comparison import fields
 from ..loaders.context import worker_context
 from ..loaders.draws import Generators, LoopSeed
 from ..loaders.iterator import trial_iterator
