@@ -5,36 +5,28 @@
 # %% auto #0
 __all__ = ['leaving_no_trace']
 
-# %% ../../nbs/source/checks/snapshot.ipynb #dfb73637
+# %% ../../nbs/source/checks/snapshot.ipynb #d0fc1535
 import contextlib
 import functools
 import io
-import itertools
 import operator
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType
 from typing import Any
 
 import numpy as np
-import torch
 
-from ..core.functions import CACHED_FUNCTION, captured_by, functions_in, globals_of, names_in
-from ..core.libraries import FASTAI, namespace, package_of
-from ..core.objects import IMMUTABLE, instance_variables
-from ..core.origins import is_user_code, is_user_module
-from ..core.plum_internals import is_dispatcher
-from ..core.tensor_memory import is_simple, storage_bytes
-from ..core.torch_internals import without_subclasses
+from ..core.functions import CACHED_FUNCTION, captured_by, names_in
+from ..core.objects import instance_variables
+from ..core.origins import is_user_code
 from ..core.undo import Undo, assign, own_value
+from ..loaders.user_state import is_opened, own_memory, user_objects
 from ..transport.session import restore_class
 
-# %% ../../nbs/source/checks/snapshot.ipynb #f0da17b8
-_MOST_OBJECTS = 20_000
-_MOST_ITEMS = 1000  # Of a longer container, only this many are looked into. The container itself is always put back.
+# %% ../../nbs/source/checks/snapshot.ipynb #cff32943
 _MOST_BYTES = 64 << 20  # Of arrays and tensors, in all.
 _CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict, Counter)
-_OPENED = (*FASTAI, "functools", "types", "argparse")
 
 # %% ../../nbs/source/checks/snapshot.ipynb #00058ec9
 def _refill(container: Any, before: Any) -> None:
@@ -64,91 +56,60 @@ def _rewrite(array: np.ndarray, before: np.ndarray) -> None:
 
 # %% ../../nbs/source/checks/snapshot.ipynb #81691c0a
 class _Snapshot:
-    "Each `keep` method has `undo` put one object back, and gives the objects inside it."
+    "Each `keep` method has `undo` put one object back."
 
     def __init__(self, undo: Undo) -> None:
         self.undo, self.bytes_left = undo, _MOST_BYTES
 
-    def keep_container(self, container: Any) -> Iterable[Any]:
+    def keep_container(self, container: Any) -> None:
         before = dict(container) if isinstance(container, dict) else list(container)
         self.undo.add(lambda: _refill(container, before))
-        return itertools.islice(before.values() if isinstance(before, dict) else before, _MOST_ITEMS)
 
-    def keep_array(self, array: np.ndarray) -> Iterable[Any]:
+    def keep_array(self, array: np.ndarray) -> None:
         if array.flags.writeable and array.nbytes <= self.bytes_left:
             self.bytes_left -= array.nbytes
             before = array.copy()
             self.undo.add(lambda: _rewrite(array, before))
-        return ()
 
-    def keep_tensor(self, tensor: torch.Tensor) -> Iterable[Any]:
-        with without_subclasses():
-            if not is_simple(tensor) or tensor.untyped_storage().is_shared():  # Other processes may be writing.
-                return ()
-            storage = tensor.untyped_storage()
-        return self.keep_array(storage_bytes(storage)) if storage.nbytes() else ()
-
-    def keep_function(self, function: FunctionType) -> Iterable[Any]:
-        if not is_user_code(function):
-            return captured_by(function).values()
+    def keep_function(self, function: FunctionType) -> None:
         for name in names_in(function.__code__, "STORE_GLOBAL"):
             self.undo.add(functools.partial(assign, function.__globals__, name, own_value(function.__globals__, name)))
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
         for name, value in captured_by(function).items():
             self.undo.add(functools.partial(setattr, cells[name], "cell_contents", value))
-        used = [*captured_by(function).values(), *globals_of(function).values()]
-        modules = [each for each in used if isinstance(each, ModuleType) and is_user_module(each.__name__)]
-        used += [namespace(module).get(name) for module in modules for name in names_in(function.__code__)]
-        return [*used, function.__defaults__, function.__kwdefaults__]
+        self.keep_container(vars(function))
 
-    def keep_file(self, file: io.IOBase) -> Iterable[Any]:
+    def keep_file(self, file: io.IOBase) -> None:
         with contextlib.suppress(OSError, ValueError):  # It is closed, or has no position.
             if file.readable():
                 self.undo.add(functools.partial(_seek, file, file.tell()))
-        return ()
 
-    def keep(self, obj: Any) -> Iterable[Any]:
-        kind = type(obj)
-        if kind is FunctionType:
-            return self.keep_function(obj)
-        if kind is CACHED_FUNCTION:
+    def keep(self, obj: Any) -> None:
+        kind, array = type(obj), own_memory(obj)
+        if array is not None:
+            self.keep_array(array)
+        elif kind is FunctionType:
+            if is_user_code(obj):
+                self.keep_function(obj)
+        elif kind is CACHED_FUNCTION:
             if not obj.cache_info().currsize:
                 self.undo.add(obj.cache_clear)
-            return [obj.__wrapped__]
-        if kind is MethodType:
-            return [obj.__self__, obj.__func__]
-        if kind is functools.partial:
-            return [obj.func, obj.args, obj.keywords]
-        if kind in (staticmethod, classmethod, property) or is_dispatcher(obj):
-            return functions_in(obj)
-        if issubclass(kind, type):
-            if not is_user_code(obj):
-                return ()
-            self.undo.add(functools.partial(restore_class, obj, dict(vars(obj))))
-            return [*vars(obj).values(), *obj.__bases__]
-        if kind is np.ndarray:
-            return self.keep_array(obj)
-        if issubclass(kind, torch.Tensor):
-            return self.keep_tensor(obj)
-        if issubclass(kind, io.IOBase):
-            return self.keep_file(obj)
-        if issubclass(kind, tuple):
-            return obj[:_MOST_ITEMS]
-        inside = [*self.keep_container(obj)] if kind in _CONTAINERS else []
-        is_torch_s = kind.__module__.startswith(("torch.utils.data", "torchvision.datasets", "torchvision.transforms"))
-        if is_user_code(kind) or package_of(kind.__module__) in _OPENED or is_torch_s:
-            inside += [kind, instance_variables(obj)]
-        return inside
+        elif issubclass(kind, type):
+            if is_user_code(obj):
+                self.undo.add(functools.partial(restore_class, obj, dict(vars(obj))))
+        elif issubclass(kind, io.IOBase):
+            self.keep_file(obj)
+        elif kind in _CONTAINERS:
+            self.keep_container(obj)
+        elif is_opened(kind):
+            self.keep_container(instance_variables(obj))
 
 # %% ../../nbs/source/checks/snapshot.ipynb #b2e92a22
 @contextlib.contextmanager
 def leaving_no_trace(roots: Iterable[Any]) -> Iterator[None]:
     "Afterwards, the user's objects that `roots` lead to are as they are now. The nearest are kept first."
     with Undo() as undo:
-        snapshot, waiting, seen = _Snapshot(undo), deque(roots), dict[int, Any]()
-        while waiting and len(seen) < _MOST_OBJECTS:
-            obj = waiting.popleft()
-            if type(obj) not in IMMUTABLE and id(obj) not in seen:
-                seen[id(obj)] = obj
-                waiting += snapshot.keep(obj)
+        snapshot = _Snapshot(undo)
+        for _, obj in user_objects([("", root) for root in roots], {}):
+            snapshot.keep(obj)
         yield
