@@ -33,7 +33,6 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fastai_mpfix import PickleCheckError, stop_workers, worker_context
-from fastai_mpfix.loaders import fastai_options as loaders
 from fastai_mpfix.loaders import worker_side as epoch
 
 from support import Items, assert_same
@@ -213,18 +212,3 @@ def test_the_default_count_fits_memory_and_a_given_one_is_obeyed(spawn, monkeypa
     monkeypatch.setattr(defaults, "cpus", 16)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=4 << 30))
     assert TfmdDL(range(8)).fake_l.num_workers == 4 and TfmdDL(range(8), num_workers=16).fake_l.num_workers == 16
-
-
-def test_only_a_default_loader_on_windows_or_macos_stays_at_zero(spawn, monkeypatch):
-    items = Items(abs, source=(i for i in range(9)))
-    monkeypatch.setattr(loaders, "sys", SimpleNamespace(platform="linux"))
-    with pytest.raises(PickleCheckError):
-        list(TfmdDL(items, bs=4))
-    monkeypatch.setattr(loaders, "sys", SimpleNamespace(platform="darwin"))
-    with pytest.raises(PickleCheckError):
-        list(TfmdDL(items, bs=4, num_workers=2))
-    loader = TfmdDL(items, bs=4)
-    sibling = loader.new()
-    with pytest.warns(UserWarning, match=r"(?s)stays at num_workers=0.*\.dataset\.source") as caught:
-        assert [len(list(each)) for each in (loader, loader, sibling)] == [2, 2, 2]
-    assert len(caught) == 1

@@ -53,11 +53,11 @@ def _from_the_loader(error: PickleCheckError, view: TorchView, name: str, method
     )
 
 # %% ../../nbs/source/checks/loader_checks.ipynb #0f23c398
-def try_loader(view: TorchView, name: str, method: str) -> Trial:
+def try_loader(view: TorchView, name: str, method: str, watches_state: bool = False) -> Trial:
     "Fetch a batch through real workers; from a stream, one from each worker and one more."
     workers, passed, loop = view.loader.num_workers, PickleReport(goal=workers_goal(method)), None
     try:
-        loop = TrialLoop(view, method)
+        loop = TrialLoop(view, method, watches_state)
         if loop.loader is None:
             return Trial(passed if method == "fork" else diagnose_loader(view, method, name)[0])
         return Trial(passed, loop, loop.from_workers(workers + 1 if view.is_stream and workers > 1 else 1))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TrialLoop']
 
-# %% ../../nbs/source/checks/trial_batch.ipynb #9ddb0910
+# %% ../../nbs/source/checks/trial_batch.ipynb #0bab0d54
 import functools
 import io
 import itertools
@@ -20,9 +20,11 @@ from ..core.undo import Undo
 from ..loaders.comparison import fields
 from ..loaders.context import worker_context
 from ..loaders.draws import Generators, LoopSeed
-from ..loaders.iterator import trial_iterator
+from ..loaders.iterator import planned_iterator
+from ..loaders.plan import Plan
 from ..loaders.search import find_held
 from ..loaders.torch_view import TorchView
+from ..loaders.worker_count import is_automatic
 
 # %% ../../nbs/source/checks/trial_batch.ipynb #ee678678
 def _could_be_used_up(view: TorchView) -> bool:
@@ -40,10 +42,12 @@ def _could_be_used_up(view: TorchView) -> bool:
 class TrialLoop:
     "The first batches of a loader, which can be had through workers and here, with equal draws."
 
-    def __init__(self, view: TorchView, method: str) -> None:
+    def __init__(self, view: TorchView, method: str, watches_state: bool = False) -> None:
         self.view = view
         self.seed = LoopSeed(seed=0, rank=0, labels=Generators(view.drawers).labels())
-        self.workers = max(view.loader.num_workers, 1)
+        self.plan = Plan(self.seed, is_trial=True, watches_state=watches_state)
+        needs_one = is_automatic(view.loader) and not view.is_stream  # The loader itself may never start any.
+        self.workers = 1 if needs_one else max(view.loader.num_workers, 1)
         with random_state_kept():
             context = worker_context(method)
             # `None` if taking any batch could use up the loader's data.
@@ -51,7 +55,7 @@ class TrialLoop:
 
     def from_workers(self, count: int) -> list[Any]:
         "Up to `count` batches, through real workers."
-        with random_state_kept(), trial_iterator(self.loader, self.seed) as batches:
+        with random_state_kept(), planned_iterator(self.loader, self.plan) as batches:
             return list(itertools.islice(batches, count))
 
     def fields_here(self, as_a_worker: bool = False) -> dict[str, Any]:

@@ -5,20 +5,23 @@
 # %% auto #0
 __all__ = ['WorkerContext', 'worker_context', 'context_of', 'patch_context_property', 'patch_executor', 'patch_submit']
 
-# %% ../../nbs/source/loaders/context.ipynb #e96db9cb
+# %% ../../nbs/source/loaders/context.ipynb #dc37c811
 import multiprocessing
 import multiprocessing.context
+import pickle
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from ..core.libraries import library_name
 from ..core.torch_internals import WorkerIterator
 from .loop import Loop
+from .plan import Plan
 from .queues import LoopContext
-from ..workers.executor import ByValueProcess, submit_by_value
-from ..workers.launch import default_method
+from ..workers.executor import ByValueProcess, DefaultCount, submit_by_value
+from ..workers.launch import default_method, program_method
 
 # %% ../../nbs/source/loaders/context.ipynb #def2b6ea
 class WorkerContext(multiprocessing.context.BaseContext):
@@ -45,7 +48,8 @@ class WorkerContext(multiprocessing.context.BaseContext):
         if not isinstance(iterator, WorkerIterator):
             return self.get_context()
         if "_mpfix_context" not in vars(iterator):
-            vars(iterator)["_mpfix_context"] = LoopContext(Loop(self.get_start_method(), iterator, variables["loader"]))
+            loop = Loop(self.get_start_method(), iterator, variables["loader"], Plan())
+            vars(iterator)["_mpfix_context"] = LoopContext(loop)
         return vars(iterator)["_mpfix_context"]
 
     def Queue(self, *args: Any, **kwargs: Any) -> Any:
@@ -97,8 +101,11 @@ def patch_executor(original: Callable[..., None]) -> Callable[..., None]:
     "An `__init__` for fastcore's process pool that gives it our context, unless it forks."
 
     def __init__(self: Any, *args: Any, mp_context: Any = None, **kwargs: Any) -> None:
+        if not args and kwargs.get("max_workers") is None:
+            kwargs["max_workers"] = DefaultCount(library_name("fastcore.parallel", "defaults").cpus)
+        self._forks_on_macos = mp_context is None and sys.platform == "darwin" and program_method() == "fork"
         if mp_context is None:
-            method = default_method()
+            method = "spawn" if sys.platform == "win32" else program_method()  # On macOS it forks, as in stock.
             if method == "fork" and kwargs.get("max_tasks_per_child"):
                 method = "spawn"  # As Python itself chooses.
             mp_context = None if method == "fork" else worker_context(method)
@@ -107,16 +114,25 @@ def patch_executor(original: Callable[..., None]) -> Callable[..., None]:
             method = mp_context.get_start_method()
             mp_context = mp_context if method == "fork" else worker_context(method)
         original(self, *args, mp_context=mp_context, **kwargs)
+        self._has_initializer = kwargs.get("initializer") is not None
         self._is_by_value = isinstance(mp_context, WorkerContext) and mp_context.get_start_method() != "fork"
 
     return __init__
 
+# %% ../../nbs/source/loaders/context.ipynb #3b322ebb
+def _pickles(function: object) -> bool:
+    try:
+        pickle.dumps(function)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return False
+    return True
+
 # %% ../../nbs/source/loaders/context.ipynb #e24bf237
 def patch_submit(original: Callable[..., Any]) -> Callable[..., Any]:
-    "A `submit` for fastcore's process pool that sends the call by value."
+    "A `submit` for fastcore's process pool that sends the call by value: on macOS, only one that needs it."
 
     def submit(self: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if vars(self).get("_is_by_value"):
+        if vars(self).get("_is_by_value") or (vars(self).get("_forks_on_macos") and not _pickles(fn)):
             return submit_by_value(self, fn, args, kwargs)
         return original(self, fn, *args, **kwargs)
 

@@ -5,19 +5,30 @@
 # %% auto #0
 __all__ = ['patch_loader_init', 'patch_default_count', 'patch_new', 'stays_serial', 'patch_iterators', 'patch_from_name_func']
 
-# %% ../../nbs/source/loaders/fastai_options.ipynb #008bc7d3
+# %% ../../nbs/source/loaders/fastai_options.ipynb #25838fb2
+import contextlib
 import functools
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..core.fastai_internals import stand_in_of
 from ..core.libraries import library_name
 from ..core.torch_internals import shut_down
+from .automatic import AutomaticLoop, can_hand_over, warn_of_staying
 from .context import WorkerContext, context_of
+from .early_start import no_early_start, start_early
+from .fastai_view import FastaiView
 from .in_process import serial_batches, workers_are_off
-from .worker_count import check_count, fit_default_count, has_default_count, set_count, stock_count
+from .same_batches import is_loading_a_batch
+from fastai_mpfix.loaders.worker_count import (
+    check_count,
+    fit_default_count,
+    has_default_count,
+    is_automatic,
+    set_count,
+    stock_count,
+)
 from ..report import PickleCheckError, PickleReport
 
 # %% ../../nbs/source/loaders/fastai_options.ipynb #6037b316
@@ -39,6 +50,7 @@ def patch_loader_init(original: Callable[..., None]) -> Callable[..., None]:
         if context is not None:
             stand_in.chosen_context = context.method if isinstance(context, WorkerContext) else context
             context_of(stand_in)  # Raises for a method that does not exist.
+        start_early(stand_in)
 
     return __init__
 
@@ -47,9 +59,11 @@ def patch_default_count(original: Callable[..., None]) -> Callable[..., None]:
     "An `__init__` for `TfmdDL`, which is where fastai chooses a number."
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        if _argument(3, "num_workers", args, kwargs, None) is None:
-            fit_default_count(self, stand_in_of(self).num_workers)
+        if _argument(3, "num_workers", args, kwargs, None) is not None:
+            return original(self, *args, **kwargs)
+        with no_early_start():
+            original(self, *args, **kwargs)
+        fit_default_count(self, stand_in_of(self).num_workers)
 
     return __init__
 
@@ -63,7 +77,9 @@ def patch_new(original: Callable[..., Any]) -> Callable[..., Any]:
     }
 
     def new(self: Any, *args: Any, **kwargs: Any) -> Any:
-        result = original(self, *args, **kwargs)
+        # An export, and a look at some results, make a new loader that they never run with workers.
+        with contextlib.nullcontext() if "num_workers" in kwargs else no_early_start():
+            result = original(self, *args, **kwargs)
         old_stand_in, new_stand_in = stand_in_of(self), stand_in_of(result)
         for attribute, keyword in keywords.items():
             if attribute in vars(old_stand_in) and keyword not in kwargs:
@@ -77,19 +93,13 @@ def patch_new(original: Callable[..., Any]) -> Callable[..., Any]:
 
     return new
 
-# %% ../../nbs/source/loaders/fastai_options.ipynb #af4b787b
-_explained: set[tuple[object, ...]] = set()
-
 # %% ../../nbs/source/loaders/fastai_options.ipynb #eca8cacf
 def stays_serial(stand_in: Any, report: PickleReport) -> bool:
-    "If this loader may do without workers, turn them off and say why, once."
+    "On Windows and macOS, if the user gave no number: turn the workers off and say why, once."
     if sys.platform not in ("win32", "darwin") or not has_default_count(stand_in):
         return False
     set_count(stand_in, 0, is_default=True)
-    culprits = tuple(problem.culprit(by_identity=False) for problem in report.problems)
-    if culprits not in _explained:
-        _explained.add(culprits)
-        warnings.warn(f"This loader stays at num_workers=0, since {report}", stacklevel=3)
+    warn_of_staying(PickleCheckError(report))
     return True
 
 # %% ../../nbs/source/loaders/fastai_options.ipynb #d498ca9c
@@ -98,9 +108,16 @@ def patch_iterators(original: tuple[Any, Any]) -> tuple[Any, Any]:
     with_workers, without_workers = original
 
     def batches(stand_in: Any) -> Iterator[Any]:
-        if workers_are_off():
-            yield from serial_batches(without_workers, stand_in)
-            return
+        if is_automatic(stand_in):
+            view = FastaiView(stand_in)
+            # A loader inside a dataset is part of its item, and draws from the streams of that item's batch.
+            if can_hand_over(view) and not is_loading_a_batch():
+                return iter(AutomaticLoop(view))
+            if is_loading_a_batch() or not stock_count(stand_in):
+                return serial_batches(without_workers, stand_in)
+        return serial_batches(without_workers, stand_in) if workers_are_off() else from_workers(stand_in)
+
+    def from_workers(stand_in: Any) -> Iterator[Any]:
         iterator, has_begun = None, False
         try:
             iterator = with_workers(stand_in)

@@ -28,6 +28,7 @@ from .tracking import Tracker
 
 # %% ../../nbs/source/loaders/fastai_view.ipynb #fdb98396
 _PARENT_ONLY = {"after_batch", "before_iter", "after_iter", "it"}
+_BATCHING_STEPS = ("sample", "create_batches", "chunkify", "wif")  # The last runs only in workers.
 
 # %% ../../nbs/source/loaders/fastai_view.ipynb #d4e70c30
 def _names_in_own_methods(dl: Any) -> set[str]:
@@ -132,6 +133,21 @@ class FastaiView(TorchView):
     @property
     def has_loaded_here(self) -> bool:
         return isinstance(self.inner, type_if_imported("fastai.data.core", "TfmdDL"))
+
+    def skip_samples(self, count: int) -> None:
+        setattr(self.outer, EPOCH_INDICES, list(getattr(self.outer, EPOCH_INDICES))[count:])
+
+    @property
+    def can_be_resumed(self) -> bool:
+        "Whether the running epoch's batches can be made from any one on, alike in this process and in workers."
+        steps = [function for name in _BATCHING_STEPS for function in functions_in(getattr(self.outer, name))]
+        is_fastai_s = not any(map(is_user_code, steps)) and vars(self.outer).keys().isdisjoint(_BATCHING_STEPS)
+        return is_fastai_s and not self.is_stream and isinstance(vars(self.outer).get(EPOCH_INDICES), Sized)
+
+    @property
+    def sample_count(self) -> int:
+        "How many samples the running epoch has, if it `can_be_resumed`."
+        return len(getattr(self.outer, EPOCH_INDICES))
 
     def track(self, tracker: Tracker) -> None:
         dl = self.inner

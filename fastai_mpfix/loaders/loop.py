@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['workers_goal', 'diagnose_loader', 'Cause', 'Failure', 'Loop']
 
-# %% ../../nbs/source/loaders/loop.ipynb #afba4aae
+# %% ../../nbs/source/loaders/loop.ipynb #f00c379e
 import enum
 import io
 import os
@@ -20,6 +20,7 @@ from ..culprits.problems import named_error
 from . import worker_side
 from .draws import LoopSeed
 from .indices import dump_indices
+from .plan import Plan
 from .same_batches import SKIPPED_ITEMS, SeededLoop, warn_of_irregularity
 from .search import find_held
 from .torch_view import TorchView
@@ -83,14 +84,14 @@ class Failure(NamedTuple):
 class Loop:
     "The workers of one of torch's iterators. The iterator holds the loop, and the loop holds it and its loader weakly."
 
-    def __init__(self, method: str, iterator: Any, loader: Any, trial_seed: LoopSeed | None = None) -> None:
-        self.method, self.trial_seed = method, trial_seed
+    def __init__(self, method: str, iterator: Any, loader: Any, plan: Plan) -> None:
+        self.method, self.plan = method, plan
         self.iterator, self.loader = weakref.ref(iterator), weakref.ref(loader)
         self.count: int = loader.num_workers
         self.loan = Loan()
         self.seeded: SeededLoop | None = None
         self.timeout: float = loader.timeout
-        self.whereabouts = Whereabouts(loader, isinstance(iterator, WorkerIterator))
+        self.whereabouts = Whereabouts(loader, isinstance(iterator, WorkerIterator), plan.start.batches)
         self.failure: Failure | None = None
         self.is_closed = False
         self.is_waiting = False  # Whether it is only waiting for a batch, so that an interruption would lose nothing.
@@ -103,11 +104,6 @@ class Loop:
         self._next_look = 0.0
         self._process = os.getpid()
 
-    @property
-    def is_trial(self) -> bool:
-        "Whether this loop is a check's, and not the program's."
-        return self.trial_seed is not None
-
     # Starting
 
     def start_worker(self, target: Callable[..., None], args: Sequence[Any]) -> Worker:
@@ -116,12 +112,14 @@ class Loop:
         common, own = list(args[: worker_side.COMMON_ARGUMENTS]), args[worker_side.COMMON_ARGUMENTS :]
         for place in (worker_side.INDEX_QUEUE, worker_side.DATA_QUEUE, worker_side.DONE_EVENT):
             common[place] = None
-        task = worker_side.Epoch(target, common, options.reseed)
+        watches_state = self.plan.watches_state and not view.keeps_workers
+        task = worker_side.Epoch(target, common, options.reseed, self.plan.start, watches_state)
         argument = dump_indices((worker_id, own), self.method == "fork")
         if self.method == "fork":
             self._fork(task, view, argument)
         else:
             self._hand_out(task, view, argument, worker_id)
+        self.loan.workers[worker_id].changes = self.plan.changes
         if worker_id == self.count - 1:
             self._packing = None
             if self.timeout:
@@ -135,12 +133,12 @@ class Loop:
         pool.fork(self.loan, self._positions, task, argument)
 
     def _hand_out(self, task: worker_side.Epoch, view: TorchView, argument: bytes, worker_id: int) -> None:
-        replayed = replayed_names()
+        replayed = replayed_names() if self.plan.may_replay_script else None
         if worker_id == 0:
             pool.borrow(self.loan, self.method, replayed is not None, self.count)
         worker = self.loan.workers[worker_id]
         if self._packing is None or self._packing.pickler.needs.has_shared_objects:
-            tensors = Tensors.COPY if self.is_trial else Tensors.SHARE if view.keeps_workers else Tensors.MOVE
+            tensors = Tensors.COPY if self.plan.is_trial else Tensors.SHARE if view.keeps_workers else Tensors.MOVE
             try:
                 handover = Handover(worker.process)
                 self._packing = pack(task, handover, omit=view.unsent, replayed=replayed, tensors=tensors)
@@ -149,7 +147,7 @@ class Loop:
                 named = self._named(error)
                 raise named from named.__cause__
             self._definitions += self._packing.pickler.needs.definitions
-        worker.assign(Mode.RUN, self._packing, argument, shows_output=not self.is_trial)
+        worker.assign(Mode.RUN, self._packing, argument, shows_output=not self.plan.is_trial)
 
     def _wait_until_loaded(self) -> None:
         "`timeout` is for a batch. In stock too, the start of a worker with a dataset of any size comes before it."
@@ -170,7 +168,7 @@ class Loop:
 
     @property
     def _seed(self) -> LoopSeed | None:
-        return self.trial_seed if self.seeded is None else self.seeded.seed
+        return self.plan.seed if self.seeded is None else self.seeded.seed
 
     def send_indices(self, worker_id: int, item: object) -> None:
         "Pass on what torch puts on a worker's queue."
@@ -188,7 +186,7 @@ class Loop:
         except Exception as failure:
             result = _unloadable_batch(failure)
         error = worker_side.error_in(result)
-        if error is not None and not self.is_trial:
+        if error is not None and not self.plan.is_trial:
             self.whereabouts.annotate(error, self._seed)
         self.whereabouts.note_received(key)
         return result
@@ -201,8 +199,10 @@ class Loop:
             return None
         if isinstance(message, Batch):
             return message.key, self._open_batch(message.key, load)
-        if isinstance(message, Skipped) and not self.is_trial:
-            warn_of_irregularity(SKIPPED_ITEMS)
+        if isinstance(message, Skipped):
+            self.plan.has_skipped = True
+            if self.seeded is not None:
+                warn_of_irregularity(SKIPPED_ITEMS)
         elif isinstance(message, Failed):
             self.failure = Failure(Cause.LOAD_FAILED if message.while_loading else Cause.RUN_FAILED, worker, load())
         elif isinstance(message, Done) and worker not in self._dismissed:

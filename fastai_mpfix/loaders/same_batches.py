@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ..core.torch_internals import INDEX_SAMPLER, base_seed, wrap_fetcher
+from ..core.torch_internals import INDEX_SAMPLER, wrap_fetcher
 from ..core.undo import Undo
 from .draws import Generators, LoopSeed, PrivateSampler, current_rank
 from .torch_view import TorchView
@@ -67,21 +67,20 @@ class SeededLoop:
         "What torch's iterator should read in place of the loader's own attributes."
         return {} if self.sampler is None else {INDEX_SAMPLER: self.sampler}
 
-    def begin(self, iterator: Any, is_first: bool) -> None:
-        "Start a loop. A new iterator has drawn a seed, so a persistent one draws the same way for each later loop."
-        if is_first:
-            seed = base_seed(iterator)
-        else:
-            seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=self.generator))
+    def draw_seed(self) -> int:
+        "A seed, drawn as torch's iterator draws its own."
+        return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=self.generator))
+
+    def begin(self, seed: int) -> None:
+        "Start a loop."
         self.generators = Generators(self._drawers)
         self.seed = LoopSeed(seed, current_rank(), self.generators.labels())
         if self.sampler is not None:
             self.sampler.begin()
 
-    def load_here(self, iterator: Any) -> None:
+    def load_here(self, iterator: Any, first_place: int = 0) -> None:
         "Have an iterator with no workers seed each batch."
-        self.begin(iterator, is_first=True)
-        places = itertools.count()
+        places = itertools.count(first_place)
 
         def fetch(original: Callable[[Any], Any], index: Any) -> Any:
             with self.generators.for_batch(self.seed, next(places)), Undo() as undo:

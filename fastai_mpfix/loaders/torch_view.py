@@ -108,6 +108,10 @@ class TorchView:
         "Whether an item has surely been loaded in the main process, so that loading another there does no harm."
         return False
 
+    def skip_samples(self, count: int) -> None:
+        "In a worker: leave out the epoch's first `count` samples. torch's sampler runs in the main process."
+        raise TypeError("only a fastai loader can be taken over in the middle of an epoch")
+
     def track(self, tracker: Tracker) -> None:
         "In a worker, before its first item: have this copy of the loader tell `tracker` of its items."
 

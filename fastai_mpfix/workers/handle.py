@@ -24,6 +24,7 @@ from .channel import Channel, pickle_message, wait_for_any
 from .children import descendants, kill_all, orphans
 from .launch import launching
 from fastai_mpfix.workers.messages import (
+    Changed,
     Done,
     Envelope,
     Exit,
@@ -71,6 +72,7 @@ class Worker:
         self.is_ready = self.is_forked  # Whether it has finished its first imports.
         self.exits_because = ""
         self.has_hung_up = False  # Whether a send has found its end closed. Its last messages can still be read.
+        self.changes: list[Changed] = []  # Its borrower's list. They may come as the loop is closing.
         self.imports: list[str] = []  # What its last job needed.
         self.idle_since = time.monotonic()
         self.pid: int | None = None
@@ -161,6 +163,8 @@ class Worker:
         self.is_ready = True
         if isinstance(message, Loaded):
             self.state, self._job_segments = State.RUNNING, []
+        elif isinstance(message, Changed):
+            self.changes.append(message)
         elif isinstance(message, Done):
             self.exits_because = message.exits_because
             self.state = State.EXITING if message.exits_because else State.IDLE
@@ -225,13 +229,14 @@ class Worker:
         "Ask an idle worker to exit in good order. One that is busy or still importing is killed."
         if self.state is State.EXITING:
             return
-        if self.state is State.IDLE and self.channel.is_sound and self._has_spoken():
+        if self.state is State.IDLE and self.channel.is_sound and self.has_spoken():
             self.tell(Exit())
             self.state = State.EXITING
         elif self.is_alive():
             self._kill()
 
-    def _has_spoken(self) -> bool:
+    def has_spoken(self) -> bool:
+        "Whether it has finished its first imports, or has died in them."
         return self.is_ready or bool(wait_for_any([self.channel.connection], 0))
 
     def finish_exit(self, deadline: float) -> None:

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['ToWorker', 'FromWorker', 'Output', 'State', 'Mode', 'OutputSettings', 'Work', 'Index', 'Stop', 'ShowStack', 'Exit',
-           'Ready', 'Loaded', 'Batch', 'Skipped', 'Result', 'Failed', 'Done', 'Envelope', 'Logged', 'Warned', 'Printed']
+           'Ready', 'Loaded', 'Batch', 'Skipped', 'Changed', 'Result', 'Failed', 'Done', 'Envelope', 'Logged', 'Warned',
+           'Printed']
 
 # %% ../../nbs/source/workers/messages.ipynb #870b4c97
 import enum
@@ -89,6 +90,13 @@ class Batch(NamedTuple):
 class Skipped(NamedTuple):
     "An item was skipped, so `same_batches` cannot hold. It is sent once in a job."
 
+# %% ../../nbs/source/workers/messages.ipynb #1b69d260
+class Changed(NamedTuple):
+    "Loading has changed the user's objects at these paths, in the batch at `since` or a later one. It is sent once."
+
+    paths: list[str]
+    since: int
+
 # %% ../../nbs/source/workers/messages.ipynb #155f381b
 class Result(NamedTuple):
     "The value is the answer to a check."
@@ -106,7 +114,7 @@ class Done(NamedTuple):
     exits_because: str = ""
 
 # %% ../../nbs/source/workers/messages.ipynb #deee3923
-FromWorker = Ready | Loaded | Batch | Skipped | Result | Failed | Done
+FromWorker = Ready | Loaded | Batch | Skipped | Changed | Result | Failed | Done
 
 # %% ../../nbs/source/workers/messages.ipynb #e2e130c4
 class Envelope(NamedTuple):

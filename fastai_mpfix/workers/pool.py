@@ -10,6 +10,7 @@ import _thread
 import contextlib
 import gc
 import os
+import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -77,6 +78,8 @@ class Pool:
         self._loans: dict[Worker, weakref.ref[Loan] | None] = {}  # `None` for a worker that is not lent.
         self._spare_inboxes: list[Inbox] = []  # The buffers of forked workers that have ended.
         self._last_used = time.monotonic()
+        self._starter: threading.Thread | None = None  # A race over it only starts more workers than are needed.
+        self._start_error: Exception | None = None
         self._is_tidying = self._has_exit_hook = self._is_exiting = False
 
     @property
@@ -130,6 +133,7 @@ class Pool:
     def borrow(self, loan: Loan, method: str, replays_script: bool, count: int) -> None:
         "Fill `loan` with `count` spawned workers. New ones import side by side while the caller pickles their job."
         origin = Origin(method, replays_script, code_version())
+        self._wait_for_starter()
         if self.on_loan and len([each for each in self.idle if each.origin == origin]) < count:
             gc.collect()  # An abandoned loop may be waiting in a cycle, and this costs less than a new process.
         self._end_unlent(lambda each: each.origin.code_version != origin.code_version or not each.is_alive())
@@ -161,6 +165,47 @@ class Pool:
         finally:
             starting.release()
         self._shelve(loan.workers[0])
+
+    def _start_many(self, origin: Origin, imports: list[str], count: int) -> None:
+        try:
+            for _ in range(count):
+                self.start_idle(origin, imports)
+        except Exception as error:  # `warm_up` raises it. A borrower meets it again, on its own thread.
+            self._start_error = error
+
+    def _wait_for_starter(self) -> None:
+        starter = self._starter
+        if starter is not None and starter.is_alive() and starter is not threading.current_thread():
+            starter.join()
+
+    def ready_count(self, origin: Origin) -> int:
+        "How many idle workers of `origin` have finished their imports."
+        with self._lock:  # So that none is ended while it is asked.
+            return sum(each.origin == origin and each.has_spoken() and each.is_alive() for each in self.idle)
+
+    def warm_up(self, origin: Origin, imports: list[str], count: int, at_once: int) -> None:
+        """Work towards `count` idle workers, of which at most `at_once` import at a time. Raises if one cannot start.
+
+        It never waits. The starts are made on a thread, since a fork server answers only after its own imports.
+        """
+        if self._starter is not None and self._starter.is_alive():
+            return
+        error, self._start_error = self._start_error, None
+        with self._lock:
+            idle = [each for each in self.idle if each.origin == origin]
+            dead = [each for each in idle if not each.is_alive()]
+            importing = sum(not each.has_spoken() for each in idle)
+        self._end_unlent(dead.__contains__)
+        for worker in dead:
+            if not worker.is_ready:
+                error = RuntimeError(f"a worker ended as it was starting, with exit code {worker.exit_code}")
+        if error is not None:
+            raise error
+        lacking = min(count - len(idle), at_once - importing)
+        if lacking > 0:
+            self._add_exit_hook()
+            self._starter = threading.Thread(target=self._start_many, args=(origin, imports, lacking), daemon=True)
+            self._starter.start()
 
     def _shelve(self, worker: Worker) -> None:
         worker.list_as_child(False)
@@ -215,11 +260,14 @@ class Pool:
             if not worker.is_forked and not in_a_hurry:
                 self.start_idle(worker.origin, worker.imports)
 
-    def _keep_tidy(self) -> None:
+    def _add_exit_hook(self) -> None:
         if not self._has_exit_hook:
             # Unlike `atexit`, this also runs as a process that multiprocessing started ends.
             util.Finalize(None, self._exit, exitpriority=10)
             self._has_exit_hook = True
+
+    def _keep_tidy(self) -> None:
+        self._add_exit_hook()
         with self._lock:
             if not self._is_tidying and any(not worker.is_forked for worker in list(self._loans)):
                 # Unknown to `threading`, so that a program that joins all its threads does not wait for this one.
@@ -246,6 +294,7 @@ class Pool:
 
     def stop(self) -> None:
         "End the idle workers, and free what was kept for them."
+        self._wait_for_starter()
         self._end_unlent(lambda _: True)
         with self._lock:
             self._spare_inboxes.clear()
@@ -254,7 +303,7 @@ class Pool:
     def _exit(self) -> None:
         "multiprocessing itself goes on to end the workers that are lent, as it ends stock's."
         self._is_exiting = True
-        if self._loans:
+        if self._loans or self._starter is not None:
             self.stop()
 
 # %% ../../nbs/source/workers/pool.ipynb #e7395e18
