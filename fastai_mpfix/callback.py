@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['PickleCheckCallback']
 
-# %% ../nbs/source/callback.ipynb #a7d34d72
+# %% ../nbs/source/callback.ipynb #0cdfc8dc
 import importlib
 import inspect
 import sys
 import warnings
+import weakref
 from types import ModuleType
 from typing import Any
 
@@ -17,7 +18,10 @@ from .checks.loader_checks import check_differences, check_failure
 from .core.functions import functions_in
 from .core.origins import is_user_code
 from .loaders.in_process import workers_are_off
+from .loaders.lost_state import describe_loss
+from .loaders.plan import Plan, next_plans
 from .loaders.torch_view import TorchView
+from .loaders.worker_count import is_automatic
 
 # %% ../nbs/source/callback.ipynb #e5ee6d40
 from .checks.loader_checks import check_devices, check_stream, try_loader
@@ -51,6 +55,10 @@ def _callbacks_of_this_fit() -> list[Any] | None:
         frame = frame.f_back
     return []
 
+# %% ../nbs/source/callback.ipynb #a4573c48
+# For each callback in a fit: the plan of each loader's first loop, by its path. Kept apart, so that no pickle has them.
+_watched: weakref.WeakKeyDictionary[Any, dict[str, Plan]] = weakref.WeakKeyDictionary()
+
 # %% ../nbs/source/callback.ipynb #43a43b83
 class _UntilFastaiIsImported:
     "Python lets a class change its bases only if they are not `object` itself."
@@ -61,6 +69,7 @@ class PickleCheckCallback(_UntilFastaiIsImported):
 
     learn: Any
     _must_check_again = False
+    _said_lost: frozenset[str] = frozenset()
     order = -100  # Before any other callback has changed the Learner.
     _is_left_out_of_exports = True  # So that the file loads where this package is not installed.
 
@@ -75,9 +84,15 @@ class PickleCheckCallback(_UntilFastaiIsImported):
         if view.loader.num_workers == 0 or workers_are_off() or not isinstance(context, WorkerContext):
             return PickleReport(), []
         method = context.get_start_method()
-        trial = try_loader(view, path, method)
+        watches_state = not is_automatic(view.loader)  # An automatic loop looks after that itself.
+        trial = try_loader(view, path, method, watches_state and not view.keeps_workers)
         if not trial.report.ok:
             return (PickleReport() if stays_serial(view.loader, trial.report) else trial.report), []
+        if watches_state:
+            plan = next_plans[id(view.loader)] = Plan(watches_state=True)
+            _watched.setdefault(self, {})[path] = plan
+            if trial.loop is not None:
+                self._warn_of_lost_state(path, trial.loop.plan)
         lesser = [check_devices(view, path), check_stream(view, path, trial.batches)]
         if method == "fork":
             lesser.append(diagnose_loader(view, "spawn", path)[0])
@@ -87,6 +102,14 @@ class PickleCheckCallback(_UntilFastaiIsImported):
                 return PickleReport(), []
             lesser += [failure, check_differences(view, path, trial)]
         return trial.report, lesser
+
+    def _warn_of_lost_state(self, name: str, plan: Plan) -> None:
+        "Even a strict check only warns, since a cache that lasts one epoch may be what the user means."
+        paths = [path for path in plan.changed_paths if path not in self._said_lost]
+        if paths:
+            self._said_lost = self._said_lost.union(paths)
+            fix = "If you need it, return it with the item, keep it in an mp.Value or a manager, or use num_workers=0."
+            warnings.warn(f"{describe_loss(paths, name)} {fix}", stacklevel=2)
 
     def _has_user_handler(self, *events: str) -> bool:
         "Whether the user's own code runs at any of these events, and so may change a loader before it is used."
@@ -141,6 +164,16 @@ class PickleCheckCallback(_UntilFastaiIsImported):
         "If a loader failed the checks, but the user's callbacks had yet to run, check again before the first step."
         if self._must_check_again:
             self._check_loaders(name_of(self.learn, "learn"), is_last_chance=True)
+
+    def after_epoch(self) -> None:
+        "Warn of what loading has changed in workers. A rare item can show that only now."
+        for path, plan in _watched.get(self, {}).items():
+            self._warn_of_lost_state(path, plan)
+
+    def after_fit(self) -> None:
+        "The same for a fit that was cut short, as `lr_find` is."
+        self.after_epoch()
+        _watched.pop(self, None)
 
 # %% ../nbs/source/callback.ipynb #431106a5
 def _become_a_callback(module: ModuleType) -> None:

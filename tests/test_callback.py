@@ -1,6 +1,7 @@
 import random
 import threading
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from fastai.vision.all import Callback, DataLoaders, Datasets, Learner, MSELossF
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from fastai_mpfix import PickleCheckCallback, PickleCheckError, worker_context
+from fastai_mpfix.loaders import automatic, fastai_options
 
 from support import Items
 
@@ -127,3 +129,45 @@ def test_what_can_be_read_only_once_is_not_read(method, tmp_path):
     learn = learner(DataLoaders(DataLoader(FromQueue(False), 4, num_workers=1), valid), tmp_path)
     learn.pickle_check.before_fit()
     assert [len(list(loader)) for loader in learn.dls.loaders] == [2, 2]
+
+
+@pytest.mark.parametrize("bad_item", [0, 11], ids=["in the first batch", "in the last"])
+def test_lost_state_is_warned_of_once(method, tmp_path, bad_item):
+    bad_items = set()
+
+    def noting(i):
+        if i == bad_item and get_worker_info():
+            bad_items.add(i)
+        return sample(i)
+
+    learn = learner(fastai_loaders(noting), tmp_path, strict=True)
+    with pytest.warns(UserWarning, match="Loading changes bad_items. .* is lost") as said:
+        learn.fit(2)
+        learn.fit(1)
+    assert len([each for each in said if "bad_items" in str(each.message)]) == 1
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_torch_dataset_s_cache_is_named_unless_workers_keep_it(method, tmp_path, persistent):
+    class Caching(Items):
+        def __getitem__(self, i):
+            return self.cache.setdefault(i, (sample(i), sample(i)))
+
+    learn = learner(torch_loaders(Caching(None, cache={}), persistent_workers=persistent), tmp_path)
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        learn.fit(1)
+    assert any("learn.dls.train.dataset.cache" in str(each.message) for each in said) != persistent
+
+
+def test_a_default_loader_that_cannot_reach_workers(spawn, tmp_path, monkeypatch):
+    source = (i for i in range(9))
+    learn = learner(fastai_loaders(lambda i: source and sample(i), workers=None), tmp_path)
+    monkeypatch.setattr(fastai_options, "sys", SimpleNamespace(platform="linux"))
+    with pytest.raises(PickleCheckError, match="generator"):
+        learn.fit(1)
+    monkeypatch.setattr(fastai_options, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(automatic, "_said", set())
+    with pytest.warns(UserWarning) as said:
+        learn.fit(1)
+    assert sum("stays at num_workers=0" in str(each.message) for each in said) == 1
