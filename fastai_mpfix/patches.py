@@ -18,8 +18,9 @@ from .core.torch_internals import SerialIterator, WorkerIterator
 from .core.undo import Undo
 from .exports import load as opening
 from .exports import save as export
-from .loaders import context, iterator, worker_count
+from .loaders import context, default_pools, iterator, worker_count
 from .loaders import fastai_options as loaders
+from .loaders.early_start import patch_torch_init
 from .loaders.in_process import patch_iter
 from .loaders.worker_side import loop_patches
 from .transport.collation import patch_collate
@@ -41,6 +42,13 @@ def _iterator_patches(module: str, cls: str) -> list[Patch]:
             module, f"{cls}._try_get_data", iterator.patch_wait, "A stall or a timeout names the item and the stack."
         ),
     ]
+
+# %% ../nbs/source/patches.ipynb #7563dda0
+_TOKENIZERS = ("parallel_tokenize", "_tokenize_files", "tokenize_texts", "tokenize_df", "tokenize_csv")
+_DEFAULT_COUNTS = [
+    ("fastcore.parallel", "parallel.__kwdefaults__"),
+    *[("fastai.text.core", f"{name}.__defaults__") for name in _TOKENIZERS],
+]
 
 # %% ../nbs/source/patches.ipynb #050f7a13
 PATCHES = [
@@ -92,6 +100,7 @@ PATCHES = [
         iterator.patch_serial_init,
         "With `same_batches`, a loader with no workers draws as workers do.",
     ),
+    Patch("torch.utils.data.dataloader", "DataLoader.__init__", patch_torch_init, "In a notebook, starts the workers."),
     Patch("torch.utils.data.dataloader", "DataLoader.__iter__", patch_iter, "Heeds `no_workers`."),
     Patch("torchdata.stateful_dataloader.stateful_dataloader", "StatefulDataLoader.__iter__", patch_iter, "The same."),
     *_iterator_patches(WorkerIterator.__module__, WorkerIterator.__name__),
@@ -133,7 +142,12 @@ PATCHES = [
         "The same for every loader at once.",
         is_new=True,
     ),
-    Patch("fastai.data.load", "_loaders", loaders.patch_iterators, "Gives workers back when a loop ends in any way."),
+    Patch(
+        "fastai.data.load",
+        "_loaders",
+        loaders.patch_iterators,
+        "With no count, uses workers where they pay. Gives them back when a loop ends in any way.",
+    ),
     Patch(
         "fastai.data.core",
         "TfmdDL.__init__",
@@ -181,6 +195,17 @@ PATCHES = [
         always((lambda param_name, num_workers, f=None: True).__code__),
         "Pools stay on in Windows notebooks.",
     ),
+    Patch("fastcore.parallel", "ProcessPoolExecutor.map", default_pools.patch_map, "There, short work starts no pool."),
+    Patch(
+        "fastai.text.core",
+        "parallel_tokenize.__code__",
+        default_pools.patch_parallel_tokenize,
+        "With no count given, a few texts start no spawned pool.",
+    ),
+    *[
+        Patch(module, target, default_pools.patch_defaults, "Tells the default count from one that is given.")
+        for module, target in _DEFAULT_COUNTS
+    ],
 ]
 
 # %% ../nbs/source/patches.ipynb #85fccc04

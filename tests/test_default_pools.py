@@ -1,0 +1,102 @@
+"""With no count given, fastcore's pools spawn only for work that is long enough."""
+
+import multiprocessing
+import os
+import sys
+import time
+
+import pytest
+from fastai.text.core import parallel_tokenize, tokenize_texts
+from fastcore.parallel import ProcessPoolExecutor, parallel
+
+from fastai_mpfix.loaders import automatic
+from fastai_mpfix.workers import launch
+
+from support import posix_only
+
+pytestmark = [pytest.mark.timeout(180), pytest.mark.skipif(launch.usable_cores() < 2, reason="needs two cores")]
+spawns_pools = pytest.mark.skipif(sys.platform == "darwin", reason="fastai forks its tokenizers on macOS")
+
+
+@pytest.fixture
+def quick_starts(monkeypatch):
+    """A second of work then justifies a pool."""
+    monkeypatch.setattr(launch, "START_SECONDS", 0.1)
+
+
+def tokenizer(seconds=0.0, **attributes):
+    """Its tokens are the text, the process, and how many texts its set-up saw."""
+
+    class Tokenizer:
+        def setup(self, items, rules):
+            self.seen = len(items)
+
+        def __call__(self, texts):
+            return [(time.sleep(seconds), [text, str(os.getpid()), str(self.seen)])[1] for text in texts]
+
+    made = Tokenizer()
+    vars(made).update(attributes)
+    return made
+
+
+def processes(rows):
+    return {int(row[1]) for row in rows}
+
+
+@spawns_pools
+def test_twenty_texts_start_no_process_unless_asked(spawn):
+    texts = [f"text{i}" for i in range(20)]
+    rows = tokenize_texts(texts, rules=[], tok=tokenizer())
+    assert [row[0] for row in rows] == texts and processes(rows) == {os.getpid()}
+    assert os.getpid() not in processes(tokenize_texts(texts, os.cpu_count(), rules=[], tok=tokenizer()))
+
+
+@spawns_pools
+def test_many_texts_go_on_in_a_pool(spawn, quick_starts):
+    texts = [f"text{i}" for i in range(300)]
+    rows = dict(parallel_tokenize(texts, tokenizer(0.01), []))
+    assert [(rows[i][0], rows[i][2]) for i in range(300)] == [(text, "300") for text in texts]
+    assert int(rows[0][1]) == os.getpid() != int(rows[299][1])
+
+
+@spawns_pools
+def test_a_tokenizer_that_cannot_travel_goes_on_here(spawn, quick_starts, monkeypatch):
+    monkeypatch.setattr(automatic, "_said", set())
+    with pytest.warns(UserWarning, match="(?s)goes on in this process.*generator"):
+        rows = tokenize_texts(["a"] * 200, rules=[], tok=tokenizer(0.01, source=(i for i in "ab")))
+    assert len(rows) == 200 and processes(rows) == {os.getpid()}
+
+
+def in_a_windows_notebook(function, monkeypatch):
+    """Only fastcore and the pools' module are told so, since the rest of the process must go on working."""
+    from fastai_mpfix.loaders import default_pools
+
+    on_windows = type("OnWindows", (), {"platform": "win32", "__getattr__": lambda _, name: getattr(sys, name)})()
+    for module in (default_pools, sys.modules["fastcore.parallel"]):
+        monkeypatch.setattr(module, "sys", on_windows)
+    monkeypatch.setattr(sys.modules["fastcore.parallel"], "IN_NOTEBOOK", True)
+    function.__module__ = "__main__"
+    return function
+
+
+def test_parallel_in_a_windows_notebook(spawn, quick_starts, monkeypatch):
+    work = in_a_windows_notebook(lambda i, seconds: (time.sleep(seconds), (8 // i, os.getpid()))[1], monkeypatch)
+    short = parallel(work, [1, 2, 0], seconds=0, return_exceptions=True)
+    assert short[:2] == [(8, os.getpid()), (4, os.getpid())] and isinstance(short[2], ZeroDivisionError)
+    long = parallel(work, range(1, 101), seconds=0.02)
+    assert list(long.itemgot(0)) == [8 // i for i in range(1, 101)] and long[0][1] == os.getpid() != long[-1][1]
+    assert os.getpid() not in processes(parallel(work, [1], seconds=0, n_workers=1))
+
+
+def test_work_that_changes_the_notebook_s_objects_stays_there(spawn, quick_starts, monkeypatch):
+    seen = []
+    parallel(in_a_windows_notebook(lambda i: (time.sleep(0.02), seen.append(i)), monkeypatch), range(60))
+    assert seen == list(range(60))
+
+
+@posix_only
+def test_on_macos_a_pool_forks_as_in_stock_and_takes_a_lambda(fork, monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with ProcessPoolExecutor(1) as executor:
+        assert executor.submit(lambda: type(multiprocessing.current_process()).__name__).result() == "ForkProcess"
+        assert list(executor.map(abs, [-1])) == [1]
