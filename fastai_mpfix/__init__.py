@@ -5,6 +5,7 @@ __version__ = "0.1.0"
 import sys
 
 from .callback import PickleCheckCallback
+from .checks.profiling import profile_loader
 from .checks.targets import check_pickle
 from .closures import picklable
 from .loaders.context import worker_context
@@ -27,6 +28,7 @@ __all__ = [
     "on_worker_start",
     "per_worker",
     "picklable",
+    "profile_loader",
     "replay_failure",
     "stop_workers",
     "worker_context",
@@ -44,7 +46,8 @@ for _old, _new in _MOVED.items():
     globals()[_old] = sys.modules[f"{__name__}.{_old}"] = sys.modules[f"{__name__}.{_new}"]
 
 # New pickles name these functions by the package alone, so that no later move can break them.
-for _function in (check_pickle, no_workers, on_worker_start, replay_failure, stop_workers, worker_context):
+_FUNCTIONS = check_pickle, no_workers, on_worker_start, profile_loader, replay_failure, stop_workers, worker_context
+for _function in _FUNCTIONS:
     _function.__module__ = __name__
 
 enable_mpfix()

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['PATCHES', 'passing_patches', 'enable_mpfix', 'disable_mpfix']
 
-# %% ../nbs/source/patches.ipynb #79ff5108
+# %% ../nbs/source/patches.ipynb #d00c8df1
 import functools
 
 from . import shadows, tensors
+from .checks.profiling import profile_loader
 from .checks.targets import check_pickle
 from .closures import picklable
 from .core.import_hook import ImportWatcher
@@ -156,6 +157,20 @@ PATCHES = [
     ),
     Patch(
         "fastai.data.core", "DataLoaders.check_pickle", always(check_pickle), "Adds `dls.check_pickle()`.", is_new=True
+    ),
+    Patch(
+        "fastai.data.core",
+        "DataLoaders.profile_loader",
+        always(profile_loader),
+        "Adds `dls.profile_loader()`.",
+        is_new=True,
+    ),
+    Patch(
+        "fastai.learner",
+        "Learner.profile_loader",
+        always(profile_loader),
+        "Adds `learn.profile_loader()`.",
+        is_new=True,
     ),
     Patch("fastai.data.block", "DataBlock.picklable", always(picklable), "Adds `block.picklable()`.", is_new=True),
     Patch(

@@ -155,3 +155,41 @@ def test_autoreload_and_then_reset(tmp_path):
         assert kernel.run(f"import torch\nprint({loop.format('lambda i: 3')})").strip() == "[3]"
     finally:
         kernel.close()
+
+
+def test_workers_that_were_asked_for_start_as_the_loader_is_built(kernel):
+    kernel.run("""
+        from fastai_mpfix.workers.pool import pool
+        def started():
+            pool._wait_for_starter()
+            return {worker.pid for worker in pool.idle + pool.on_loan}
+        def build(**count):
+            block = DataBlock(get_x=lambda i: tensor([float(os.getpid())]), get_y=lambda i: tensor([1.0]))
+            return block.dataloaders(range(20), bs=2, device="cpu", **count)
+        stop_workers()
+        build(), build(num_workers=0), TorchLoader(range(4))
+        assert not started()
+        dls = build(num_workers=2)
+        early = started()
+        assert len(early) == 2
+    """)
+    kernel.run("""
+        assert {int(x[0]) for x, _ in dls.train} == early == started()
+        Learner(dls, nn.Linear(1, 1), MSELossFlat()).export("early.pkl")
+        stop_workers()
+        served = load_learner("early.pkl")
+        served.predict(3), served.get_preds(dl=served.dls.test_dl(range(8)))
+        assert not started()
+        loader = TorchLoader(range(2), None, num_workers=1, collate_fn=lambda _: os.getpid())
+        assert started() == set(loader)
+    """)
+
+
+def test_a_profile_shows_a_bar_and_tables(kernel):
+    shown = []
+    kernel.client.execute_interactive(
+        "profile_loader(TorchLoader(range(64), 8))",
+        timeout=240,
+        output_hook=lambda message: shown.append(message["content"].get("data", {}).get("text/html", "")),
+    )
+    assert any("<progress" in each for each in shown) and any("Items a second" in each for each in shown)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['EPOCH_INDICES', 'SAVED_METHOD_PREFIX', 'CLASS_DOCS', 'is_fastai_loader', 'is_stand_in', 'has_stand_in', 'stand_in_of',
-           'loader_behind', 'drop_last_batch', 'is_shut_down', 'patched_classmethod_type']
+           'loader_behind', 'drop_last_batch', 'transform_name', 'is_shut_down', 'patched_classmethod_type']
 
 # %% ../../nbs/source/core/fastai_internals.ipynb #327850e8
 from typing import Any
@@ -46,6 +46,11 @@ def loader_behind(stand_in: Any) -> Any:
 def drop_last_batch(learn: Any) -> None:
     "Make a Learner let go of its current loader, batch, prediction and loss."
     learn._end_cleanup()
+
+# %% ../../nbs/source/core/fastai_internals.ipynb #e3021af8
+def transform_name(transform: Any) -> str:
+    "The name of the function that a `Transform` was made from, or else of its class."
+    return vars(transform).get("_name") or type(transform).__name__
 
 # %% ../../nbs/source/core/fastai_internals.ipynb #1f8279c1
 def is_shut_down(executor: Any) -> bool:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FastaiView']
 
-# %% ../../nbs/source/loaders/fastai_view.ipynb #b21b6d4d
+# %% ../../nbs/source/loaders/fastai_view.ipynb #0ef66fb1
 import copy
 import functools
 import itertools
@@ -21,6 +21,7 @@ from ..core.functions import functions_in, names_in
 from ..core.libraries import library_name, type_if_imported
 from ..core.objects import instance_variables
 from ..core.origins import is_user_code
+from ..core.undo import Undo
 from ..culprits.expressions import name_of
 from .draws import Generators, LoopSeed
 from .torch_view import TorchView, shortened
@@ -200,12 +201,33 @@ class FastaiView(TorchView):
         indices = iter(getattr(self.inner, EPOCH_INDICES))
         return next(self.inner.create_batches(indices))
 
-    def trial_loader(self, workers: int, context: Any, loop_seed: LoopSeed) -> Any:
+    def batches_here(self, trial: Any) -> Iterator[Any]:
+        _begin_epoch(self.inner)
+        return iter(self.inner.create_batches(iter(getattr(self.inner, EPOCH_INDICES))))
+
+    def wrap_collation(self, trial: Any, wrap: Callable[[Any], Any], undo: Undo) -> None:
+        undo.set(vars(self.inner), "do_batch", wrap(self.inner.do_batch))
+
+    @property
+    def collates_lists(self) -> bool:
+        return not self.inner.prebatched
+
+    @property
+    def own_loader(self) -> Any:
+        return self.inner
+
+    def limit_batch_size(self, most_items: int, undo: Undo) -> None:
+        if self.collates_lists and most_items < self.inner.bs:
+            undo.set(vars(self.inner), "bs", most_items)
+
+    def trial_loader(self, workers: int, context: Any, loop_seed: LoopSeed, batches: int | None = None) -> Any:
         dl = self.inner  # `DistributedDL.get_idxs` talks to the other ranks.
-        if "before_iter" in vars(dl):
+        if workers and "before_iter" in vars(dl):
             return None  # It may prepare the dataset, and is not sent to workers.
         trial = copy.copy(stand_in_of(dl))
         trial.dataset, trial.num_workers, trial.chosen_context = trial, workers, context.method
-        trial.generator, trial.prefetch_factor, trial.pin_memory = torch.Generator(), 1, False
+        trial.generator, trial.pin_memory = torch.Generator(), False
+        if batches is None:
+            trial.prefetch_factor = 1
         trial.worker_init_fn = _TrialSetUp(trial.worker_init_fn, loop_seed)
         return trial

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['WorkerParts', 'shortened', 'TorchView']
 
-# %% ../../nbs/source/loaders/torch_view.ipynb #cb7b5726
+# %% ../../nbs/source/loaders/torch_view.ipynb #00410b3d
 import copy
 import itertools
 import os
 import reprlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from ..core.torch_internals import fetch_by_index
+from ..core.undo import Undo
 from ..culprits.expressions import name_of
 from .draws import LoopSeed
 from .reseed import find_generators
@@ -46,6 +47,7 @@ class TorchView:
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
+        self._most_items: int | None = None  # In a trial's batch.
 
     @property
     def parts(self) -> WorkerParts:
@@ -161,27 +163,64 @@ class TorchView:
         seed_batch(0)
         return self.load_batch(index if is_batched else [index], is_batched)
 
-    def trial_loader(self, workers: int, context: Any, loop_seed: LoopSeed) -> Any:
-        "A loader for the first batch of each worker, whose use changes nothing of this one's. `None` if there is none."
+    def batches_here(self, trial: Any) -> Iterator[Any]:
+        "In this process: the batches of what `trial_loader` gave for no workers."
+        return iter(trial)
+
+    def wrap_collation(self, trial: Any, wrap: Callable[[Any], Any], undo: Undo) -> None:
+        "Have `batches_here` collate with `wrap(its_own_way)`, until `undo` is run."
+        undo.set(trial, "collate_fn", wrap(trial.collate_fn))
+
+    @property
+    def collates_lists(self) -> bool:
+        "Whether collation is given a list of items, and not one."
+        return self.loader.batch_sampler is not None
+
+    @property
+    def batch_count(self) -> int | None:
+        "How many batches an epoch has, if that is known."
+        try:
+            return len(self.own_loader)
+        except TypeError:
+            return None
+
+    @property
+    def own_loader(self) -> Any:
+        "The user's loader."
+        return self.loader
+
+    def limit_batch_size(self, most_items: int, undo: Undo) -> None:
+        "Give the batches of later trials at most this many items, until `undo` is run."
+        undo.set(self, "_most_items", most_items)
+
+    def trial_loader(self, workers: int, context: Any, loop_seed: LoopSeed, batches: int | None = None) -> Any:
+        """A loader whose use changes nothing of this one's. `None` if there is none.
+
+        It has at least the first batch of each worker, or the first `batches` with the usual number read ahead.
+        """
         loader = self.loader
         if self.is_stream:
-            order = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
+            size = loader.batch_size and min(loader.batch_size, self._most_items or loader.batch_size)
+            order = {"batch_size": size, "drop_last": loader.drop_last}
         else:
             sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
             try:
                 twin = copy.deepcopy(sampler, {id(loader.dataset): loader.dataset})
             except TypeError:  # It holds a generator, so it may be readable only once.
                 return None
-            indices = list(itertools.islice(twin, workers))
+            indices = list(itertools.islice(twin, batches or workers))
+            if loader.batch_sampler is not None and self._most_items:
+                indices = [list(itertools.islice(each, self._most_items)) for each in indices]
             order = (
                 {"sampler": indices, "batch_size": None} if loader.batch_sampler is None else {"batch_sampler": indices}
             )
+        read_ahead = 1 if batches is None else loader.prefetch_factor or 2
         return DataLoader(
             **vars(self.parts),
             **order,
             num_workers=workers,
-            timeout=loader.timeout,
+            timeout=loader.timeout if workers else 0,
             generator=torch.Generator(),
-            prefetch_factor=1 if workers else None,
-            multiprocessing_context=context,
+            prefetch_factor=read_ahead if workers else None,
+            multiprocessing_context=context if workers else None,
         )
