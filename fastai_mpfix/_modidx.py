@@ -863,8 +863,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                               'fastai_mpfix/loaders/fastai_view.py'),
                                                   'fastai_mpfix.loaders.fastai_view.FastaiView.roots': ( 'source/loaders/fastai_view.html#fastaiview.roots',
                                                                                                          'fastai_mpfix/loaders/fastai_view.py'),
-                                                  'fastai_mpfix.loaders.fastai_view.FastaiView.sample_count': ( 'source/loaders/fastai_view.html#fastaiview.sample_count',
-                                                                                                                'fastai_mpfix/loaders/fastai_view.py'),
                                                   'fastai_mpfix.loaders.fastai_view.FastaiView.skip_samples': ( 'source/loaders/fastai_view.html#fastaiview.skip_samples',
                                                                                                                 'fastai_mpfix/loaders/fastai_view.py'),
                                                   'fastai_mpfix.loaders.fastai_view.FastaiView.state_roots': ( 'source/loaders/fastai_view.html#fastaiview.state_roots',

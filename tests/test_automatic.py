@@ -129,6 +129,14 @@ def test_results_depend_on_neither_timing_nor_count(warm, build, drop_last):
         enable_mpfix()
 
 
+def test_a_look_at_one_batch_does_not_disturb_the_running_epoch(warm):
+    loader, seen = on_macos(slowly(abs), shuffle=True), []
+    for batch in loader:
+        seen += batch.tolist()
+        loader.one_batch()
+    assert sorted(seen) == list(range(2 * BATCHES)) and pace_of(loader.fake_l).is_proven
+
+
 def test_a_number_is_obeyed_from_the_first_batch():
     assert places(on_macos(Items(lambda i: os.getpid(), 4), num_workers=1)) == ["worker"] * 2
 

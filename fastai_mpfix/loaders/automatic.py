@@ -5,17 +5,19 @@
 # %% auto #0
 __all__ = ['warn_once', 'warn_of_staying', 'can_hand_over', 'AutomaticLoop']
 
-# %% ../../nbs/source/loaders/automatic.ipynb #2a6e8129
+# %% ../../nbs/source/loaders/automatic.ipynb #674c2e45
 import contextlib
 import functools
 import itertools
+import math
 import time
 import warnings
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 import torch
 
+from ..core.fastai_internals import EPOCH_INDICES
 from ..core.torch_internals import SerialIterator
 from ..core.undo import Undo
 from .comparison import differences, fields
@@ -67,17 +69,17 @@ def can_hand_over(view: FastaiView) -> bool:
 
 # %% ../../nbs/source/loaders/automatic.ipynb #17e53b8e
 class _Rest:
-    "To torch, a dataset: the batches of a fastai loader's running epoch, after its first `samples`."
+    "To torch, a dataset: the batches that a fastai loader makes of `indices`, after the first `samples`."
 
-    def __init__(self, dl: Any, samples: int) -> None:
-        self.dl, self.samples = dl, samples
+    def __init__(self, dl: Any, indices: Iterable[Any], samples: int) -> None:
+        self.dl, self.indices, self.samples = dl, indices, samples
 
     def _count(self, sample: Any) -> Any:
         self.samples += 1
         return sample
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.dl.create_batches(map(self._count, itertools.islice(self.dl.sample(), self.samples, None))))
+        return iter(self.dl.create_batches(map(self._count, itertools.islice(self.indices, self.samples, None))))
 
 # %% ../../nbs/source/loaders/automatic.ipynb #aaacc29e
 class AutomaticLoop:
@@ -86,6 +88,8 @@ class AutomaticLoop:
     def __init__(self, view: FastaiView) -> None:
         self.view, self.loader, self.pace = view, view.loader, pace_of(view.loader)
         self.batch_size: int = view.outer.bs or 1
+        self.indices = getattr(view.outer, EPOCH_INDICES)  # A `one_batch` during the loop gives the loader others.
+        self.worker_count = min(self.loader.num_workers, math.ceil(len(self.indices) / self.batch_size))
         self.stock_has_workers = stock_count(self.loader) > 0
         self.seeded = SeededLoop(view)
         self.seeded.begin(self.seeded.draw_seed())
@@ -110,7 +114,7 @@ class AutomaticLoop:
 
     def _load_here(self, until: Callable[[], bool]) -> Iterator[Any]:
         "The next batches. `until` is asked before each."
-        rest = _Rest(self.view.outer, self.done.samples)
+        rest = _Rest(self.view.outer, self.indices, self.done.samples)
         iterator = SerialIterator(
             LoaderWith(self.loader, dataset=rest, num_workers=0, generator=self._private_generator())
         )
@@ -147,11 +151,7 @@ class AutomaticLoop:
 
     @property
     def _batches_left(self) -> int:
-        return -(-(self.view.sample_count - self.done.samples) // self.batch_size)
-
-    @property
-    def _worker_count(self) -> int:
-        return min(self.loader.num_workers, -(-self.view.sample_count // self.batch_size))
+        return math.ceil((len(self.indices) - self.done.samples) / self.batch_size)
 
     @functools.cached_property
     def _origin(self) -> Origin:
@@ -160,7 +160,7 @@ class AutomaticLoop:
         return Origin(context_of(self.loader).get_start_method(), replays_script, code_version())
 
     def _are_workers_ready(self) -> bool:
-        return pool.ready_count(self._origin) >= self._worker_count
+        return pool.ready_count(self._origin) >= self.worker_count
 
     def _wants_workers(self) -> bool:
         if not self.pace.warm_workers_pay(self._batches_left) or workers_are_off() or not may_start_unasked():
@@ -173,7 +173,7 @@ class AutomaticLoop:
             return True
         if not self._are_workers_ready():
             try:
-                pool.warm_up(self._origin, fastai_data_modules(), self._worker_count, at_once=usable_cores() - 1)
+                pool.warm_up(self._origin, fastai_data_modules(), self.worker_count, at_once=usable_cores() - 1)
             except Exception as error:
                 self._stay(error)
             return False
@@ -197,7 +197,8 @@ class AutomaticLoop:
     def _workers(self, plan: Plan) -> Iterator[Iterator[Any]]:
         with contextlib.ExitStack() as stack:
             with Undo() as undo:
-                undo.set(vars(self.loader), "num_workers", self._worker_count)
+                undo.set(vars(self.loader), "num_workers", self.worker_count)
+                undo.set(vars(self.view.outer), EPOCH_INDICES, self.indices)
                 undo.set(vars(self.loader), "generator", self._private_generator())
                 iterator = stack.enter_context(planned_iterator(self.loader, plan))
             yield iterator
@@ -234,8 +235,9 @@ class AutomaticLoop:
             names_in_user_code(self.view.roots("dl").items(), self.view.unsent)
         ):
             return False
+        samples = list(itertools.islice(self.indices, place * self.batch_size, self.done.samples))
         with self.seeded.generators.for_batch(self.seeded.seed, place):
-            again = self.view.load_batch(self.view.batch_samples(place, None, False) or [], False)
+            again = self.view.load_batch(samples, is_batched=False)
         return not set(paths).issubset(differences(here, dict(fields(again))))
 
     def _compare_first_batch(self, batches: Iterator[Any]) -> Iterator[Any]:

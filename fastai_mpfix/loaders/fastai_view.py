@@ -145,11 +145,6 @@ class FastaiView(TorchView):
         is_fastai_s = not any(map(is_user_code, steps)) and vars(self.outer).keys().isdisjoint(_BATCHING_STEPS)
         return is_fastai_s and not self.is_stream and isinstance(vars(self.outer).get(EPOCH_INDICES), Sized)
 
-    @property
-    def sample_count(self) -> int:
-        "How many samples the running epoch has, if it `can_be_resumed`."
-        return len(getattr(self.outer, EPOCH_INDICES))
-
     def track(self, tracker: Tracker) -> None:
         dl = self.inner
         has_length = dl.indexed and dl.n is not None
