@@ -13,6 +13,7 @@ import warnings
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from fastai.data.core import DataLoaders, TfmdDL
@@ -24,6 +25,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from fastai_mpfix import PickleCheckError, enable_mpfix, no_workers, stop_workers
 from fastai_mpfix.loaders import automatic
 from fastai_mpfix.loaders.pace import pace_of
+from fastai_mpfix.loaders.state_watch import StateWatch
 from fastai_mpfix.workers import launch
 from fastai_mpfix.workers.pool import pool
 
@@ -193,6 +195,21 @@ def test_where_stock_loses_state_too_it_is_said_once(warm):
     with pytest.warns(UserWarning, match="changes bad_items.*num_workers=0") as said:
         assert [places(loader)[-1] for _ in range(2)] == ["worker"] * 2
     assert len(said) == 1
+
+
+def test_the_watch_reads_odd_data_and_sees_an_edit_to_each():
+    class Wrapper(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *args: NotImplemented)
+
+    unchanged = [torch.Tensor._make_wrapper_subclass(Wrapper, (4,)), torch.ones(2).to_sparse(), np.empty((0, 3))]
+    unchanged += [torch.ones(2, device="meta"), float("nan"), np.array(["a"], "T" if np.__version__ >= "2" else "U")]
+    data = {"strided": np.zeros((4, 4))[:, 1], "objects": np.array([None, None]), "bytes": bytearray(2), "list": [0]}
+    data |= {"table": pd.DataFrame({0: [0, 0], "name": ["a", "b"]}), "ordered": collections.OrderedDict()}
+    watch = StateWatch([("data", data), ("unchanged", unchanged)], {})
+    assert watch.changes() == []
+    for each in data.values():
+        each[0] = 1
+    assert watch.changes() == [f"data[{name!r}]" for name in data]
 
 
 def test_an_edit_between_batches_is_still_seen(warm):

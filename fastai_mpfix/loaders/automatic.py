@@ -115,9 +115,8 @@ class AutomaticLoop:
     def _load_here(self, until: Callable[[], bool]) -> Iterator[Any]:
         "The next batches. `until` is asked before each."
         rest = _Rest(self.view.outer, self.indices, self.done.samples)
-        iterator = SerialIterator(
-            LoaderWith(self.loader, dataset=rest, num_workers=0, generator=self._private_generator())
-        )
+        serial = LoaderWith(self.loader, dataset=rest, num_workers=0, generator=self._private_generator())
+        iterator = SerialIterator(serial)
         self.seeded.load_here(iterator, self.done.batches)
         while not until():
             began = time.perf_counter()
@@ -168,12 +167,12 @@ class AutomaticLoop:
         return (self.pace.starting_pays(self._batches_left) and usable_cores() > 1) or self._are_workers_ready()
 
     def _is_done_waiting(self) -> bool:
-        "Start workers as needed, leaving a core to this process."
+        "Start workers as needed, one for each core at a time."
         if self.pace.stays_because:
             return True
         if not self._are_workers_ready():
             try:
-                pool.warm_up(self._origin, fastai_data_modules(), self.worker_count, at_once=usable_cores() - 1)
+                pool.warm_up(self._origin, fastai_data_modules(), self.worker_count, at_once=usable_cores())
             except Exception as error:
                 self._stay(error)
             return False
@@ -231,9 +230,7 @@ class AutomaticLoop:
         "Not so for a field that also varies here, as the time does, or for code that asks which process it is in."
         here = dict(fields(ours))
         paths = differences(here, dict(fields(theirs)))
-        if not paths or not _ASKING_WHERE.isdisjoint(
-            names_in_user_code(self.view.roots("dl").items(), self.view.unsent)
-        ):
+        if not paths or _ASKING_WHERE & names_in_user_code(self.view.roots("dl").items(), self.view.unsent):
             return False
         samples = list(itertools.islice(self.indices, place * self.batch_size, self.done.samples))
         with self.seeded.generators.for_batch(self.seeded.seed, place):

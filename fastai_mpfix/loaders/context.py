@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 
-from ..core.libraries import library_name
 from ..core.torch_internals import WorkerIterator
 from .loop import Loop
 from .plan import Plan
@@ -101,8 +100,8 @@ def patch_executor(original: Callable[..., None]) -> Callable[..., None]:
     "An `__init__` for fastcore's process pool that gives it our context, unless it forks."
 
     def __init__(self: Any, *args: Any, mp_context: Any = None, **kwargs: Any) -> None:
-        if not args and kwargs.get("max_workers") is None:
-            kwargs["max_workers"] = DefaultCount(library_name("fastcore.parallel", "defaults").cpus)
+        if not args and "max_workers" not in kwargs:
+            kwargs["max_workers"] = DefaultCount(original.__defaults__[0])  # type: ignore[index]
         self._forks_on_macos = mp_context is None and sys.platform == "darwin" and program_method() == "fork"
         if mp_context is None:
             method = "spawn" if sys.platform == "win32" else program_method()  # On macOS it forks, as in stock.

@@ -31,8 +31,8 @@ _TEXTS_AT_ONCE = 16
 def patch_defaults(original: Any) -> Any:
     "A function's `__defaults__` or `__kwdefaults__`, in which the first number is its count of processes."
     values = dict(original if isinstance(original, dict) else enumerate(original))
-    first = next(key for key, value in values.items() if type(value) is int)
-    values[first] = DefaultCount(values[first])
+    for key in [key for key, value in values.items() if type(value) is int][:1]:
+        values[key] = DefaultCount(values[key])
     return values if isinstance(original, dict) else tuple(values.values())
 
 # %% ../../nbs/source/loaders/default_pools.ipynb #84bbacf1
@@ -40,7 +40,8 @@ def _until_a_pool_pays(
     work: Callable[[list[Any]], Iterable[Any]], items: list[Any], at_once: int, processes: int
 ) -> Generator[Any, None, int]:
     "The results of `work` on the first `items`, in pieces. Returns how many those were."
-    share_saved = 1 - 1 / min(processes, launch.usable_cores()) if launch.may_start_unasked() else 0
+    side_by_side = min(processes, launch.usable_cores()) if launch.may_start_unasked() else 1
+    share_saved = 1 - 1 / max(side_by_side, 1)
     seconds = 0.0
     for start in range(0, len(items), at_once):
         began = time.perf_counter()

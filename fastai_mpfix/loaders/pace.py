@@ -26,6 +26,7 @@ class Pace:
     seconds: float = 0
     has_loaded: bool = False
     slow_loops: int = 0  # In a row, in which workers were slower than this process is.
+    seconds_to_beat: float = _LEAST_BATCH_SECONDS  # Workers pay only for a batch that takes longer here.
     is_proven: bool = False  # Whether workers have given what this process gives.
     stays_because: str = ""  # Why it will not use workers.
 
@@ -42,15 +43,16 @@ class Pace:
         self.has_loaded = True
 
     def note_workers(self, batches: int, seconds_waited: float) -> None:
-        "Workers gave the rest of a loop."
+        "Workers gave the rest of a loop. If they keep being slower, measure here again: the items may have changed."
         self.slow_loops = self.slow_loops + 1 if seconds_waited > batches * self.batch_seconds else 0
         if self.slow_loops >= _MOST_SLOW_LOOPS:
-            self.stays_because = "workers were slower"
+            self.seconds_to_beat = seconds_waited / max(batches, 1)
+            self.batches, self.seconds, self.slow_loops = 0, 0, 0
 
     def warm_workers_pay(self, batches_left: int) -> bool:
         "Whether workers that are ready would finish this loop sooner."
         is_long = batches_left > 1 and batches_left * self.batch_seconds >= _LEAST_LOOP_SECONDS
-        return is_long and self.batch_seconds >= _LEAST_BATCH_SECONDS and not self.stays_because
+        return is_long and self.batch_seconds >= self.seconds_to_beat and not self.stays_because
 
     def starting_pays(self, batches_left: int) -> bool:
         "Whether the time that is spent and foreseen justifies new workers."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['StateWatch']
 
-# %% ../../nbs/source/loaders/state_watch.ipynb #a311c280
+# %% ../../nbs/source/loaders/state_watch.ipynb #393823ed
 import argparse
 import dis
 import functools
@@ -25,6 +25,7 @@ from ..core.functions import CACHED_FUNCTION, functions_in, names_in
 from ..core.libraries import type_if_imported
 from ..core.objects import IMMUTABLE
 from ..core.origins import is_user_code
+from ..core.shared_memory import address_of, bytes_at
 from ..core.undo import ABSENT
 from .reseed import GENERATOR_KINDS
 from .user_state import attributes_of, items_in, own_memory, user_objects, variables_used_by
@@ -37,7 +38,9 @@ _MOST_CELLS = 1_000_000  # Of a larger table, only the shape is watched.
 
 # %% ../../nbs/source/loaders/state_watch.ipynb #ba60f965
 def _digest(array: np.ndarray) -> int:
-    return xxhash.xxh3_64_intdigest(array.tobytes() if array.dtype.hasobject else array.ravel("K").view(np.uint8).data)
+    "Of an array of objects, only which objects they are."
+    dense = array.ravel("K")
+    return xxhash.xxh3_64_intdigest(bytes_at(address_of(dense), dense.nbytes, dense).data) if dense.nbytes else 0
 
 # %% ../../nbs/source/loaders/state_watch.ipynb #76593f18
 def _table_contents(table: Any) -> list[Any]:
@@ -52,7 +55,7 @@ def _contents(obj: Any) -> list[Any] | dict[Any, Any] | None:
     if issubclass(kind, dict):
         return dict(dict.items(obj))
     if items is not None:
-        return list(items)
+        return None if issubclass(kind, tuple) else list(items)
     if memory is not None:
         return [_digest(memory)]
     if kind is bytearray:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_opened', 'items_in', 'attributes_of', 'own_memory', 'variables_used_by', 'user_objects', 'names_in_user_code']
 
-# %% ../../nbs/source/loaders/user_state.ipynb #20916449
+# %% ../../nbs/source/loaders/user_state.ipynb #88f31002
 import contextlib
 import ctypes
 import functools
@@ -26,6 +26,7 @@ from ..core.origins import is_user_code, is_user_module
 from ..core.plum_internals import is_dispatcher
 from ..core.tensor_memory import is_simple, storage_bytes
 from ..core.torch_internals import without_subclasses
+from ..tensors import is_ordinary
 
 # %% ../../nbs/source/loaders/user_state.ipynb #d23560e1
 _MOST_OBJECTS = 20_000
@@ -66,7 +67,7 @@ def own_memory(obj: Any) -> np.ndarray | None:
         while isinstance(owner, (np.ndarray, memoryview)):
             owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
         return None if isinstance(owner, (mmap.mmap, ctypes.Array)) else obj
-    if not issubclass(type(obj), torch.Tensor):
+    if not issubclass(type(obj), torch.Tensor) or not is_ordinary(type(obj)):
         return None
     with without_subclasses():
         if not is_simple(obj) or obj.untyped_storage().is_shared():

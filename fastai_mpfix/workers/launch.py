@@ -30,8 +30,8 @@ if os.name == "posix":
 
 starting = fork_safe_lock()  # Held around each start, and over the fork server.
 
-# %% ../../nbs/source/workers/launch.ipynb #6a5bb39a
-START_SECONDS = 5  # About what a spawned worker takes to import torch and fastai.
+# %% ../../nbs/source/workers/launch.ipynb #17c6b825
+START_SECONDS = 4  # About what a spawned worker takes to import torch and fastai.
 
 # %% ../../nbs/source/workers/launch.ipynb #474e0c8f
 def usable_cores() -> int:
