@@ -4,32 +4,11 @@ import importlib
 import multiprocessing
 import sys
 import time
-from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
+import peers
 import psutil
-import torch
 import workloads
-
-
-class AsTorchDataset(torch.utils.data.Dataset):
-    "The items of a fastai loader, for torch's own."
-
-    def __init__(self, dl: Any) -> None:
-        self.dataset, self.after_item, self.count = dl.dataset, dl.after_item, dl.n
-
-    def __len__(self) -> int:
-        return self.count
-
-    def __getitem__(self, index: int) -> Any:
-        return self.after_item(self.dataset[index])
-
-
-def persistent(dl: Any) -> Callable[[], Iterator[Any]]:
-    options = {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "spawn"}
-    loader = torch.utils.data.DataLoader(AsTorchDataset(dl), dl.bs, dl.shuffle, drop_last=dl.drop_last, **options)
-    return lambda: (dl.after_batch(tuple(batch) if isinstance(batch, list) else batch) for batch in loader)
 
 
 def family() -> list[psutil.Process]:
@@ -42,7 +21,7 @@ def megabytes() -> float:
     return sum(each.memory_full_info().pss for each in family()) / 1e6
 
 
-def epoch_seconds(passes: list[Callable[[], Iterator[Any]]]) -> float:
+def epoch_seconds(passes: list[peers.Pass]) -> float:
     began = time.perf_counter()
     for begin in passes:
         for _ in begin():
@@ -56,11 +35,19 @@ def main(workload: str, configuration: str, folder: str) -> None:
         importlib.import_module("fastai_mpfix")
     if who in ("ours", "stock"):
         multiprocessing.set_start_method(method, force=True)
-    dls = getattr(workloads, workload)(Path(folder), 2 if method else 0)
-    passes = [persistent(dl) if who == "torch" else dl.__iter__ for dl in dls.loaders]
+    dls = getattr(workloads, workload)(Path(folder), 2 if who in ("ours", "stock") else 0)
+    if configuration in peers.FOR_EACH_LOADER:
+        passes = list(map(peers.FOR_EACH_LOADER[configuration], dls.loaders))
+    else:
+        passes = [peers.limit(dls.loaders)] if configuration == "limit" else [dl.__iter__ for dl in dls.loaders]
     print(0, flush=True)
     for request in sys.stdin:
-        if request.strip() == "epoch":
+        if request.strip() == "epoch" and configuration == "grain":
+            epoch_seconds(passes)  # It uses up what grain read ahead during the others' turns.
+            seconds = epoch_seconds(passes)
+            time.sleep(1)  # So that its reading ahead is over before the next turn.
+            print(seconds, flush=True)
+        elif request.strip() == "epoch":
             print(epoch_seconds(passes), flush=True)
         else:
             print([megabytes() for index, _ in enumerate(passes[0]()) if index == 0][0], flush=True)

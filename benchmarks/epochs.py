@@ -1,6 +1,7 @@
 """Times epochs. Each configuration has a process of its own, and they take turns."""
 
 import contextlib
+import importlib.util
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -16,7 +17,15 @@ CONFIGURATIONS = [
     "ours spawn",
     "ours forkserver",
 ]
+BESIDE_PEERS = ["digits", "photos", "arrays"]
+_OPTIONAL_PEERS = {"grain": "grain", "SPDL threads": "spdl", "torchdata threads": "torchdata"}
 Samples = dict[str, list[float]]
+
+
+def configurations_for(workload: str) -> list[str]:
+    "With the limit and whichever other loaders are installed, where loading is most of the work."
+    installed = [name for name, module in _OPTIONAL_PEERS.items() if importlib.util.find_spec(module)]
+    return [*CONFIGURATIONS, "limit", *installed] if workload in BESIDE_PEERS else CONFIGURATIONS
 
 
 class Contender:

@@ -19,7 +19,9 @@ TARGETS = [  # The workload, our configuration, its peers, and the highest ratio
     ("manifest", "ours spawn", FORK, 1.0),
     *[(name, "ours fork", FORK, 1.05) for name in ("tiny", "digits", "photos", "manifest")],
     ("arrays", "ours fork", FORK, 0.6),
+    *[(name, "ours spawn", ["limit"], most) for name, most in (("digits", 1.1), ("photos", 1.1), ("arrays", 1.15))],
 ]
+PROGRAM_TARGETS = {"tiny": 1.1, "digits": 1.1, "photos": 0.8}
 
 
 def rounded(number: str | float) -> float:
@@ -51,7 +53,13 @@ def tables(run: dict[str, Any]) -> str:
     targets = [target_row(f"later epochs, {name}", later[name], *rest) for name, *rest in TARGETS]
     targets.append(target_row("first epoch, digits", first, "ours spawn", ["stock spawn"], 0.33))
     targets.append(target_row("memory, digits", memory, "ours spawn", ["torch persistent"], 0.7))
-    times = [[name, *(summary(samples[name]) for samples in later.values())] for name in later["tiny"]]
+    for name, most in PROGRAM_TARGETS.items():
+        targets.append(target_row(f"whole program, {name}", run["programs"][name], "ours", ["stock"], most))
+    times = [
+        [name, *(summary(samples[name]) if name in samples else "" for samples in later.values())]
+        for name in later["digits"]
+    ]
+    programs = [[name, summary(each["stock"]), summary(each["ours"])] for name, each in run["programs"].items()]
     starts = [[name, summary(first[name]), summary(memory[name])] for name in first]
     slowest = max(run["operations"], key=lambda name: median(run["operations"][name]))
     costs = {
@@ -70,6 +78,7 @@ def tables(run: dict[str, Any]) -> str:
         table("Ratios", ["Measure", "Configuration", "Against", "Ratio", "Target"], targets),
         table("Seconds for each later epoch", ["Configuration", *later], times),
         table("Starting, on the digits", ["Configuration", "First epoch, seconds", "Memory, MB"], starts),
+        table("Seconds for a whole program with no `num_workers`", ["Workload", "Stock", "Ours"], programs),
         table("What the package costs", ["Measure", "Result"], [[name, summary(each)] for name, each in costs.items()]),
     ]
     return "\n".join(parts)
@@ -77,12 +86,13 @@ def tables(run: dict[str, Any]) -> str:
 
 def chart(later: dict[str, dict[str, list[float]]]) -> Figure:
     colours = {"num_workers=0": "#c4c8cc", "stock fork": "#8d949b", "torch persistent": "#8d949b"}
-    colours |= {"ours fork": "#6fb1e0", "ours spawn": "#1668a8"}
-    figure = Figure(figsize=(6.4, 7), layout="constrained")
+    colours |= {"ours fork": "#6fb1e0", "ours spawn": "#1668a8", "limit": "#3c4248"}
+    figure = Figure(figsize=(6.4, 7.6), layout="constrained")
     figure.suptitle("Seconds for an epoch with 2 workers (shorter is better)", fontsize=12)
     for axes, (workload, samples) in zip(figure.subplots(len(later)), later.items()):
-        seconds = [median(samples[name]) for name in colours]
-        axes.bar_label(axes.barh(list(colours), seconds, color=colours.values()), fmt="%.2f", padding=3)
+        names = [name for name in colours if name in samples]
+        seconds = [median(samples[name]) for name in names]
+        axes.bar_label(axes.barh(names, seconds, color=[colours[name] for name in names]), fmt="%.2f", padding=3)
         axes.set_title(f"{workload}  (stock spawn: {median(samples['stock spawn']):.0f} s)", loc="left", fontsize=11)
         axes.set(xticks=[], xlim=(0, 1.12 * max(seconds)), ylim=(len(colours) - 0.5, -0.5), frame_on=False)
         axes.tick_params(length=0)

@@ -13,6 +13,7 @@ from pathlib import Path
 import epochs
 import psutil
 import results
+import whole_programs
 import workloads
 
 
@@ -29,13 +30,15 @@ def measure(folder: Path) -> dict[str, object]:
     later = {}
     for workload in epochs.WORKLOADS:
         print(f"Later epochs of {workload}...", flush=True)
-        later[workload] = epochs.later_epochs(workload, epochs.CONFIGURATIONS, folder, rounds=15)
+        later[workload] = epochs.later_epochs(workload, epochs.configurations_for(workload), folder, rounds=15)
     print("First epochs and memory...", flush=True)
     first, memory = epochs.first_epoch_and_memory(folder, repeats=3)
+    print("Whole programs...", flush=True)
+    programs = {workload: whole_programs.seconds_in_turns(workload, folder) for workload in whole_programs.RUNS}
     print("Overheads...", flush=True)
     script = Path(__file__).with_name("overheads.py")
     overheads = json.loads(subprocess.check_output([sys.executable, "-W", "ignore", script, folder]))
-    return {"machine": machine(), "later": later, "first": first, "memory": memory, **overheads}
+    return {"machine": machine(), "later": later, "first": first, "memory": memory, "programs": programs, **overheads}
 
 
 if __name__ == "__main__":
