@@ -27,7 +27,9 @@ def namespace(module: Any) -> dict[str, Any]:
 # %% ../../nbs/source/core/libraries.ipynb #87b13c33
 def is_in_notebook() -> bool:
     "Whether this process is a Jupyter kernel. Outside one, it imports nothing."
-    return "ipykernel" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+    if not sys.modules.get("ipykernel") or not sys.modules.get("IPython"):
+        return False
+    return hasattr(sys.modules["IPython"].get_ipython(), "kernel")
 
 # %% ../../nbs/source/core/libraries.ipynb #25fa207a
 class _NoInstances:
