@@ -51,6 +51,43 @@ _DEFAULT_COUNTS = [
     *[("fastai.text.core", f"{name}.__defaults__") for name in _TOKENIZERS],
 ]
 
+# %% ../nbs/source/patches.ipynb #35353dd1
+# fastcore 2.3.34 has no pool of its own. Its `parallel` then uses Python's, and must stay off in Windows notebooks.
+_pool_patch = functools.partial(Patch, only_with="ProcessPoolExecutor")
+_POOL_PATCHES = [
+    _pool_patch(
+        "fastcore.parallel",
+        "ProcessPoolExecutor.__init__",
+        context.patch_executor,
+        "Spawned pools take notebook definitions.",
+    ),
+    _pool_patch(
+        "fastcore.parallel",
+        "ProcessPoolExecutor.submit",
+        context.patch_submit,
+        "The same for each call and its result.",
+    ),
+    _pool_patch(
+        "fastcore.parallel",
+        "parallelable.__code__",
+        always((lambda param_name, num_workers, f=None: True).__code__),
+        "Pools stay on in Windows notebooks.",
+    ),
+    _pool_patch(
+        "fastcore.parallel", "ProcessPoolExecutor.map", default_pools.patch_map, "There, short work starts no pool."
+    ),
+    _pool_patch(
+        "fastai.text.core",
+        "parallel_tokenize.__code__",
+        default_pools.patch_parallel_tokenize,
+        "With no count given, a few texts start no spawned pool.",
+    ),
+    *[
+        _pool_patch(module, target, default_pools.patch_defaults, "Tells the default count from one that is given.")
+        for module, target in _DEFAULT_COUNTS
+    ],
+]
+
 # %% ../nbs/source/patches.ipynb #050f7a13
 PATCHES = [
     Patch(
@@ -192,35 +229,7 @@ PATCHES = [
         opening.patch_load_learner,
         "Opens files from other systems and Pythons, with clear errors.",
     ),
-    Patch(
-        "fastcore.parallel",
-        "ProcessPoolExecutor.__init__",
-        context.patch_executor,
-        "Spawned pools take notebook definitions.",
-    ),
-    Patch(
-        "fastcore.parallel",
-        "ProcessPoolExecutor.submit",
-        context.patch_submit,
-        "The same for each call and its result.",
-    ),
-    Patch(
-        "fastcore.parallel",
-        "parallelable.__code__",
-        always((lambda param_name, num_workers, f=None: True).__code__),
-        "Pools stay on in Windows notebooks.",
-    ),
-    Patch("fastcore.parallel", "ProcessPoolExecutor.map", default_pools.patch_map, "There, short work starts no pool."),
-    Patch(
-        "fastai.text.core",
-        "parallel_tokenize.__code__",
-        default_pools.patch_parallel_tokenize,
-        "With no count given, a few texts start no spawned pool.",
-    ),
-    *[
-        Patch(module, target, default_pools.patch_defaults, "Tells the default count from one that is given.")
-        for module, target in _DEFAULT_COUNTS
-    ],
+    *_POOL_PATCHES,
 ]
 
 # %% ../nbs/source/patches.ipynb #85fccc04

@@ -12,7 +12,7 @@ from fastcore.parallel import ProcessPoolExecutor, parallel
 from fastai_mpfix.loaders import automatic
 from fastai_mpfix.workers import launch
 
-from support import posix_only
+from support import posix_only, run_script
 
 pytestmark = [pytest.mark.timeout(180), pytest.mark.skipif(launch.usable_cores() < 2, reason="needs two cores")]
 spawns_pools = pytest.mark.skipif(sys.platform == "darwin", reason="fastai forks its tokenizers on macOS")
@@ -100,3 +100,19 @@ def test_on_macos_a_pool_forks_as_in_stock_and_takes_a_lambda(fork, monkeypatch)
     with ProcessPoolExecutor(1) as executor:
         assert executor.submit(lambda: type(multiprocessing.current_process()).__name__).result() == "ForkProcess"
         assert list(executor.map(abs, [-1])) == [1]
+
+
+def test_a_fastcore_with_no_pool_of_its_own_is_left_as_it_is(tmp_path):
+    code = """
+        import fastcore.parallel as pools, torch
+        vars(pools).pop("ProcessPoolExecutor", None)
+        pools.__all__ = [name for name in pools.__all__ if name != "ProcessPoolExecutor"]
+        import fastai.text.core as text
+        def state():
+            functions = pools.parallel, pools.parallelable, text.parallel_tokenize, text.tokenize_df
+            return [id(part) for each in functions for part in (each.__code__, each.__defaults__, each.__kwdefaults__)]
+        stock = state()
+        import fastai_mpfix
+        print(state() == stock, hasattr(text.DataLoaders, "check_pickle"))
+    """
+    assert run_script(tmp_path, code).split() == ["True", "True"]

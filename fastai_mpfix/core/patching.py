@@ -23,7 +23,8 @@ class Patch:
     """In `module`, replace `target` by `make(original)`.
 
     With a `table`, `target` is the key of an entry in that dict. A target that `is_new` need not exist. Any other that
-    is missing is an error, since the patch would otherwise do nothing, in silence.
+    is missing is an error, since the patch would otherwise do nothing, in silence. A patch that is `only_with` a name
+    of `module` serves that feature, and is left out where the library has dropped it.
     """
 
     module: str
@@ -32,6 +33,7 @@ class Patch:
     reason: str
     table: str = ""
     is_new: bool = False
+    only_with: str = ""
 
     @property
     def name(self) -> str:
@@ -50,6 +52,8 @@ class Patch:
 
     def apply(self, module: ModuleType, undo: Undo) -> None:
         "Apply the patch, until `undo` is run."
+        if self.only_with and not hasattr(module, self.only_with):
+            return
         owner, name = self.place(module)
         original = own_value(owner, name)
         if original is ABSENT and not self.table:
