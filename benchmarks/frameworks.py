@@ -1,4 +1,4 @@
-"""Trains in other frameworks with spawned workers, with the package and without, and prints a table of what happened."""
+"""Trains in other frameworks with spawned workers, with the package and without, and prints a table of the runs."""
 
 import importlib
 import importlib.metadata
