@@ -162,7 +162,7 @@ def test_workers_that_were_asked_for_start_as_the_loader_is_built(kernel):
         from fastai_mpfix.workers.pool import pool
         def started():
             pool._wait_for_starter()
-            return {worker.pid for worker in pool.idle + pool.on_loan}
+            return {worker.pid for worker in pool.idle}  # An earlier test may have left a loop open.
         def build(**count):
             block = DataBlock(get_x=lambda i: tensor([float(os.getpid())]), get_y=lambda i: tensor([1.0]))
             return block.dataloaders(range(20), bs=2, device="cpu", **count)

@@ -42,7 +42,7 @@ def start_early(loader: Any, imports: Callable[[], list[str]] = fastai_data_modu
     is_spawned = isinstance(context, WorkerContext) and context.get_start_method() != "fork"
     if not is_spawned or has_default_count(loader) or workers_are_off() or not may_start_unasked():
         return
-    count = count_that_fits(loader.num_workers) - len(pool.on_loan)
+    count = count_that_fits(loader.num_workers)
     with contextlib.suppress(Exception):  # An earlier start failed. The loop starts its own, and raises if that fails.
         pool.warm_up(Origin(context.get_start_method(), False, code_version()), imports(), count, at_once=count)
 
