@@ -6,6 +6,8 @@ website:
       - troubleshooting.ipynb
       - tutorial.ipynb
       - reference.ipynb
+      - worker_count.ipynb
+      - frameworks.ipynb
       - how_it_works.ipynb
       - life_of_an_epoch.ipynb
       - limits.ipynb
