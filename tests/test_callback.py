@@ -9,7 +9,7 @@ from fastai.vision.all import Callback, DataLoaders, Datasets, Learner, MSELossF
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from fastai_mpfix import PickleCheckCallback, PickleCheckError, worker_context
-from fastai_mpfix.loaders import automatic, fastai_options
+from fastai_mpfix.loaders import fastai_options, notices
 
 from support import Items
 
@@ -167,7 +167,7 @@ def test_a_default_loader_that_cannot_reach_workers(spawn, tmp_path, monkeypatch
     with pytest.raises(PickleCheckError, match="generator"):
         learn.fit(1)
     monkeypatch.setattr(fastai_options, "sys", SimpleNamespace(platform="darwin"))
-    monkeypatch.setattr(automatic, "_said", set())
+    monkeypatch.setattr(notices, "_said", set())
     with pytest.warns(UserWarning) as said:
         learn.fit(1)
     assert sum("stays at num_workers=0" in str(each.message) for each in said) == 1

@@ -9,7 +9,7 @@ import pytest
 from fastai.text.core import parallel_tokenize, tokenize_texts
 from fastcore.parallel import ProcessPoolExecutor, parallel
 
-from fastai_mpfix.loaders import automatic
+from fastai_mpfix.loaders import notices
 from fastai_mpfix.workers import launch
 
 from support import posix_only, run_script
@@ -61,7 +61,7 @@ def test_many_texts_go_on_in_a_pool(spawn, quick_starts):
 
 @spawns_pools
 def test_a_tokenizer_that_cannot_travel_goes_on_here(spawn, quick_starts, monkeypatch):
-    monkeypatch.setattr(automatic, "_said", set())
+    monkeypatch.setattr(notices, "_said", set())
     with pytest.warns(UserWarning, match="(?s)goes on in this process.*generator"):
         rows = tokenize_texts(["a"] * 200, rules=[], tok=tokenizer(0.01, source=(i for i in "ab")))
     assert len(rows) == 200 and processes(rows) == {os.getpid()}

@@ -17,7 +17,7 @@ from typing import Any
 from ..core.fastai_internals import is_shut_down
 from ..core.libraries import library_name
 from ..core.origins import MAIN
-from .automatic import warn_once
+from .notices import warn_once
 from .state_watch import StateWatch
 from ..report import PickleCheckError
 from ..workers import launch

@@ -15,11 +15,12 @@ from typing import Any
 from ..core.fastai_internals import stand_in_of
 from ..core.libraries import library_name
 from ..core.torch_internals import shut_down
-from .automatic import AutomaticLoop, can_hand_over, warn_of_staying
+from .automatic import AutomaticLoop, can_hand_over
 from .context import WorkerContext, context_of
 from .early_start import no_early_start, start_early
 from .fastai_view import FastaiView
 from .in_process import serial_batches, workers_are_off
+from .notices import warn_of_staying
 from .same_batches import is_loading_a_batch
 from fastai_mpfix.loaders.worker_count import (
     check_count,
