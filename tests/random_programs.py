@@ -177,6 +177,8 @@ def program(seed):
         "stop": [choose([None, None, 1]) for _ in range(3)],
         "between": [choose(["edit", "edit", "another item", "collect", "peek", "fork"]) for _ in range(3)],
     }
+    if SIDE == "stock" and plan["contents"] == "text":
+        return None  # Its workers share one position, so they read wrong lines, and now and then fail.
     count, size, generator = plan["count"], plan["size"], torch.Generator()
     table, read, edit = contents(plan["contents"], count, plan["width"], f"{SIDE}{seed}")
     rows = Rows(table, read, ITEMS[plan["item"]], count)

@@ -28,6 +28,5 @@ def test_random_programs(tmp_path, request):
             assert got == expected
     for got, expected in zip(ours, run("stock")[0] if "fork" in METHODS else ()):
         plan = got["plan"]
-        is_stock_wrong = plan["contents"] == "text"  # Its workers share one position.
-        if not is_stock_wrong and not (plan["item"] == "random" and plan["persistent"]):
+        if expected is not None and not (plan["item"] == "random" and plan["persistent"]):
             assert got == expected
