@@ -471,6 +471,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                   'fastai_mpfix/core/tensor_memory.py')},
             'fastai_mpfix.core.torch_internals': { 'fastai_mpfix.core.torch_internals.base_seed': ( 'source/core/torch_internals.html#base_seed',
                                                                                                     'fastai_mpfix/core/torch_internals.py'),
+                                                   'fastai_mpfix.core.torch_internals.clear_default_device': ( 'source/core/torch_internals.html#clear_default_device',
+                                                                                                               'fastai_mpfix/core/torch_internals.py'),
                                                    'fastai_mpfix.core.torch_internals.detach_persistent_iterator': ( 'source/core/torch_internals.html#detach_persistent_iterator',
                                                                                                                      'fastai_mpfix/core/torch_internals.py'),
                                                    'fastai_mpfix.core.torch_internals.disable_sigchld_handler': ( 'source/core/torch_internals.html#disable_sigchld_handler',

@@ -7,7 +7,7 @@ __all__ = ['without_subclasses', 'make_subclass', 'object_state', 'rebuild_param
            'CHILD_MODULES', 'give_parametrized_class', 'give_parametrized_property', 'ExceptionWrapper',
            'WorkerIterator', 'SerialIterator', 'INDEX_SAMPLER', 'DataPipeWrapper', 'STATUS_SECONDS', 'collate_module',
            'worker_loop', 'swap_memory', 'typed_storage', 'untyped_storage', 'wrapped_datapipe', 'forget_worker_info',
-           'base_seed', 'wrap_fetcher', 'fetch_by_index', 'is_batched', 'pretend_to_be_worker',
+           'clear_default_device', 'base_seed', 'wrap_fetcher', 'fetch_by_index', 'is_batched', 'pretend_to_be_worker',
            'detach_persistent_iterator', 'is_pinning', 'shut_down', 'is_watched_by_sigchld', 'disable_sigchld_handler',
            'forget_persistent_iterator']
 
@@ -72,6 +72,12 @@ def wrapped_datapipe(wrapper: Any) -> Any:
 def forget_worker_info() -> None:
     "Clear what `get_worker_info` returns. Older versions of torch leave it, and the dataset in it, after the loop."
     _utils.worker._worker_info = None
+
+# %% ../../nbs/source/core/torch_internals.ipynb #d44fc965
+def clear_default_device() -> None:
+    "As `set_default_device(None)`. On torch 2.6 that leaves a `None` behind, on which `get_default_device` fails."
+    torch.set_default_device(None)
+    del torch._GLOBAL_DEVICE_CONTEXT.device_context
 
 # %% ../../nbs/source/core/torch_internals.ipynb #827a7ff7
 def base_seed(iterator: Any) -> int:

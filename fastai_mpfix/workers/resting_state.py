@@ -27,6 +27,7 @@ import torch
 from ..core.descriptors import open_descriptors
 from ..core.functions import own_classes
 from ..core.namespaces import holds_the_same, variables_in
+from ..core.torch_internals import clear_default_device
 from ..core.undo import ABSENT, assign
 from ..parent_state.user_modules import user_modules
 from .children import descendants
@@ -96,7 +97,10 @@ def _read_umask() -> int:
 
 # %% ../../nbs/source/workers/resting_state.ipynb #de554169
 def _set_default_device(device: torch.device) -> None:
-    torch.set_default_device(None if device.type == "cpu" else device)
+    if device.type == "cpu":
+        clear_default_device()
+    else:
+        torch.set_default_device(device)
 
 # %% ../../nbs/source/workers/resting_state.ipynb #59630bb4
 _SYS_HOOKS = ("stdin", "stdout", "stderr", "excepthook")
@@ -122,7 +126,7 @@ _ASPECTS = [
     Aspect(lambda: {number: signal.getsignal(number) or signal.SIG_DFL for number in _SIGNALS}, signal.signal),
     _setting(socket.getdefaulttimeout, socket.setdefaulttimeout),
     _setting(_read_umask, os.umask),
-    _setting(torch.get_default_device, _set_default_device),
+    _setting(lambda: torch.empty(0).device, _set_default_device),  # `get_default_device` can fail on torch 2.6.
 ]
 if hasattr(signal, "setitimer"):
     _ASPECTS.append(_setting(lambda: signal.getitimer(signal.ITIMER_REAL), lambda _: signal.alarm(0)))
