@@ -47,10 +47,15 @@ class Interrupter:
         return self.trace
 
     def run(self, action):
+        # A tracer, unlike a signal, can raise as an `except` block is left. Python then goes on holding the exception
+        # that the block handled, and with it the iterator. A generator has an exception state that ends with it.
+        def in_a_generator():
+            yield action()
+
         sys.settrace(self.trace)
         try:
             with contextlib.suppress(KeyboardInterrupt):
-                action()
+                list(in_a_generator())
         finally:
             sys.settrace(None)
             gc.enable()
