@@ -19,6 +19,7 @@ from fastai.data.load import DataLoader as FastaiLoader
 from torch.utils.data import DataLoader
 
 from fastai_mpfix import stop_workers
+from fastai_mpfix.loaders.iterator import loop_of
 from fastai_mpfix.workers.channel import wait_for_any
 from fastai_mpfix.workers.pool import pool
 
@@ -138,6 +139,24 @@ def test_a_death_while_another_process_holds_the_pipe(method, tmp_path):
     finally:
         (tmp_path / "seen").touch()
     assert worker.exitcode == -signal.SIGKILL
+
+
+@posix_only
+@pytest.mark.timeout(60)
+def test_a_death_just_after_a_wait_has_ended(method, monkeypatch):
+    """torch then asks whether the worker is alive before the loop has seen that it is not."""
+    batches = iter(DataLoader(Items(lambda _: time.sleep(600), 1), None, num_workers=1))
+    (worker,) = batches._workers
+    loop = loop_of(batches)
+
+    def wait_in_vain_once(_):
+        monkeypatch.undo()
+        worker.kill()
+        assert eventually(lambda: not loop.loan.workers[0].is_alive())
+
+    monkeypatch.setattr(loop, "next_result", wait_in_vain_once)
+    with pytest.raises(RuntimeError, match=rf"\(pid {worker.pid}\) is killed by signal: "):
+        next(batches)
 
 
 def test_a_death_during_import_with_a_job_that_fills_the_pipe(tmp_path):

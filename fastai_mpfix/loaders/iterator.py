@@ -133,7 +133,11 @@ def patch_wait(original: Callable[..., tuple[bool, Any]]) -> Callable[..., tuple
             return original(iterator, timeout)
         deadline = time.monotonic() + timeout
         while True:
-            has_come, data = original(iterator, min(max(deadline - time.monotonic(), 0), 1))
+            try:
+                loop.is_polled = True
+                has_come, data = original(iterator, min(max(deadline - time.monotonic(), 0), 1))
+            finally:
+                loop.is_polled = False
             if has_come:
                 return True, data
             is_over = time.monotonic() >= deadline

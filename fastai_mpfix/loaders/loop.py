@@ -95,6 +95,7 @@ class Loop:
         self.failure: Failure | None = None
         self.is_closed = False
         self.is_waiting = False  # Whether it is only waiting for a batch, so that an interruption would lose nothing.
+        self.is_polled = False  # Whether torch is in its wait for a batch, which ends by asking who is alive.
         self._in_a_hurry = False
         self._dismissed: set[Worker] = set()
         self._definitions: list[Any] = []  # Kept alive, so that their tokens stay good.

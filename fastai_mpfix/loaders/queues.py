@@ -110,6 +110,9 @@ class _Process:
                 raise error from error.__cause__
             finally:
                 del error  # Or the traceback would hold itself, and with it the iterator, until a collection.
+        if self.loop.is_polled:
+            # torch would report a death with no cause. The loop finds it in its next wait, after any last messages.
+            return not self.loop.is_closed and self.worker.is_busy
         return self._is_working()
 
     def join(self, timeout: float | None = None) -> None:
