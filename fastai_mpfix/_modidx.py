@@ -1047,6 +1047,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'fastai_mpfix/loaders/queues.py'),
                                              'fastai_mpfix.loaders.queues._Process.__init__': ( 'source/loaders/queues.html#_process.__init__',
                                                                                                 'fastai_mpfix/loaders/queues.py'),
+                                             'fastai_mpfix.loaders.queues._Process._is_on_loan': ( 'source/loaders/queues.html#_process._is_on_loan',
+                                                                                                   'fastai_mpfix/loaders/queues.py'),
                                              'fastai_mpfix.loaders.queues._Process._is_working': ( 'source/loaders/queues.html#_process._is_working',
                                                                                                    'fastai_mpfix/loaders/queues.py'),
                                              'fastai_mpfix.loaders.queues._Process.exitcode': ( 'source/loaders/queues.html#_process.exitcode',

@@ -91,15 +91,18 @@ class _Process:
     def start(self) -> None:
         "It has started already."
 
+    def _is_on_loan(self) -> bool:
+        return not self.loop.is_closed and self.worker.is_busy
+
     def _is_working(self) -> bool:
-        return not self.loop.is_closed and self.worker.is_busy and self.worker.is_alive()
+        return self._is_on_loan() and self.worker.is_alive()
 
     @property
     def exitcode(self) -> int | None:
         if self._is_working():
             return None
         process = self.worker.process
-        has_died_on_loan = not self.loop.is_closed and self.worker.is_busy
+        has_died_on_loan = self._is_on_loan()
         return (process.exitcode if has_died_on_loan else self.worker.exit_code) or 0
 
     def is_alive(self) -> bool:
@@ -112,7 +115,7 @@ class _Process:
                 del error  # Or the traceback would hold itself, and with it the iterator, until a collection.
         if self.loop.is_polled:
             # torch would report a death with no cause. The loop finds it in its next wait, after any last messages.
-            return not self.loop.is_closed and self.worker.is_busy
+            return self._is_on_loan()
         return self._is_working()
 
     def join(self, timeout: float | None = None) -> None:
