@@ -1,19 +1,22 @@
 """Builds small programs from seeds, and prints what each observes: `random_programs.py SIDE COUNT`, as JSON.
 
-SIDE is `serial` (no package, no workers), `stock` (no package, forked workers) or `ours`. It has no main guard, so
-spawned workers get its definitions by value, as from a notebook.
+SIDE is `serial` (no package, no workers), `stock` (no package, workers) or `ours`. It has no main guard, so spawned
+workers get its definitions by value, as from a notebook. Each seed gives two programs: one here, around a dataset's
+contents and its batches, and one of `random_projects.py`, around a module of the user's.
 """
 
 import gc
 import hashlib
 import json
 import multiprocessing
+import os
 import random
 import sqlite3
 import sys
 import warnings
 
 import numpy as np
+import random_projects
 import torch
 from torch.utils import data
 
@@ -213,4 +216,10 @@ def program(seed):
     return {"plan": plan, "seen": seen + [describe(kept)]}
 
 
-json.dump([program(seed) for seed in range(COUNT)], sys.stdout)
+programs = [program(seed) for seed in range(COUNT)]
+sys.path.insert(0, os.getcwd())
+if SIDE == "stock":
+    del __file__  # Or its workers would run this script again.
+    multiprocessing.set_forkserver_preload(["fastai.data.core"])
+projects = [random_projects.program(seed, SIDE, METHODS) for seed in range(COUNT)]
+json.dump({"programs": programs, "projects": projects}, sys.stdout)

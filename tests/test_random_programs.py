@@ -9,24 +9,51 @@ import pytest
 
 from support import METHODS
 
+pytestmark = pytest.mark.timeout(6000)
 
-@pytest.mark.timeout(3000)
-def test_random_programs(tmp_path, request):
-    count = request.config.getoption("--programs")
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, request):
+    """What each side observes. Without fork, stock's workers would take too long, and cannot run half the programs."""
+    count, folder = request.config.getoption("--programs"), tmp_path_factory.mktemp("programs")
 
     def run(side):
-        command = [sys.executable, Path(__file__).with_name("random_programs.py"), side, str(count)]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200 + 5 * count)
-        assert done.returncode == 0, done.stderr
-        return json.loads(done.stdout), done.stderr
+        command = [sys.executable, "-Wignore::FutureWarning", Path(__file__).with_name("random_programs.py")]
+        done = subprocess.run([*command, side, str(count)], cwd=folder, capture_output=True, timeout=200 + 10 * count)
+        assert done.returncode == 0 and not (side == "ours" and done.stderr), done.stderr.decode()
+        return json.loads(done.stdout)
 
-    (ours, printed), (serial, _) = run("ours"), run("serial")
-    assert len(ours) == count and not printed
-    for got, expected in zip(ours, serial):
+    runs = {side: run(side) for side in ["ours", "serial", *["stock"] * ("fork" in METHODS)]}
+    assert len(runs["ours"]["programs"]) == len(runs["ours"]["projects"]) == count
+    return runs
+
+
+def test_datasets_and_batches(runs):
+    ours = runs["ours"]["programs"]
+    for got, expected in zip(ours, runs["serial"]["programs"]):
         # Workers draw other numbers, and a persistent one draws on for batches that were asked for and never taken.
         if got["plan"]["item"] != "random":
             assert got == expected
-    for got, expected in zip(ours, run("stock")[0] if "fork" in METHODS else ()):
+    for got, expected in zip(ours, runs["stock"]["programs"] if "stock" in runs else ()):
         plan = got["plan"]
         if expected is not None and not (plan["item"] == "random" and plan["persistent"]):
             assert got == expected
+
+
+def faults_of(ours, serial, stock):
+    """The oracle. Wherever stock workers and no workers agree, the package gives the same, and is as quiet."""
+    has_moved = any("now loads in workers" in text for text in ours["warned"])
+    expected = {field: values for field, values in serial["seen"].items() if values == stock["seen"][field]}
+    expected["setting"] = serial["seen"]["setting"]  # A change reaches our workers, and not stock's spawned ones.
+    expected["row"] = stock["seen"]["row"]  # An edit is lost in workers, which run where stock's do.
+    expected["draw"] = ours["seen"]["draw"] if has_moved else stock["seen"]["draw"]
+    faults = [field for field in expected if ours["seen"][field] != expected[field]]
+    return faults + ours["warned"][has_moved:]
+
+
+def test_the_user_s_modules(runs):
+    if "stock" not in runs:
+        pytest.skip("stock's workers are too slow to start here")
+    sides = zip(*(runs[side]["projects"] for side in ("ours", "serial", "stock")))
+    faults = [f"{faults} in {ours['plan']}" for ours, *others in sides if (faults := faults_of(ours, *others))]
+    assert not faults, "\n".join(faults)
