@@ -25,8 +25,8 @@ def variables_in(owner: ModuleType | type) -> Mapping[str, Any]:
 
 # %% ../../nbs/source/core/namespaces.ipynb #c19aca0a
 def holds_the_same(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    "Whether two namespaces hold the very same objects. It takes about a microsecond for fifty names."
-    return len(before) == len(now) and all(map(operator.is_, before.values(), now.values()))
+    "Whether two namespaces hold the very same objects by the same names. It takes about a microsecond for fifty."
+    return list(before) == list(now) and all(map(operator.is_, before.values(), now.values()))
 
 # %% ../../nbs/source/core/namespaces.ipynb #b844339f
 def until_changed(search: Callable[[Owner], Found]) -> Callable[[Owner], Found]:
