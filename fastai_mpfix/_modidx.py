@@ -1389,6 +1389,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                       'fastai_mpfix/parent_state/settings.py')},
             'fastai_mpfix.parent_state.start_hooks': { 'fastai_mpfix.parent_state.start_hooks._identity': ( 'source/parent_state/start_hooks.html#_identity',
                                                                                                             'fastai_mpfix/parent_state/start_hooks.py'),
+                                                       'fastai_mpfix.parent_state.start_hooks._is_redefined': ( 'source/parent_state/start_hooks.html#_is_redefined',
+                                                                                                                'fastai_mpfix/parent_state/start_hooks.py'),
                                                        'fastai_mpfix.parent_state.start_hooks.on_worker_start': ( 'source/parent_state/start_hooks.html#on_worker_start',
                                                                                                                   'fastai_mpfix/parent_state/start_hooks.py')},
             'fastai_mpfix.parent_state.surroundings': { 'fastai_mpfix.parent_state.surroundings.Surroundings': ( 'source/parent_state/surroundings.html#surroundings',

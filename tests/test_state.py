@@ -277,3 +277,11 @@ def test_persistent_workers_keep_their_own_copy(method):
     calls = []
     loader = DataLoader(Items(lambda i: calls.append(i) or len(calls), 2), None, num_workers=2, persistent_workers=True)
     assert_same([[1, 1], [2, 2]], [list(loader), list(loader)])
+
+
+def test_hooks_with_one_name(monkeypatch):
+    monkeypatch.setattr(state, "hooks", {})
+    cell = "for name in {}:\n @on_worker_start\n def set_up(name=name): return name"
+    for names in ("'ab'", "'cd'"):
+        exec(cell.format(names), {"on_worker_start": on_worker_start, "__name__": "__main__"})
+    assert [hook() for hook in state.hooks.values()] == ["c", "d"]

@@ -6,11 +6,13 @@
 __all__ = ['Hook', 'hooks', 'on_worker_start']
 
 # %% ../../nbs/source/parent_state/start_hooks.ipynb #931f87e9
+import inspect
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeVar
 
 from ..core.functions import captured_by
+from ..core.origins import MAIN
 from ..pickling.source import fingerprint
 
 # %% ../../nbs/source/parent_state/start_hooks.ipynb #10324efd
@@ -19,19 +21,35 @@ hooks: dict[object, Callable[[], Any]] = {}  # Any thread may add one. Readers t
 
 # %% ../../nbs/source/parent_state/start_hooks.ipynb #e61eec27
 def _identity(f: Callable[[], Any]) -> object:
-    "Equal for a hook and the one that running its cell again makes."
-    name = getattr(f, "__qualname__", "<")
-    if "<" not in name and not hasattr(f, "__self__"):
-        return f.__module__, name
-    if isinstance(f, FunctionType):  # A lambda or a closure: the same code, over the same objects.
-        held = [*captured_by(f).values(), *(f.__defaults__ or ()), *(f.__kwdefaults__ or {}).values()]
-        return f.__module__, repr(fingerprint(f.__code__)), *map(id, held)
-    return id(f)
+    "Equal for two hooks with the same code over the same objects."
+    if not isinstance(f, FunctionType):
+        return id(f)
+    held = [*captured_by(f).values(), *(f.__defaults__ or ()), *(f.__kwdefaults__ or {}).values()]
+    return f.__module__, f.__qualname__, repr(fingerprint(f.__code__)), *map(id, held)
 
 # %% ../../nbs/source/parent_state/start_hooks.ipynb #c821338f
+def _is_redefined(old: Any, new: Any) -> bool:
+    """Whether `new` comes from running the cell that defined `old` again, perhaps after an edit.
+
+    That compiles the function anew. The hooks that one loop defines share their code object, and two definitions with
+    one name in one script or cell stand on different lines.
+    """
+    old, new = inspect.unwrap(old), inspect.unwrap(new)
+    if not isinstance(old, FunctionType) or not isinstance(new, FunctionType) or "<" in new.__qualname__:
+        return False
+    before, now = old.__code__, new.__code__
+    is_namesake = (old.__module__, old.__qualname__) == (new.__module__, new.__qualname__)
+    is_in_one_text = new.__module__ in MAIN and before.co_filename == now.co_filename
+    is_beside_it = is_in_one_text and before.co_firstlineno != now.co_firstlineno
+    return is_namesake and before is not now and not is_beside_it
+
+# %% ../../nbs/source/parent_state/start_hooks.ipynb #592af8f4
 def on_worker_start(f: Hook) -> Hook:
     "Run `f()` in every worker, at the start of each epoch, before it loads anything. Works as a decorator."
     if not callable(f):
         raise TypeError(f"on_worker_start takes a function with no arguments, not {f!r:.80}")
+    for key, hook in list(hooks.items()):
+        if _is_redefined(hook, f):
+            hooks.pop(key, None)
     hooks[_identity(f)] = f
     return f
