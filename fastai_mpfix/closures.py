@@ -15,7 +15,7 @@ from collections.abc import Callable
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from .core.functions import captured_by, globals_of
+from .core.functions import captured_by, globals_of, set_variable
 from .core.libraries import type_if_imported
 from .core.origins import home_of, is_importable_by_name, is_user_code
 from .core.plum_internals import is_dispatcher, rules_of
@@ -41,12 +41,7 @@ def _travels(obj: Any) -> bool:
     return True
 
 # %% ../nbs/source/closures.ipynb #140a1cb0
-def _set_captured(function: Any, name: str, value: object) -> None:
-    "Put `value` where `function` reads the variable `name`: in a cell of its closure, or in its own globals."
-    if name in function.__code__.co_freevars:
-        function.__closure__[function.__code__.co_freevars.index(name)].cell_contents = value
-    else:
-        function.__globals__[name] = value
+_MOST_COPIES = 32
 
 # %% ../nbs/source/closures.ipynb #ec074d89
 class Carried:
@@ -54,14 +49,25 @@ class Carried:
 
     def __init__(self, function: Callable[..., Any], captured: dict[str, Any]) -> None:
         self.function, self.captured = function, captured
+        # By the `id` of each value. A copy is kept, since a closure may count its calls in a variable of its own.
+        self._copies: dict[tuple[int, ...], tuple[Callable[..., Any], dict[str, Any]]] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        for name, previous in self.captured.items():
-            value = kwargs.pop(name, previous)
-            if value is not previous:
-                self.captured[name] = value
-                _set_captured(self.function, name, value)
-        return self.function(*args, **kwargs)
+        values = {name: kwargs.pop(name, own) for name, own in self.captured.items()}
+        key = tuple(map(id, values.values()))
+        function, _ = self._copies.get(key) or (self.with_values(values), values)
+        if len(self._copies) >= _MOST_COPIES:
+            self._copies = {}
+        self._copies[key] = function, values
+        return function(*args, **kwargs)
+
+    def with_values(self, values: dict[str, Any]) -> Callable[..., Any]:
+        "The function, or a copy of it if `values` replace some of those that it has captured."
+        changed = {name: value for name, value in values.items() if value is not self.captured[name]}
+        function = _own_copy(self.function) if changed else self.function  # type: ignore[arg-type]
+        for name, value in changed.items():
+            set_variable(function, name, value)
+        return function
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -175,13 +181,7 @@ def without_carried(partial: functools.partial[Any]) -> Callable[..., Any] | Non
         function = function.func
     if not isinstance(function, Carried):
         return None
-    captured, function = function.captured, function.function
-    given = {name: keywords.pop(name) for name in captured if name in keywords}
-    changed = {name: value for name, value in given.items() if value is not captured[name]}
-    if changed:
-        function = _own_copy(function)
-        for name, value in changed.items():
-            _set_captured(function, name, value)
+    function = function.with_values({name: keywords.pop(name) for name in function.captured if name in keywords})
     if isinstance(function, FunctionType) and not args and not keywords:
         return function
     plain = functools.partial(function, *args, **keywords)

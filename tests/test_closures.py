@@ -141,3 +141,19 @@ def test_everything_reaches_a_new_process(tmp_path, digits):
     """
     labels = dls.valid.one_batch()[1].tolist()
     assert run_script(tmp_path, code).splitlines() == ["True 120 7 2 Scan", f"{labels} {labels}"]
+
+
+@pytest.mark.parametrize("travel", [lambda f: f, lambda f: pickle.loads(pickle.dumps(f))], ids=["here", "loaded"])
+def test_a_keyword_holds_for_its_own_call_alone(travel):
+    factor, calls = 3000, 1000
+
+    def scale(values):
+        nonlocal calls
+        calls += 1
+        for value in values:
+            yield value * factor, calls
+
+    scaled = travel(picklable(scale))
+    pairs = zip(scaled([1, 2]), scaled([1, 2], factor=10))
+    assert [(first, second) for (first, _), (second, _) in pairs] == [(3000, 10), (6000, 20)]
+    assert next(scaled([1]))[1] + 1 == next(scaled([1]))[1]
