@@ -11,7 +11,6 @@ import dis
 import functools
 import operator
 import sys
-import warnings
 import weakref
 from collections.abc import Callable
 from types import FrameType
@@ -21,6 +20,7 @@ import torch
 from torch import Tensor
 
 from .core.libraries import FASTAI, package_of
+from .core.notices import warn_once
 from .core.objects import subclasses
 from .core.undo import ABSENT, assign, own_value
 
@@ -30,7 +30,6 @@ _PROPERTIES = frozenset({"shape", "dtype", "device", "ndim", "layout", "requires
 # What each changed class had. `Tensor` is a key while the watch is on. It is not an `Undo`, which would keep every
 # subclass alive. Any thread may add to it: a race only makes the same change twice.
 _originals: weakref.WeakKeyDictionary[type, dict[str, Any]] = weakref.WeakKeyDictionary()
-_warned: set[str] = set()
 _set_attribute, _set_dict = object.__setattr__, vars(Tensor)["__dict__"].__set__  # Looked up once, for speed.
 
 # %% ../nbs/source/shadows.ipynb #b33fc1fb
@@ -121,13 +120,12 @@ def _replace(cls: type, name: str, value: Any) -> None:
 def _warn_once(cls: type, name: str) -> None:
     # A plain torch program may store `t.mean` and never call it. Only fastai hands such a name on to every batch.
     uses_fastai = "fastai.torch_core" in sys.modules
-    if uses_fastai and name not in _warned and torch.utils.data.get_worker_info() is None:
-        _warned.add(name)
-        warnings.warn(
+    if uses_fastai and torch.utils.data.get_worker_info() is None:
+        text = (
             f"The attribute `{name}` of {cls.__name__} hides the method Tensor.{name}(). fastai_mpfix keeps both "
-            "working; rename the attribute if this code must also run without the package.",
-            stacklevel=4,
+            "working; rename the attribute if this code must also run without the package."
         )
+        warn_once(text, key=("hidden method", name), stacklevel=5)
 
 # %% ../nbs/source/shadows.ipynb #be8bdc00
 def _share(cls: type, name: str, value: Any) -> None:

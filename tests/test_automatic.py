@@ -23,7 +23,7 @@ from fastcore.basics import defaults
 from torch.utils.data import DataLoader, get_worker_info
 
 from fastai_mpfix import PickleCheckError, enable_mpfix, no_workers, stop_workers
-from fastai_mpfix.loaders import notices
+from fastai_mpfix.core import notices
 from fastai_mpfix.loaders.pace import pace_of
 from fastai_mpfix.loaders.state_watch import StateWatch
 from fastai_mpfix.workers import launch

@@ -9,7 +9,8 @@ from fastai.vision.all import Callback, DataLoaders, Datasets, Learner, MSELossF
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from fastai_mpfix import PickleCheckCallback, PickleCheckError, worker_context
-from fastai_mpfix.loaders import fastai_options, notices
+from fastai_mpfix.core import notices
+from fastai_mpfix.loaders import fastai_options
 
 from support import Items
 

@@ -9,7 +9,7 @@ import pytest
 from fastai.text.core import parallel_tokenize, tokenize_texts
 from fastcore.parallel import ProcessPoolExecutor, parallel
 
-from fastai_mpfix.loaders import notices
+from fastai_mpfix.core import notices
 from fastai_mpfix.workers import launch
 
 from support import posix_only, run_script

@@ -32,7 +32,7 @@ from torch import nn
 from torch.utils import data
 
 from fastai_mpfix import disable_mpfix, enable_mpfix
-from fastai_mpfix.loaders import same_batches
+from fastai_mpfix.core import notices
 
 from support import METHODS, Items, assert_same
 
@@ -41,7 +41,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
 @pytest.fixture(autouse=True)
 def the_option_is_on(monkeypatch):
-    monkeypatch.setattr(same_batches, "_warned", set())
+    monkeypatch.setattr(notices, "_said", set())
     enable_mpfix(same_batches=True)
     yield
     enable_mpfix()

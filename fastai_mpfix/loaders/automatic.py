@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from ..core.fastai_internals import EPOCH_INDICES
+from ..core.notices import warn_once
 from ..core.torch_internals import SerialIterator
 from ..core.undo import Undo
 from .comparison import differences, fields
@@ -25,8 +26,7 @@ from .fastai_view import FastaiView
 from .in_process import workers_are_off
 from .iterator import LoaderWith, planned_iterator
 from .lost_state import describe_loss
-from .notices import warn_of_staying, warn_once
-from .pace import pace_of
+from .pace import pace_of, warn_of_staying
 from .plan import Plan, Start
 from .same_batches import SKIPPED_ITEMS, SeededLoop, warn_of_irregularity
 from .state_watch import StateWatch

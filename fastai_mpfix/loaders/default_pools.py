@@ -16,8 +16,8 @@ from typing import Any
 
 from ..core.fastai_internals import is_shut_down
 from ..core.libraries import library_name
+from ..core.notices import warn_once
 from ..core.origins import MAIN
-from .notices import warn_once
 from .state_watch import StateWatch
 from ..report import PickleCheckError
 from ..workers import launch

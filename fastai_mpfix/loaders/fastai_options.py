@@ -20,7 +20,7 @@ from .context import WorkerContext, context_of
 from .early_start import no_early_start, start_early
 from .fastai_view import FastaiView
 from .in_process import serial_batches, workers_are_off
-from .notices import warn_of_staying
+from .pace import warn_of_staying
 from .same_batches import is_loading_a_batch
 from fastai_mpfix.loaders.worker_count import (
     check_count,

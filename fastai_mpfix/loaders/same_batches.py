@@ -8,12 +8,12 @@ __all__ = ['SKIPPED_ITEMS', 'is_loading_a_batch', 'warn_of_irregularity', 'Seede
 # %% ../../nbs/source/loaders/same_batches.ipynb #64b64334
 import itertools
 import threading
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from ..core.notices import warn_once
 from ..core.torch_internals import INDEX_SAMPLER, wrap_fetcher
 from ..core.undo import Undo
 from .draws import Generators, LoopSeed, PrivateSampler, current_rank
@@ -24,7 +24,6 @@ from ..workers.options import options
 # %% ../../nbs/source/loaders/same_batches.ipynb #06fbdb5b
 SKIPPED_ITEMS = "it skips items, and each worker fills the gaps from its own share"
 _this_thread = threading.local()
-_warned: set[str] = set()  # A race between threads only gives a warning twice.
 
 # %% ../../nbs/source/loaders/same_batches.ipynb #6a4c4736
 def is_loading_a_batch() -> bool:
@@ -34,12 +33,7 @@ def is_loading_a_batch() -> bool:
 # %% ../../nbs/source/loaders/same_batches.ipynb #621bccd3
 def warn_of_irregularity(reason: str) -> None:
     "Say, once for each reason, that `same_batches` cannot hold."
-    if reason not in _warned:
-        _warned.add(reason)
-        warnings.warn(
-            f"same_batches cannot hold for this loader, since {reason}. Its batches depend on the number of workers.",
-            stacklevel=2,
-        )
+    warn_once(f"same_batches cannot hold for this loader, since {reason}. Its batches depend on the number of workers.")
 
 # %% ../../nbs/source/loaders/same_batches.ipynb #44625b48
 class SeededLoop:
