@@ -54,6 +54,13 @@ def test_each_field_that_differs_is_named_and_none_that_is_meant_to(make):
     assert paths == ["next(iter(loader))['meta']['gain']", "next(iter(loader))['name']"]
 
 
+def test_the_digits_of_the_process_id_excuse_only_themselves():
+    scaler, name = Forgetful(), f"photo_{os.getpid()}.jpg"
+    items = Items(lambda i: {"lost": f"{scaler.gain}/{name}", "scratch": f"{name}/{os.getpid()}"})
+    loader = DataLoader(items, num_workers=1)
+    assert [each.path for each in check_pickle(loader).problems] == ["next(iter(loader))['lost']"]
+
+
 @pytest.mark.parametrize("make", [DataLoader, TfmdDL])
 def test_the_comparison_leaves_no_trace(make):
     class Rows:

@@ -17,7 +17,7 @@ import torch
 from .trial_batch import TrialLoop
 from ..culprits.locate import locate
 from ..culprits.tolerant import tolerant
-from ..loaders.comparison import differences, fields, names_this_process
+from ..loaders.comparison import differences, fields, is_only_the_process
 from ..loaders.loop import diagnose_loader, workers_goal
 from ..loaders.search import find_held
 from ..loaders.torch_view import TorchView
@@ -106,8 +106,10 @@ def check_differences(view: TorchView, name: str, trial: Trial) -> PickleReport:
     here = _load_here(loop) if loop is not None and trial.batches and not view.is_stream else None
     if here is None or loop is None:
         return report
-    paths = differences(here, dict(fields(trial.batches[0])))
-    paths = _steady([path for path in paths if not names_this_process(here.get(path))], here, loop)
+    there = dict(fields(trial.batches[0]))
+    paths = differences(here, there)
+    paths = [path for path in paths if not is_only_the_process(here.get(path), there.get(path), loop.first_worker)]
+    paths = _steady(paths, here, loop)
     if paths and view.without_set_up(loop.loader):  # What a `worker_init_fn` changes is meant to change.
         try:
             without = differences(here, dict(fields(loop.from_workers(1)[0])))

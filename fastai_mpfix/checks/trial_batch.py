@@ -20,7 +20,7 @@ from ..core.undo import Undo
 from ..loaders.comparison import fields
 from ..loaders.context import worker_context
 from ..loaders.draws import Generators, LoopSeed
-from ..loaders.iterator import planned_iterator
+from ..loaders.iterator import loop_of, planned_iterator
 from ..loaders.plan import Plan
 from ..loaders.search import find_held
 from ..loaders.torch_view import TorchView
@@ -46,6 +46,7 @@ class TrialLoop:
         self.view = view
         self.seed = LoopSeed(seed=0, rank=0, labels=Generators(view.drawers).labels())
         self.plan = Plan(self.seed, is_trial=True, watches_state=watches_state)
+        self.first_worker: Any = None  # The id of the process that made the first batch.
         needs_one = is_automatic(view.loader) and not view.is_stream  # The loader itself may never start any.
         self.workers = 1 if needs_one else max(view.loader.num_workers, 1)
         with random_state_kept():
@@ -56,6 +57,7 @@ class TrialLoop:
     def from_workers(self, count: int) -> list[Any]:
         "Up to `count` batches, through real workers."
         with random_state_kept(), planned_iterator(self.loader, self.plan) as batches:
+            self.first_worker = loop_of(batches).loan.workers[0].pid  # type: ignore[union-attr]
             return list(itertools.islice(batches, count))
 
     def fields_here(self, as_a_worker: bool = False) -> dict[str, Any]:
