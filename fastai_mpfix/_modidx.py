@@ -2321,6 +2321,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                              'fastai_mpfix/workers/launch.py'),
                                              'fastai_mpfix.workers.launch.default_method': ( 'source/workers/launch.html#default_method',
                                                                                              'fastai_mpfix/workers/launch.py'),
+                                             'fastai_mpfix.workers.launch.has_server': ( 'source/workers/launch.html#has_server',
+                                                                                         'fastai_mpfix/workers/launch.py'),
                                              'fastai_mpfix.workers.launch.launch_patches': ( 'source/workers/launch.html#launch_patches',
                                                                                              'fastai_mpfix/workers/launch.py'),
                                              'fastai_mpfix.workers.launch.launching': ( 'source/workers/launch.html#launching',

@@ -245,3 +245,26 @@ def test_a_replayed_script_cleans_up_after_itself(tmp_path):
             print(os.path.isdir(SCRATCH.path))
     """
     assert run_script(tmp_path, code).strip() == "True" and os.listdir(tmp_path) == ["program.py"]
+
+
+@pytest.mark.skipif("forkserver" not in METHODS, reason="seven spawned workers take too long")
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+def test_a_small_loader_ends_none_of_a_large_one_s_workers():
+    def processes(count):
+        return set(DataLoader(Items(lambda i: os.getpid(), count), None, num_workers=count))
+
+    assert len(processes(7) | processes(2) | processes(7)) == 7
+    stop_workers()
+
+
+@pytest.mark.skipif("forkserver" not in METHODS, reason="needs a fork server")
+def test_the_fork_server_outlasts_workers_that_are_not_reused():
+    enable_mpfix(reuse_workers=False)
+    try:
+        server = once(os.getppid)[1]
+        time.sleep(1.5)
+        assert once(os.getppid)[1] == server
+    finally:
+        enable_mpfix()
+    stop_workers()
+    assert not is_running(server)

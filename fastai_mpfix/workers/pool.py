@@ -10,9 +10,11 @@ import _thread
 import contextlib
 import gc
 import os
+import sys
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable
 from multiprocessing import util
 from typing import Any
@@ -23,7 +25,7 @@ from ..transport.batch_buffers import Inbox
 from ..transport.large_data import large_data
 from .channel import wait_for_any
 from .handle import EXIT_SECONDS, LOOK_EVERY, Origin, Worker, end_all
-from .launch import starting, stop_server
+from .launch import has_server, starting, stop_server
 from .messages import State, Stop
 from .options import options
 from .serve import serve, serve_forked
@@ -33,6 +35,7 @@ _STOP_SECONDS = 5  # For a worker to finish its batch, as in stock.
 _HURRIED_SECONDS = 1  # The same, after a failure or Ctrl-C.
 _START_SECONDS = 60  # For one whose loop ended while it was importing. Only the next loop waits for that.
 _TIDY_EVERY = 0.5
+_RECENT_LOANS = 16
 
 # %% ../../nbs/source/workers/pool.ipynb #579c3715
 def _drain(workers: list[Worker], seconds: float) -> None:
@@ -56,6 +59,7 @@ class Loan:
     def __init__(self) -> None:
         self.workers: list[Worker] = []
         self.is_over = False  # Whether it has been given back, perhaps only in part.
+        self.most_kept = sys.maxsize  # How many idle workers there is memory for afterwards.
         self.reference = weakref.ref(self)  # What the pool's table holds.
 
 # %% ../../nbs/source/workers/pool.ipynb #5346eb9a
@@ -78,6 +82,7 @@ class Pool:
         self._loans: dict[Worker, weakref.ref[Loan] | None] = {}  # `None` for a worker that is not lent.
         self._spare_inboxes: list[Inbox] = []  # The buffers of forked workers that have ended.
         self._last_used = time.monotonic()
+        self._recent_sizes: deque[int] = deque(maxlen=_RECENT_LOANS)
         self._starter: threading.Thread | None = None  # A race over it only starts more workers than are needed.
         self._start_error: Exception | None = None
         self._is_tidying = self._has_exit_hook = self._is_exiting = False
@@ -223,11 +228,11 @@ class Pool:
                 for worker in loan.workers:
                     if self._loans.get(worker) is loan.reference:
                         self._lend(returning, worker)
-            self._stop_and_sort_out(returning.workers, in_a_hurry)
+            self._stop_and_sort_out(returning.workers, in_a_hurry, loan.most_kept)
         finally:
             loan.is_over = returning.is_over = True
 
-    def _stop_and_sort_out(self, workers: list[Worker], in_a_hurry: bool) -> None:
+    def _stop_and_sort_out(self, workers: list[Worker], in_a_hurry: bool, most_kept: int) -> None:
         try:
             for worker in workers:
                 if worker.is_busy and (worker.is_ready or not in_a_hurry):
@@ -237,9 +242,9 @@ class Pool:
             in_a_hurry = True
             raise
         finally:
-            self._sort_out(workers, in_a_hurry)
+            self._sort_out(workers, in_a_hurry, most_kept)
 
-    def _sort_out(self, workers: list[Worker], in_a_hurry: bool) -> None:
+    def _sort_out(self, workers: list[Worker], in_a_hurry: bool, most_kept: int) -> None:
         "Keep those of `workers` that can serve again, end the others, and start successors for those that chose to."
         # One that is still importing will find the `Stop`, and drop its job unopened.
         reusable = (State.IDLE,) if in_a_hurry else (State.IDLE, State.LOADING)
@@ -248,17 +253,18 @@ class Pool:
         retired = [each for each in sound if each.exits_because]
         for worker in kept:
             self._shelve(worker)
+        for worker in retired[: max(most_kept - len(self.idle), 0)]:
+            if not worker.is_forked and not in_a_hurry:
+                self.start_idle(worker.origin, worker.imports)  # It imports while the other one exits.
         self._end([each for each in workers if each not in kept], _HURRIED_SECONDS if in_a_hurry else EXIT_SECONDS)
-        most = 3 * max(len(workers), 2)  # Enough for loaders that run side by side.
         with self._lock:
+            self._recent_sizes.append(len(workers))
+            most = 3 * max(2, *self._recent_sizes)  # Enough for loaders that run side by side.
             self._spare_inboxes += [each.inbox for each in retired if each.is_forked]
             del self._spare_inboxes[:-most]
             self._last_used = time.monotonic()
-            extra = self.idle[:-most] if len(workers) > 1 else []
+            extra = self.idle[: -min(most, most_kept)]
         self._end_unlent(extra.__contains__)
-        for worker in retired:
-            if not worker.is_forked and not in_a_hurry:
-                self.start_idle(worker.origin, worker.imports)
 
     def _add_exit_hook(self) -> None:
         if not self._has_exit_hook:
@@ -275,14 +281,15 @@ class Pool:
                 self._is_tidying = True
 
     def _tidy(self) -> None:
-        "The pool's own thread, which runs for as long as there are spawned workers."
+        "The pool's own thread, which runs for as long as there are spawned workers, or a fork server that is in use."
         while not self._is_exiting:
             lapsed = self._lapsed()  # A loop that is being collected looks so for a moment, and then gives them back.
             time.sleep(_TIDY_EVERY)
             self._end_unlent(lambda each: time.monotonic() >= each.idle_since + options.idle_seconds, lapsed)
             large_data.forget_unused()
             with self._lock:
-                self._is_tidying = any(not worker.is_forked for worker in list(self._loans))
+                keeps_server = has_server() and time.monotonic() < self._last_used + options.idle_seconds
+                self._is_tidying = keeps_server or any(not worker.is_forked for worker in list(self._loans))
                 if not self._is_tidying:
                     break
         self._free_if_unused()
@@ -303,7 +310,7 @@ class Pool:
     def _exit(self) -> None:
         "multiprocessing itself goes on to end the workers that are lent, as it ends stock's."
         self._is_exiting = True
-        if self._loans or self._starter is not None:
+        if self._loans or self._starter is not None or has_server():
             self.stop()
 
 # %% ../../nbs/source/workers/pool.ipynb #e7395e18
