@@ -12,9 +12,11 @@ import psutil
 import pytest
 import torch
 from fastai.data.load import DataLoader as FastaiLoader
+from fastcore.basics import stop
 from torch.utils.data import DataLoader
 
 from fastai_mpfix import PickleCheckError, stop_workers
+from fastai_mpfix.core import notices
 from fastai_mpfix.parent_state import start_hooks
 from fastai_mpfix.workers.options import options
 from fastai_mpfix.workers.pool import pool
@@ -75,9 +77,16 @@ def test_a_torch_loop_can_go_on_after_a_bad_item(method):
     assert list(batches) == [6, 3]
 
 
-def test_a_leaked_stop_iteration(method, load):
-    with pytest.raises(RuntimeError, match="StopIteration"):
-        load(lambda i: next(iter(())) if i == 5 else i)
+def test_a_leaked_stop_iteration_ends_the_epoch_with_a_warning(method, load, monkeypatch):
+    monkeypatch.setattr(notices, "_said", set())
+    with pytest.warns(UserWarning, match="StopIteration.*test_faults.py") as said:
+        assert load(lambda i: next(iter(())) if i >= 4 else i) == [[0, 1], [2, 3]]
+    assert len(said) == 1
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_fastai_s_stop_ends_the_epoch_in_silence(method, load):
+    assert load(lambda i: stop() if i >= 4 else i) == [[0, 1], [2, 3]]
 
 
 def test_a_dataset_that_exits(method):

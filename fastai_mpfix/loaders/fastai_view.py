@@ -147,9 +147,11 @@ class FastaiView(TorchView):
 
     def track(self, tracker: Tracker) -> None:
         dl = self.inner
-        has_length = dl.indexed and dl.n is not None
-        dl.do_item = functools.partial(tracker.fastai_item, dl.do_item, has_length)
-        dl.do_batch = functools.partial(tracker.fastai_batch, dl.do_batch, has_length)
+        dl.do_item = functools.partial(tracker.fastai_item, dl.do_item)
+        dl.do_batch = functools.partial(tracker.collate, dl.do_batch)
+        if dl.indexed and dl.n is not None:  # Any other loader ends by a `StopIteration`.
+            dl.do_item = functools.partial(tracker.noting_stops, dl.do_item)
+            dl.do_batch = functools.partial(tracker.noting_stops, dl.do_batch)
         fastai_s_own = library_name("fastai.data.load", "DataLoader").chunkify
         if functions_in(dl.chunkify) == [fastai_s_own] and not is_user_code(fastai_s_own) and not dl.prebatched:
             dl.chunkify = functools.partial(_handed_over, dl.chunkify)

@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..transport.errors import stray_exit_error
+from ..transport.errors import stop_notice
 from ..workers.progress import NO_NUMBER, Progress, Stage
 
 # %% ../../nbs/source/loaders/tracking.ipynb #efce0b59
@@ -25,8 +25,8 @@ def _as_number(sample: object) -> int:
 class Tracker:
     "Notes each step of each batch in the worker's `Progress`. A *sample* is whatever indexes the dataset."
 
-    def __init__(self, progress: Progress, on_skip: Callable[[], None]) -> None:
-        self.progress, self.on_skip = progress, on_skip
+    def __init__(self, progress: Progress, on_skip: Callable[[], None], warn: Callable[[str], None]) -> None:
+        self.progress, self.on_skip, self.warn = progress, on_skip, warn
         self.place = 0
         self.samples: list[Any] = []
 
@@ -45,30 +45,21 @@ class Tracker:
         self.progress.note(Stage.COLLATING, self.place)
         return collate_fn(items)
 
-    def fastai_item(self, do_item: Callable[[Any], Any], has_length: bool, sample: Any) -> Any:
-        """Call a fastai loader's `do_item`.
-
-        fastai does so inside `map`, where a `StopIteration` from an item ends the epoch early, with no error. That is
-        right for a stream. If the loader `has_length`, it becomes a `RuntimeError`.
-        """
+    def fastai_item(self, do_item: Callable[[Any], Any], sample: Any) -> Any:
+        "Call a fastai loader's `do_item`."
         self.begin_item(sample)
-        try:
-            item = do_item(sample)
-        except StopIteration as error:
-            if has_length:
-                raise stray_exit_error(error) from error
-            raise
+        item = do_item(sample)
         if item is None:
             self.on_skip()
         return item
 
-    def fastai_batch(self, do_batch: Callable[[Any], Any], has_length: bool, items: Any) -> Any:
-        "The same for `do_batch`."
+    def noting_stops(self, step: Callable[[Any], Any], argument: Any) -> Any:
+        "Call a step that fastai runs inside `map`, where a `StopIteration` ends this worker's share with no error."
         try:
-            return self.collate(do_batch, items)
+            return step(argument)
         except StopIteration as error:
-            if has_length:
-                raise stray_exit_error(error) from error
+            if notice := stop_notice(error):
+                self.warn(notice)
             raise
 
 # %% ../../nbs/source/loaders/tracking.ipynb #23b23d92

@@ -16,7 +16,7 @@ from ..core.torch_internals import is_batched
 from .draws import LoopSeed
 from .replay import HOW_TO_REPLAY, FailedBatch, let_go_of_dataset, remember
 from .view import view_of
-from ..transport.errors import WorkerError
+from ..transport.errors import WorkerError, with_cell_names
 from ..workers.deadlock import cannot_wake
 from ..workers.handle import Worker
 from ..workers.messages import State
@@ -34,6 +34,13 @@ FORK_FIX = (
 _has_stalled: weakref.WeakSet[Any] = weakref.WeakSet()  # Loaders. A race between threads only gives a warning twice.
 
 # %% ../../nbs/source/loaders/whereabouts.ipynb #fd012002
+def _end_epoch(notice: str) -> None:
+    "A `StopIteration` from an item comes out of torch's `next`, with workers and without."
+    if notice:
+        warnings.warn(with_cell_names(notice), stacklevel=2)
+    raise StopIteration
+
+# %% ../../nbs/source/loaders/whereabouts.ipynb #284560e0
 class Whereabouts:
     "Follows the batches of one loop. The thread that iterates adds them, and the thread that reads removes them."
 
@@ -88,6 +95,9 @@ class Whereabouts:
         "Have a worker's `error` name its item, and be remembered for a replay when it is raised."
         position: Position | None = error.position
         samples = None
+        if position is not None and position.stage > Stage.SETTING_UP and error.stop is not None:
+            error.before_raising = functools.partial(_end_epoch, error.stop)
+            return
         if position is not None and position.stage > Stage.SETTING_UP:
             samples = self._samples(position, error.samples)
             error.where += f", while {self.describe(position, error.samples)}"

@@ -51,7 +51,7 @@ class _Indices:
 
     def __init__(self, link: Link, is_batched: bool | None, first_place: int) -> None:
         self.link, self.is_batched = link, is_batched  # `None` for another loop than torch's, with indices of its own.
-        self.tracker = Tracker(link.progress, self._note_skip)
+        self.tracker = Tracker(link.progress, self._note_skip, link.warn)
         self.first_place = first_place
         self.view: TorchView | None = None
         self.reporter: ChangeReporter | None = None

@@ -20,7 +20,7 @@ from ..transport.batch_buffers import Outbox
 from ..transport.batches import dump_batch
 from .channel import Channel, pickle_message
 from .children import descendants, kill_all
-from .messages import Envelope, FromWorker, Output, ShowStack, Stop, ToWorker, Work
+from .messages import Envelope, FromWorker, Notice, Output, ShowStack, Stop, ToWorker, Work
 from .progress import Progress
 
 # %% ../../nbs/source/workers/link.ipynb #4a3a7c2b
@@ -79,6 +79,10 @@ class Link:
     def notify(self, output: Output) -> None:
         "From any thread."
         self._write(output, [])
+
+    def warn(self, text: str) -> None:
+        "Have the parent give a warning of ours. A forked worker's own would pass the program's handlers by."
+        self.notify(Notice(text))
 
     def _write(self, message: Envelope | Output, descriptors: list[int]) -> None:
         try:

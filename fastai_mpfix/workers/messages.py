@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ToWorker', 'FromWorker', 'Output', 'State', 'Mode', 'OutputSettings', 'Work', 'Index', 'Stop', 'ShowStack', 'Exit',
            'Ready', 'Loaded', 'Batch', 'Skipped', 'Changed', 'Result', 'Failed', 'Done', 'Envelope', 'Logged', 'Warned',
-           'Printed']
+           'Printed', 'Notice']
 
 # %% ../../nbs/source/workers/messages.ipynb #870b4c97
 import enum
@@ -149,4 +149,10 @@ class Printed(NamedTuple):
     text: str
 
 # %% ../../nbs/source/workers/messages.ipynb #874ad77c
-Output = Logged | Warned | Printed
+class Notice(NamedTuple):
+    "A warning of the package's own, which the parent gives once, however many workers and loops send it."
+
+    text: str
+
+# %% ../../nbs/source/workers/messages.ipynb #122375b4
+Output = Logged | Warned | Printed | Notice

@@ -18,11 +18,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 from ..core.libraries import namespace
+from ..core.notices import warn_once
 from ..core.objects import IMMUTABLE
 from ..core.patching import Patch
 from ..transport.batches import dumps
-from ..transport.errors import or_its_repr
-from .messages import Logged, Output, OutputSettings, Printed, Warned
+from ..transport.errors import or_its_repr, with_cell_names
+from .messages import Logged, Notice, Output, OutputSettings, Printed, Warned
 from .resting_state import LOG_PARTS, RestingState, all_loggers
 
 # %% ../../nbs/source/workers/output.ipynb #6469a51b
@@ -79,6 +80,8 @@ def show(message: Output) -> None:
     "Do with a worker's output what this process does with its own."
     if isinstance(message, Logged):
         _log(message)
+    elif isinstance(message, Notice):
+        warn_once(with_cell_names(message.text))
     elif isinstance(message, Printed):
         getattr(sys, message.stream).write(message.text)
     else:
