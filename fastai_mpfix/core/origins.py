@@ -8,6 +8,7 @@ __all__ = ['MAIN', 'is_library_file', 'is_importable', 'is_user_module', 'is_use
 
 # %% ../../nbs/source/core/origins.ipynb #cbefbb76
 import functools
+import importlib.metadata
 import os
 import site
 import sys
@@ -20,7 +21,7 @@ from .libraries import FASTAI, namespace, package_of
 
 # %% ../../nbs/source/core/origins.ipynb #364d462e
 MAIN = ("__main__", "__mp_main__")
-_ALWAYS_LIBRARIES = (*FASTAI, "fastai_mpfix", "torch", "torchvision", "plum")
+_ALWAYS_LIBRARIES = (*FASTAI, "fastai_mpfix", "torch", "torchvision", "plum", "numpy")
 
 # %% ../../nbs/source/core/origins.ipynb #9244c3a3
 @functools.cache
@@ -30,10 +31,22 @@ def _library_folders() -> tuple[str, ...]:
     return tuple(os.path.normcase(os.path.realpath(folder)) + os.sep for folder in folders)
 
 # %% ../../nbs/source/core/origins.ipynb #440df0a3
+@functools.cache
+def _installed_in(folder: str) -> set[str]:
+    "The files that pip has installed into `folder`, as with `--target`. An editable install lists none of its own."
+    # A checkout's `egg-info` lists the user's own sources, and has no record of an installation.
+    installed = [each for each in importlib.metadata.distributions(path=[folder]) if each.read_text("RECORD")]
+    return {os.path.normpath(os.path.join(folder, file)) for each in installed for file in each.files or ()}
+
+# %% ../../nbs/source/core/origins.ipynb #c6082818
 def is_library_file(path: str) -> bool:
     "Whether `path` is part of Python or of an installed package."
-    is_installed = "site-packages" in path or "dist-packages" in path
-    return is_installed or os.path.normcase(os.path.realpath(path)).startswith(_library_folders())
+    if "site-packages" in path or "dist-packages" in path:
+        return True
+    if os.path.normcase(os.path.realpath(path)).startswith(_library_folders()):
+        return True
+    folders = [os.path.abspath(entry) for entry in sys.path]
+    return any(path in _installed_in(folder) for folder in folders if path.startswith(folder))
 
 # %% ../../nbs/source/core/origins.ipynb #ae14c495
 @functools.cache
