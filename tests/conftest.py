@@ -19,6 +19,23 @@ def pytest_addoption(parser):
     parser.addoption("--other-python", help="an interpreter of another version, with the package, for exports")
 
 
+# A new interpreter takes seconds to import torch, so the quick tier has the tests that get by on the shared workers.
+SLOW_FILES = (
+    "automatic clean_workers debugging default_pools docs faults gpu interrupts large_data other_loaders profile"
+)
+SLOW_FILES += " export output random_programs scripts"
+STARTS_AN_INTERPRETER = {"run_script", "subprocess", "kernel", "Kernel", "stop_workers", "disable_mpfix", "reload"}
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects by the marks.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        is_slow = item.path.stem.removeprefix("test_") in SLOW_FILES.split() or item.get_closest_marker("slow")
+        starts_one = STARTS_AN_INTERPRETER.intersection([*item.function.__code__.co_names, *item.fixturenames])
+        if not is_slow and not starts_one and "forkserver" not in item.name:
+            item.add_marker("quick")
+
+
 def _using(method):
     before = multiprocessing.get_start_method(allow_none=True)
     multiprocessing.set_start_method(method, force=True)
