@@ -21,8 +21,10 @@ from .exports import load as opening
 from .exports import save as export
 from .loaders import context, default_pools, iterator, worker_count
 from .loaders import fastai_options as loaders
+from .loaders.connections import InheritedSockets
 from .loaders.early_start import patch_torch_init
 from .loaders.in_process import patch_iter
+from .loaders.torch_view import TorchView
 from .loaders.worker_side import loop_patches
 from .transport.collation import patch_collate
 from .workers.launch import launch_patches
@@ -73,9 +75,7 @@ _POOL_PATCHES = [
         always((lambda param_name, num_workers, f=None: True).__code__),
         "Pools stay on in Windows notebooks.",
     ),
-    _pool_patch(
-        "fastcore.parallel", "ProcessPoolExecutor.map", default_pools.patch_map, "There, short work starts no pool."
-    ),
+    _pool_patch("fastcore.parallel", "ProcessPoolExecutor.map", default_pools.patch_map, "There, only if asked for."),
     _pool_patch(
         "fastai.text.core",
         "parallel_tokenize.__code__",
@@ -184,13 +184,13 @@ PATCHES = [
         "fastai.data.load",
         "_loaders",
         loaders.patch_iterators,
-        "With no count, uses workers where they pay. Gives them back when a loop ends in any way.",
+        "Where stock has no workers, uses them if they pay. Gives them back when a loop ends in any way.",
     ),
     Patch(
         "fastai.data.core",
         "TfmdDL.__init__",
         loaders.patch_default_count,
-        "Fits the default worker count to free memory.",
+        "Tells the default worker count from one that is given.",
     ),
     Patch(
         "fastai.data.core", "DataLoaders.check_pickle", always(check_pickle), "Adds `dls.check_pickle()`.", is_new=True
@@ -247,6 +247,7 @@ def passing_patches() -> dict[str, list[Patch]]:
         "In a spawned worker": watching_patches(cleaner),
         "In a spawned worker, for one job": forwarder.patches(),
         "In every worker, for one job": loop_patches(),
+        "In a forked worker": InheritedSockets(TorchView(None), print).patches(),
     }
 
 # %% ../nbs/source/patches.ipynb #645eabdc

@@ -1,5 +1,9 @@
+import importlib
 import multiprocessing
 import os
+import sys
+import textwrap
+import uuid
 
 import pytest
 
@@ -23,7 +27,7 @@ def pytest_addoption(parser):
 SLOW_FILES = (
     "automatic clean_workers debugging default_pools docs faults gpu interrupts large_data other_loaders profile"
 )
-SLOW_FILES += " export output random_programs scripts"
+SLOW_FILES += " export output random_programs variables scripts"
 STARTS_AN_INTERPRETER = {"run_script", "subprocess", "kernel", "Kernel", "stop_workers", "disable_mpfix", "reload"}
 
 
@@ -80,3 +84,25 @@ def digits(tmp_path_factory):
     from fastai_mpfix.demo import write_digits
 
     return write_digits(tmp_path_factory.mktemp("digits"))
+
+
+@pytest.fixture
+def helper(tmp_path, monkeypatch):
+    """Writes a module of the user's, and imports it."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    name = f"helper_{uuid.uuid4().hex}"
+
+    def write(text):
+        (tmp_path / f"{name}.py").write_text(textwrap.dedent(text))
+        importlib.invalidate_caches()
+        return importlib.import_module(name)
+
+    yield write
+    del sys.modules[name]
+
+
+@pytest.fixture
+def soonest():
+    """The start method that replaces a warm worker soonest."""
+    yield from _using("forkserver" if "forkserver" in METHODS else "spawn")

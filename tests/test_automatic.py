@@ -1,15 +1,16 @@
-"""With no num_workers, spawned workers are used only where they pay, and change nothing."""
+"""With no num_workers, a loader has stock's workers. Where stock has none, it gets them between loops, if they pay."""
 
 import collections
+import configparser
 import functools
 import itertools
 import mimetypes
 import multiprocessing
 import os
 import random
+import re
 import sys
 import time
-import warnings
 from types import SimpleNamespace
 
 import numpy as np
@@ -24,8 +25,9 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from fastai_mpfix import PickleCheckError, enable_mpfix, no_workers, stop_workers
 from fastai_mpfix.core import notices
+from fastai_mpfix.loaders import automatic, worker_count
 from fastai_mpfix.loaders.pace import pace_of
-from fastai_mpfix.loaders.state_watch import StateWatch
+from fastai_mpfix.parent_state.snapshot import Snapshot
 from fastai_mpfix.workers import launch
 from fastai_mpfix.workers.pool import pool
 
@@ -47,7 +49,7 @@ def two_workers_and_no_warning_said(monkeypatch):
 
 @pytest.fixture
 def warm():
-    """Two workers that have imported fastai, so that a loop of some length hands over without a wait."""
+    """Two workers that have imported fastai, so that a second loop of some length goes to them without a wait."""
     assert len(list(TfmdDL(range(4), bs=2, num_workers=2))) == 2
 
 
@@ -74,6 +76,11 @@ def places(loader):
     return ["here" if batch[0] == os.getpid() else "worker" for batch in loader]
 
 
+def epochs(loader, count=2):
+    """The places of each epoch's batches."""
+    return ["+".join(sorted(set(places(loader)))) for _ in range(count)]
+
+
 def flat(loader):
     return torch.cat(list(loader)).tolist()
 
@@ -89,54 +96,70 @@ def test_short_work_starts_no_process():
     assert not pool.idle and not pool.on_loan and not multiprocessing.active_children()
 
 
-def test_a_long_first_epoch_hands_over_once_workers_are_ready(method):
-    if method == "fork":
-        assert set(places(where_stock_has_workers(slowly(lambda i: os.getpid())))) == {"worker"}
-        return
-    stop_workers()
-    seen = []
-    for indices, processes in on_macos(slowly(lambda i: (i, os.getpid()), 100_000)):
-        seen += indices.tolist()
-        if processes[0] != os.getpid():
-            break
-    assert 4 < len(seen) < 100_000 and seen == list(range(len(seen)))
-
-
-@pytest.mark.parametrize("build", [on_macos, where_stock_has_workers])
-def test_later_epochs_use_warm_workers_throughout(warm, build):
-    loader = build(slowly(lambda i: os.getpid()))
-    first = places(loader)
-    assert first[0] == "here" and first[-1] == "worker" and first == sorted(first)
-    assert places(loader) == ["worker"] * BATCHES
-
-
-@pytest.mark.parametrize("build", [on_macos, where_stock_has_workers])
-@pytest.mark.parametrize("drop_last", [False, True])
-def test_results_depend_on_neither_timing_nor_count(warm, build, drop_last):
+def test_where_stock_has_workers_they_have_its_count_and_seeds_from_the_first_batch(method):
     def run(**count):
-        random.seed(0), np.random.seed(0), torch.manual_seed(0)
-        own = np.random.default_rng(0)
-        items = slowly(lambda i: torch.tensor([i, random.random(), np.random.rand(), torch.rand(()), own.random()]), 41)
-        loader = build(items, shuffle=True, drop_last=drop_last, **count)
-        epochs = [[(batch.tolist(), torch.rand(()).item()) for batch in loader] for _ in range(2)]
-        return pace_of(loader.fake_l).is_proven, (epochs, own.random(), random.random())
+        random.seed(0), torch.manual_seed(0)
+        items = Items(lambda i: torch.tensor([i, random.random(), get_worker_info().num_workers]))
+        return flat(where_stock_has_workers(items, shuffle=True, **count))
 
-    has_handed_over, moving = run()
+    assert run() == run(num_workers=2)
+
+
+def test_only_as_many_stay_warm_as_fit_in_memory(monkeypatch):
+    stop_workers()
+    monkeypatch.setattr(worker_count, "free_memory", lambda: 0)
+    assert len(set(flat(where_stock_has_workers(Items(lambda i: os.getpid()))))) == 2 and len(pool.idle) == 1
+
+
+def test_a_long_loop_starts_no_worker_and_the_next_waits_for_them(monkeypatch):
+    stop_workers()
+    monkeypatch.setattr(launch, "START_SECONDS", 0.1)
+    loader = on_macos(slowly(lambda i: os.getpid()))
+    assert epochs(loader, 1) == ["here"] and not pool.idle and not pool.on_loan
+    assert epochs(loader) == ["worker"] * 2
+
+
+@pytest.mark.parametrize("batches, then", [(5, "here"), (25, "worker")])
+def test_a_long_part_of_a_loop_counts_as_watched(warm, batches, then):
+    loader = on_macos(slowly(lambda i: os.getpid(), 60))
+    assert set(places(itertools.islice(loader, batches))) == {"here"} and epochs(loader, 1) == [then]
+
+
+def seeded_run(drop_last, **count):
+    random.seed(0), np.random.seed(0), torch.manual_seed(0)
+    own = np.random.default_rng(0)
+    items = slowly(lambda i: torch.tensor([i, random.random(), np.random.rand(), torch.rand(()), own.random()]), 41)
+    loader = on_macos(items, shuffle=True, drop_last=drop_last, **count)
+    return [[(batch.tolist(), torch.rand(()).item()) for batch in loader] for _ in range(3)]
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_draws_are_stock_s_here_and_the_same_in_any_number_of_workers(warm, drop_last, monkeypatch):
+    with pytest.warns(UserWarning, match="now loads in workers.*num_workers.*same_batches") as said:
+        moved = seeded_run(drop_last)
+    stock = seeded_run(drop_last, num_workers=0)
+    assert len(said) == 1 and moved[0] == stock[0] and moved[1] != stock[1]
     with no_workers():
-        assert run() == (False, moving) and has_handed_over
+        assert seeded_run(drop_last) == stock
+    monkeypatch.setattr(automatic, "count_that_fits", lambda wanted: 1)
+    assert seeded_run(drop_last) == moved
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_same_batches_holds_across_the_move(warm):
     enable_mpfix(same_batches=True)
     try:
-        assert run(num_workers=1)[1] == moving
+        assert seeded_run(False) == seeded_run(False, num_workers=1)
     finally:
         enable_mpfix()
 
 
 def test_a_look_at_one_batch_does_not_disturb_the_running_epoch(warm):
     loader, seen = on_macos(slowly(abs), shuffle=True), []
-    for batch in loader:
+    for batch in itertools.chain(loader, loader):
         seen += batch.tolist()
         loader.one_batch()
-    assert sorted(seen) == list(range(2 * BATCHES)) and pace_of(loader.fake_l).is_proven
+    assert sorted(seen) == sorted(2 * [*range(2 * BATCHES)]) and pace_of(loader.fake_l).has_moved
 
 
 def test_a_number_is_obeyed_from_the_first_batch():
@@ -174,27 +197,64 @@ def noting_in(kind):
 def test_a_loader_that_changes_state_stays_here_in_silence(warm, kind):
     note, count = noting_in(kind)
     loader = on_macos(slowly(lambda i: (note(i), os.getpid())[1]))
-    assert places(loader) == ["here"] * BATCHES and count() == 2 * BATCHES
+    assert epochs(loader, 1) == ["here"] and count() == 2 * BATCHES and epochs(loader, 1) == ["here"]
     assert "changes" in pace_of(loader.fake_l).stays_because
 
 
-def test_a_rare_change_in_a_worker_is_made_here_instead_or_reported(warm):
-    bad_items = []
-    loader = on_macos(slowly(lambda i: (bad_items.append(i) if i == 31 else None, os.getpid())[1]))
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        first = places(loader)
-    assert "worker" in first and first[-1] == "here"
-    assert (bad_items, len(said)) in (([31], 0), ([], 1)) and all("bad_items" in str(each.message) for each in said)
-    assert places(loader) == ["here"] * BATCHES and bad_items[-1] == 31
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_change_that_no_earlier_loop_showed_is_not_lost(warm):
+    bad_items, broken = [], set()
+    loader = on_macos(slowly(lambda i: (bad_items.append(i) if i in broken else None, os.getpid())[1]))
+    assert epochs(loader) == ["here", "worker"]
+    broken.add(31)
+    assert places(loader)[-1] == "here" and bad_items == [31]
+    assert epochs(loader, 1) == ["here"] and bad_items == [31, 31]
 
 
-def test_where_stock_loses_state_too_it_is_said_once(warm):
-    bad_items = []
-    loader = where_stock_has_workers(slowly(lambda i: (bad_items.append(i), os.getpid())[1]))
-    with pytest.warns(UserWarning, match="changes bad_items.*num_workers=0") as said:
-        assert [places(loader)[-1] for _ in range(2)] == ["worker"] * 2
-    assert len(said) == 1
+@pytest.mark.parametrize("kind", ["a late record", "a library's object", "a file's position"])
+def test_the_watch_has_no_blind_spot(warm, kind):
+    records, parser = [{"seen": 0} for _ in range(30_000)], configparser.ConfigParser()
+    with open(__file__, "rb") as file:
+        change = {
+            "a late record": lambda i: records[-1].update(seen=i),
+            "a library's object": lambda i: parser.read_dict({"DEFAULT": {"last": i}}),
+            "a file's position": lambda i: file.read(1),
+        }[kind]
+        loader = on_macos(slowly(lambda i: (change(i), os.getpid())[1]))
+        assert epochs(loader, 1) == ["here"] and "changes" in pace_of(loader.fake_l).stays_because
+
+
+def test_items_that_write_are_loaded_once(warm, tmp_path):
+    def logged(i):
+        with open(tmp_path / "log", "a") as log:
+            log.write(f"{i}\n")
+        return i
+
+    loader = on_macos(slowly(logged))
+    assert flat(loader) + flat(loader) == list(map(int, (tmp_path / "log").read_text().split()))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("can_go", [True, False])
+def test_an_object_in_a_module_is_never_stale(warm, helper, can_go):
+    module = helper(f"""
+        import os, time, torch
+        MODEL = torch.nn.Linear(1, 1).requires_grad_(False)
+        MODEL.source = {"None" if can_go else "(i for i in 'ab')"}
+        def item(i): return time.sleep(0.01) or (os.getpid(), MODEL(torch.zeros(1)))
+    """)
+    loader = on_macos(Items(module.item, 2 * BATCHES))
+    for level in (1, 2, 3):
+        module.MODEL.bias.fill_(level)
+        processes, levels = (torch.cat(column) for column in zip(*loader))
+        assert (levels == level).all() and (os.getpid() not in processes) == (can_go and level > 1)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_where_stock_has_workers_an_edit_stays_in_them():
+    rows = np.full(8, 8.0)
+    loader = where_stock_has_workers(Items(lambda i: np.divide(rows[i : i + 1], 2, out=rows[i : i + 1]).item()))
+    assert flat(loader) == flat(loader) == [4] * 8 and (rows == 8).all()
 
 
 def test_the_watch_reads_odd_data_and_sees_an_edit_to_each():
@@ -205,20 +265,23 @@ def test_the_watch_reads_odd_data_and_sees_an_edit_to_each():
     unchanged += [torch.ones(2, device="meta"), float("nan"), np.array(["a"], "T" if np.__version__ >= "2" else "U")]
     data = {"strided": np.zeros((4, 4))[:, 1], "objects": np.array([None, None]), "bytes": bytearray(2), "list": [0]}
     data |= {"table": pd.DataFrame({0: [0, 0], "name": ["a", "b"]}), "ordered": collections.OrderedDict()}
-    watch = StateWatch([("data", data), ("unchanged", unchanged)], {})
+    watch = Snapshot([("data", data), ("unchanged", unchanged)], {})
     assert watch.changes() == []
     for each in data.values():
         each[0] = 1
     assert watch.changes() == [f"data[{name!r}]" for name in data]
 
 
-def test_an_edit_between_batches_is_still_seen(warm):
-    settings = {"level": 0}
-    levels = []
-    for batch in on_macos(slowly(lambda i: settings["level"])):
+@pytest.mark.parametrize("quiet_epochs", [0, 2])
+def test_an_edit_between_batches_is_still_seen(warm, quiet_epochs):
+    settings, levels = {"level": 0}, []
+    loader = on_macos(slowly(lambda i: settings["level"]))
+    epochs(loader, quiet_epochs)
+    assert pace_of(loader.fake_l).has_moved == bool(quiet_epochs)
+    for batch in itertools.chain(loader, loader):
         levels.append(int(batch[0]))
         settings["level"] += 1
-    assert levels == list(range(BATCHES))
+    assert levels == list(range(2 * BATCHES))
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
@@ -242,7 +305,8 @@ def test_set_up_on_first_use_is_no_state(warm):
             return super().__getitem__(i)
 
     loader = on_macos(Reader(slowly(lambda i: os.getpid()).make, 2 * BATCHES), after_item=Jitter(p=0.5))
-    assert places(loader)[-1] == "worker" and places(loader) == ["worker"] * BATCHES
+    with pytest.warns(UserWarning, match="now loads in workers"):
+        assert epochs(loader, 3) == ["here", "worker", "worker"]
     loader.dataset.file.close()
 
 
@@ -255,7 +319,8 @@ def test_a_skipped_item_gives_the_batches_of_no_workers(warm, skipped):
         return i
 
     expected = [batch.tolist() for batch in TfmdDL(slowly(unless_skipped), bs=2, num_workers=0)]
-    assert [batch.tolist() for batch in on_macos(slowly(unless_skipped))] == expected
+    loader = on_macos(slowly(unless_skipped))
+    assert [batch.tolist() for batch in itertools.chain(loader, loader)] == 2 * expected
     assert sorted(flat(where_stock_has_workers(slowly(unless_skipped)))) == sum(expected, [])
 
 
@@ -266,38 +331,48 @@ def test_items_that_differ_in_a_worker_stay_here(warm):
     assert flat(loader) + flat(loader) == [0] * 4 * BATCHES
     assert "other values" in pace_of(loader.fake_l).stays_because
     stamped = on_macos(slowly(lambda i: time.time_ns()))
-    assert len(flat(stamped)) == 2 * BATCHES and not pace_of(stamped.fake_l).stays_because
+    assert len(flat(stamped) + flat(stamped)) == 4 * BATCHES and pace_of(stamped.fake_l).has_moved
 
 
-@pytest.mark.parametrize("build", [on_macos, where_stock_has_workers])
-def test_a_loader_that_cannot_reach_workers_stays_and_names_the_culprit_once(warm, build):
+def test_a_loader_that_cannot_reach_workers_stays_and_warns_once_where_stock_would_fail(warm):
     items = slowly(abs, source=(i for i in range(9)))
-    loader = build(items)
+    loaders = [where_stock_has_workers(items), where_stock_has_workers(items)]
     with pytest.warns(UserWarning, match=r"(?s)stays at num_workers=0.*\.dataset\.source") as said:
-        assert [flat(each) for each in (loader, loader, build(items))] == [list(range(2 * BATCHES))] * 3
-    assert len(said) == 1
+        assert [flat(each) for each in 2 * loaders] == [list(range(2 * BATCHES))] * 4
+    assert len(said) == 1, [str(each.message) for each in said]
     with pytest.raises(PickleCheckError):
-        list(build(items, num_workers=2))
+        list(on_macos(items, num_workers=2))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_what_can_no_longer_go_comes_back_in_silence(warm):
+    loader = on_macos(slowly(lambda i: os.getpid()))
+    assert epochs(loader) == ["here", "worker"]
+    loader.dataset.source = (i for i in range(9))
+    assert epochs(loader, 1) == ["here"] and "generator" in pace_of(loader.fake_l).stays_because
 
 
 @pytest.mark.parametrize("fail", [lambda: 1 / 0, lambda: os._exit(3)], ids=["error", "death"])
 def test_a_batch_that_fails_only_in_a_worker_is_made_here(warm, fail):
     loader = on_macos(slowly(lambda i: fail() if i == 31 and get_worker_info() else i))
-    with pytest.warns(UserWarning, match="workers failed with (ZeroDivisionError|RuntimeError)"):
-        assert flat(loader) == list(range(2 * BATCHES))
+    assert flat(loader) == flat(loader) == list(range(2 * BATCHES)) and pace_of(loader.fake_l).has_moved
+    assert re.match("ZeroDivisionError|RuntimeError", pace_of(loader.fake_l).stays_because)
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("build", [on_macos, where_stock_has_workers])
 def test_an_error_in_the_data_is_raised_at_its_batch(warm, build):
-    seen = []
+    seen, broken = [], [-1]
+    loader = build(slowly(lambda i: i + 0 // (i - broken[0])))
+    flat(loader)
+    broken[0] = 31
     with pytest.raises(ZeroDivisionError):
-        for batch in build(slowly(lambda i: i + 0 // (i - 31))):
+        for batch in loader:
             seen += batch.tolist()
     assert seen == list(range(30))
 
 
-def test_what_cannot_be_handed_over_is_as_in_stock():
+def test_what_workers_would_divide_otherwise_is_as_in_stock():
     class Stream(torch.utils.data.IterableDataset):
         def __iter__(self):
             return iter([os.getpid()] * 4)
@@ -323,17 +398,18 @@ print("top level")
 def item(i):
     time.sleep(0.01)
     return os.getpid()
-def reaches_a_worker(batches):
+def reaches_a_worker(batches, start_seconds=0.1):
     multiprocessing.set_start_method("spawn", force=True)
+    fastai_mpfix.workers.launch.START_SECONDS = start_seconds
     real, sys.platform = sys.platform, "darwin"
-    loader = TfmdDL(TfmdLists(range(100_000), [item]), bs=2)
+    loader = TfmdDL(TfmdLists(range(2 * batches), [item]), bs=2)
     sys.platform = real
-    return any(batch[0] != os.getpid() for _, batch in zip(range(batches), loader))
+    return any(batch[0] != os.getpid() for _ in range(2) for batch in loader)
 """
 
 
 def test_a_script_that_stock_ran_once_is_not_replayed(tmp_path):
-    code = "if __name__ == '__main__': print(reaches_a_worker(50_000))"
+    code = "if __name__ == '__main__': print(reaches_a_worker(20))"
     assert run_script(tmp_path, code, prelude=LONG_LOOP).split("\n")[:-1] == ["top level", "True"]
 
 
@@ -349,7 +425,7 @@ def test_a_daemonic_process_starts_none(tmp_path):
 
 
 def test_a_program_may_end_while_workers_are_starting(tmp_path):
-    code = "from fastai_mpfix.workers.pool import pool; reaches_a_worker(20); print(len(pool.idle + pool.on_loan) > 0)"
+    code = "from fastai_mpfix.workers.pool import pool; reaches_a_worker(20, 0.6); print(bool(pool._starter))"
     assert run_script(tmp_path, code, launcher=["-Wignore::FutureWarning"], prelude=LONG_LOOP, quiet=True).endswith(
         "True\n"
     )
@@ -361,7 +437,8 @@ def test_workers_that_die_as_they_start_are_given_up(tmp_path):
         open("sitecustomize.py", "w").write("import os, sys\\nif 'spawn_main' in str(sys.orig_argv): os._exit(7)")
         os.environ["PYTHONPATH"] = os.getcwd()
         with warnings.catch_warnings(record=True) as said:
-            print(reaches_a_worker(200), *[each.message for each in said])
+            print(reaches_a_worker(20), len(said), len(list(TfmdDL(range(4), bs=2))))
+        print(*[each.message for each in said])
     """
     said = run_script(tmp_path, code, prelude=LONG_LOOP)
-    assert "False" in said and said.count("exit code 7") == 1
+    assert "False 0 2" in said and said.count("exit code 7") == 1

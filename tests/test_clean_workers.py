@@ -6,6 +6,7 @@ import functools
 import gc
 import logging
 import logging.handlers
+import mimetypes
 import multiprocessing
 import os
 import queue
@@ -23,21 +24,13 @@ import torch
 import tqdm
 from torch.utils.data import DataLoader
 
-from fastai_mpfix import enable_mpfix, stop_workers, worker_context
+from fastai_mpfix import enable_mpfix, profile_loader, stop_workers, worker_context
+from fastai_mpfix.checks import profiling
 from fastai_mpfix.workers.pool import pool
 
 from support import METHODS, Items, is_running, run_script
 
-pytestmark = pytest.mark.timeout(200)
-
-
-@pytest.fixture(autouse=True)
-def warm_method():
-    """The start method that replaces a worker soonest."""
-    before = multiprocessing.get_start_method(allow_none=True)
-    multiprocessing.set_start_method("forkserver" if "forkserver" in METHODS else "spawn", force=True)
-    yield
-    multiprocessing.set_start_method(before, force=True)
+pytestmark = [pytest.mark.timeout(200), pytest.mark.usefixtures("soonest")]
 
 
 def once(action):
@@ -86,7 +79,7 @@ def test_shared_memory_that_a_library_keeps():
     assert not is_running(once(lambda: keep(table))[0])
 
 
-def test_an_exit_handler_runs_before_the_loop_ends(spawn, tmp_path):
+def test_an_exit_handler_runs_before_the_loop_ends(soonest, spawn, tmp_path):
     once(lambda: atexit.register(lambda: (tmp_path / "first").touch()) and None)
     once(lambda: multiprocessing.util.Finalize(None, lambda: (tmp_path / "second").touch(), exitpriority=1) and None)
     assert sorted(os.listdir(tmp_path)) == ["first", "second"]
@@ -106,27 +99,52 @@ def test_log_handlers_are_closed_and_the_worker_is_kept(tmp_path):
     assert [(tmp_path / name).read_text().count("item") for name in ("train", "valid")] == [2, 1]
 
 
-def test_process_settings_are_put_back():
-    def change():
-        before = sys.stdout is sys.__stdout__, signal.getsignal(signal.SIGTERM), socket.getdefaulttimeout()
-        before += (
-            os.umask(0o77),
-            torch.get_default_device().type,
-            textwrap.dedent(" a"),
-            len(psutil.Process().cpu_affinity()),
-        )
-        sys.stdout = open(os.devnull, "w")
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        socket.setdefaulttimeout(3)
-        torch.set_default_device("meta")
-        dedent = textwrap.dedent
-        textwrap.dedent = lambda text: dedent(text) + "!"
-        psutil.Process().cpu_affinity(psutil.Process().cpu_affinity()[:1])
-        return before
+CHANGES = {
+    "stdout": lambda: setattr(sys, "stdout", open(os.devnull, "w")),
+    "a signal": lambda: signal.signal(signal.SIGTERM, signal.SIG_IGN),
+    "the timeout": lambda: socket.setdefaulttimeout(3),
+    "the umask": lambda: os.umask(0o27),
+    "the device": lambda: torch.set_default_device("meta"),
+    "a function": lambda: setattr(textwrap, "dedent", lambda text: text),
+    "inter-op threads": lambda: torch.set_num_interop_threads(torch.get_num_interop_threads() + 1),
+}
+if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) > 1:
+    CHANGES["the affinity"] = lambda: os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 
-    if not hasattr(os, "sched_getaffinity"):
-        pytest.skip("the affinity is put back only on Linux")
-    assert once(change) == once(change)
+
+@pytest.mark.parametrize("kind", CHANGES)
+def test_a_job_that_changes_its_process_retires_it(kind):
+    change = CHANGES[kind]
+    assert not is_running(once(lambda: change() and None)[0])
+
+
+def test_a_worker_init_fn_that_changes_a_library_retires_its_worker_and_one_that_seeds_does_not():
+    def register(_):
+        mimetypes.add_type("image/scan", ".scan-of-one-loader")
+
+    def seed(worker):
+        np.random.seed(worker)
+
+    def run(set_up):
+        items = Items(lambda i: (os.getpid(), mimetypes.guess_type("a.scan-of-one-loader")[0]), 1)
+        return tuple(*DataLoader(items, None, num_workers=1, worker_init_fn=set_up))
+
+    (first, kind), later = run(register), {run(seed), run(seed)}
+    assert kind == "image/scan" and not is_running(first) and [kind for _, kind in later] == [None]
+
+
+def test_set_up_behind_a_dataset_s_flag_runs_once_in_each_process():
+    class Scans(Items):
+        is_ready = False
+
+        def __getitem__(self, i):
+            if not self.is_ready:
+                mimetypes.add_type("image/scan", f".scan{len(mimetypes.types_map)}")
+                self.is_ready = True
+            return len([name for name in mimetypes.types_map if name.startswith(".scan")])
+
+    loader = DataLoader(Scans(None, 2), None, num_workers=1)
+    assert list(loader) == list(loader) == [1, 1]
 
 
 LAZY = """
@@ -148,12 +166,13 @@ def item():
 """
 
 
-def test_a_module_s_late_handles_are_released_and_its_import_s_are_kept(tmp_path, monkeypatch):
+def test_a_module_s_late_handles_end_with_their_worker_and_its_import_s_are_kept(tmp_path, monkeypatch):
     (tmp_path / "late_handles.py").write_text(LAZY)
     monkeypatch.syspath_prepend(tmp_path)
-    results = [once(lambda: __import__("late_handles").item()) for _ in range(3)]
-    assert results == [(results[0][0], (True, 1, False))] * 3
-    assert not [each for each in psutil.Process(results[0][0]).open_files() if each.path.endswith(".lock")]
+    imported = {once(lambda: __import__("late_handles").SOURCE.closed) for _ in range(2)}
+    assert [is_closed for _, is_closed in imported] == [False] * (1 if sys.platform == "linux" else 2)
+    results = [once(lambda: __import__("late_handles").item()) for _ in range(2)]
+    assert [(is_running(pid), result) for pid, result in results] == [(False, (True, 1, False))] * 2
     stop_workers()
 
 
@@ -268,3 +287,18 @@ def test_the_fork_server_outlasts_workers_that_are_not_reused():
         enable_mpfix()
     stop_workers()
     assert not is_running(server)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs flock")
+def test_no_idle_worker_keeps_a_lock_that_its_import_took(helper):
+    module = helper("import fcntl\nFILE = open(__file__)\nfcntl.flock(FILE, fcntl.LOCK_SH)\ndef item(): return 1")
+    once(module.item)
+    module.fcntl.flock(module.FILE, module.fcntl.LOCK_EX | module.fcntl.LOCK_NB)
+    module.FILE.close()
+
+
+def test_a_profile_says_why_workers_are_retired(helper, monkeypatch):
+    monkeypatch.setattr(profiling, "_COUNT_SECONDS", 0.1)
+    module = helper("SEEN = []\ndef item(i): return SEEN.append(i) or i")
+    profile = profile_loader(DataLoader(Items(module.item), 2, num_workers=1))
+    assert any("retired" in note and f"`{module.__name__}.SEEN`" in note for note in profile.notes), profile

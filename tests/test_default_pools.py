@@ -82,9 +82,8 @@ def in_a_windows_notebook(function, monkeypatch):
 def test_parallel_in_a_windows_notebook(spawn, quick_starts, monkeypatch):
     work = in_a_windows_notebook(lambda i, seconds: (time.sleep(seconds), (8 // i, os.getpid()))[1], monkeypatch)
     short = parallel(work, [1, 2, 0], seconds=0, return_exceptions=True)
-    assert short[:2] == [(8, os.getpid()), (4, os.getpid())] and isinstance(short[2], ZeroDivisionError)
-    long = parallel(work, range(1, 101), seconds=0.02)
-    assert list(long.itemgot(0)) == [8 // i for i in range(1, 101)] and long[0][1] == os.getpid() != long[-1][1]
+    assert short[:2].itemgot(0) == [8, 4] and isinstance(short[2], ZeroDivisionError)
+    assert parallel(work, range(1, 101), seconds=0.02) == [(8 // i, os.getpid()) for i in range(1, 101)]
     assert os.getpid() not in processes(parallel(work, [1], seconds=0, n_workers=1))
 
 

@@ -32,7 +32,7 @@ from fastai.vision.all import (
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from fastai_mpfix import PickleCheckError, stop_workers, worker_context
+from fastai_mpfix import PickleCheckError, worker_context
 from fastai_mpfix.loaders import worker_side as epoch
 
 from support import Items, assert_same
@@ -207,8 +207,7 @@ def test_platforms_keep_their_workers_and_spawn_them(platform, monkeypatch, file
     assert dls.valid.new().fake_l.num_workers == 3 and worker_context().get_start_method() == "spawn"
 
 
-def test_the_default_count_fits_memory_and_a_given_one_is_obeyed(spawn, monkeypatch):
-    stop_workers()
+def test_the_default_count_is_stock_s_however_little_memory_there_is(spawn, monkeypatch):
     monkeypatch.setattr(defaults, "cpus", 16)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=4 << 30))
-    assert TfmdDL(range(8)).fake_l.num_workers == 4 and TfmdDL(range(8), num_workers=16).fake_l.num_workers == 16
+    assert TfmdDL(range(8)).fake_l.num_workers == 16

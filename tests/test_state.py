@@ -8,7 +8,6 @@ import importlib
 import os
 import sys
 import types
-import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -186,22 +185,6 @@ def test_a_collate_rule(method, monkeypatch):
     assert_as_serial(Items(lambda i: Box()))
 
 
-@pytest.fixture
-def helper(tmp_path, monkeypatch):
-    """Writes a module of the user's, and imports it."""
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    name = f"helper_{uuid.uuid4().hex}"
-
-    def write(text):
-        (tmp_path / f"{name}.py").write_text(text)
-        importlib.invalidate_caches()
-        return importlib.import_module(name)
-
-    yield write
-    del sys.modules[name]
-
-
 SETTINGS = """
 import dataclasses, functools, sqlite3
 GAIN, SIZES, database, is_open = 1, {"side": 1}, None, False
@@ -222,14 +205,16 @@ def look(_): return post((GAIN, SIZES["side"], Options.depth, config.rate, cache
 """
 
 
-def test_settings_in_the_user_s_module(spawn, helper):
+@pytest.mark.slow
+def test_settings_in_the_user_s_module(soonest, helper):
     module = helper(SETTINGS)
     assert values(Items(module.look, 1)) == [(1, 1, 1, 1, 1, True)]
     module.GAIN, module.SIZES["side"], module.Options.depth, module.config.rate, module.post = 2, 3, 4, 5, list
     assert values(Items(module.look, 1)) == [module.look(0)] == [[2, 3, 4, 5, 2, True]]
 
 
-def test_a_module_that_is_imported_only_as_the_job_runs(spawn, helper):
+@pytest.mark.slow
+def test_a_module_that_is_imported_only_as_the_job_runs(soonest, helper):
     module = helper("GAIN = 1")
     module.GAIN, name = 2, module.__name__
     assert values(Items(lambda i: importlib.import_module(name).GAIN, 1)) == [2]
@@ -262,7 +247,8 @@ def test_on_worker_start(method, monkeypatch):
         values(range(2))
 
 
-def test_new_workers_each_epoch_on_request(spawn):
+@pytest.mark.slow
+def test_new_workers_each_epoch_on_request(soonest):
     warm = worker_pids()
     assert worker_pids() == warm
     enable_mpfix(reuse_workers=False)

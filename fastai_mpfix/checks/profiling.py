@@ -16,7 +16,6 @@ from typing import Any
 import torch
 
 from .profile_report import LoaderProfile
-from .snapshot import leaving_no_trace
 from .step_time import time_steps
 from .targets import is_learner, loaders_in, usual_name
 from .throughput import Bench
@@ -28,6 +27,7 @@ from ..loaders.early_start import no_early_start
 from ..loaders.pace import pace_of
 from ..loaders.torch_view import TorchView
 from ..loaders.worker_count import count_that_fits, is_automatic
+from ..parent_state.snapshot import leaving_no_trace
 from ..report import PickleCheckError, describe_error
 from ..workers.launch import may_start_unasked, usable_cores
 
@@ -131,6 +131,8 @@ class _Profiler:
     def choose_count(self) -> None:
         "Settle on the measured count that the loader would come to use."
         result, loader = self.result, self.view.loader
+        for reason in dict.fromkeys(self.bench.retirements):
+            result.notes.append(f"Its workers are retired after a loop, and new ones must start, since {reason}.")
         if is_automatic(loader) and pace_of(loader).stays_because:
             result.notes.append(f"With no num_workers given, it stays here: {pace_of(loader).stays_because}.")
         if is_automatic(loader) and (pace_of(loader).stays_because or not result.best_workers):

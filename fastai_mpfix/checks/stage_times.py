@@ -15,7 +15,7 @@ from ..core.fastai_internals import transform_name
 from ..core.libraries import type_if_imported
 from ..core.objects import instance_variables
 from ..core.undo import Undo
-from ..loaders.user_state import user_objects
+from ..parent_state.user_state import user_objects
 
 # %% ../../nbs/source/checks/stage_times.ipynb #4f04a17b
 _ATTRIBUTES = ("transform", "target_transform", "transforms")

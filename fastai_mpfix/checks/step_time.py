@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .snapshot import leaving_no_trace, refill
 from ..core.libraries import library_name
-from ..core.undo import Undo
+from ..core.undo import Undo, refill
+from ..parent_state.snapshot import leaving_no_trace
 
 # %% ../../nbs/source/checks/step_time.ipynb #9791833b
 _STEP_EVENTS = ("before_batch", "after_pred", "after_loss", "before_backward", "after_backward", "before_step")

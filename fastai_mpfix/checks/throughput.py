@@ -36,6 +36,7 @@ class Bench:
         self.method: str = context_of(view.loader).get_start_method()
         self.seed = LoopSeed(seed=0, rank=0, labels=Generators(view.drawers).labels())
         self.items_in_a_batch = 1.0
+        self.retirements: list[str] = []
         if could_be_used_up(view) or self.trial(0) is None:
             raise ValueError(f"{name} may be readable only once, so a profile would use up its data.")
 
@@ -48,7 +49,7 @@ class Bench:
         if not trial.num_workers:
             yield from map(self.view.as_yielded, self.view.batches_here(trial))
             return
-        with planned_iterator(trial, Plan(self.seed, is_trial=True)) as batches:
+        with planned_iterator(trial, Plan(self.seed, is_trial=True, retirements=self.retirements)) as batches:
             yield from map(self.view.as_yielded, batches)
 
     def item_seconds(self) -> float | None:

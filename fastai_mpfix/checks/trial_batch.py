@@ -12,7 +12,6 @@ import itertools
 import warnings
 from typing import Any
 
-from .snapshot import leaving_no_trace
 from ..core.libraries import type_if_imported
 from ..core.random_state import random_state_kept
 from ..core.torch_internals import pretend_to_be_worker
@@ -24,7 +23,8 @@ from ..loaders.iterator import loop_of, planned_iterator
 from ..loaders.plan import Plan
 from ..loaders.search import find_held
 from ..loaders.torch_view import TorchView
-from ..loaders.worker_count import is_automatic
+from ..loaders.worker_count import spawns_unasked
+from ..parent_state.snapshot import leaving_no_trace
 
 # %% ../../nbs/source/checks/trial_batch.ipynb #cfdfca76
 def could_be_used_up(view: TorchView) -> bool:
@@ -47,7 +47,7 @@ class TrialLoop:
         self.seed = LoopSeed(seed=0, rank=0, labels=Generators(view.drawers).labels())
         self.plan = Plan(self.seed, is_trial=True, watches_state=watches_state)
         self.first_worker: Any = None  # The id of the process that made the first batch.
-        needs_one = is_automatic(view.loader) and not view.is_stream  # The loader itself may never start any.
+        needs_one = spawns_unasked(view.loader) and not view.is_stream  # The loader itself may never start any.
         self.workers = 1 if needs_one else max(view.loader.num_workers, 1)
         with random_state_kept():
             context = worker_context(method)

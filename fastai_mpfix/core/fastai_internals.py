@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['EPOCH_INDICES', 'SAVED_METHOD_PREFIX', 'CLASS_DOCS', 'is_fastai_loader', 'is_stand_in', 'has_stand_in', 'stand_in_of',
-           'loader_behind', 'drop_last_batch', 'transform_name', 'is_shut_down', 'patched_classmethod_type']
+           'loader_behind', 'drop_last_batch', 'transform_name', 'patched_classmethod_type']
 
 # %% ../../nbs/source/core/fastai_internals.ipynb #327850e8
 from typing import Any
@@ -51,11 +51,6 @@ def drop_last_batch(learn: Any) -> None:
 def transform_name(transform: Any) -> str:
     "The name of the function that a `Transform` was made from, or else of its class."
     return vars(transform).get("_name") or type(transform).__name__
-
-# %% ../../nbs/source/core/fastai_internals.ipynb #1f8279c1
-def is_shut_down(executor: Any) -> bool:
-    "Whether one of fastcore's process pools takes no more calls. The name is that of the standard pool."
-    return executor._shutdown_thread
 
 # %% ../../nbs/source/core/fastai_internals.ipynb #e91d174f
 def patched_classmethod_type() -> Any:

@@ -17,6 +17,7 @@ from typing import Any
 from .fastai_internals import patched_classmethod_type
 from .libraries import namespace
 from .plum_internals import is_dispatcher, rules_of
+from .undo import assign
 
 # %% ../../nbs/source/core/functions.ipynb #aef2f3ce
 CACHED_FUNCTION = type(functools.lru_cache(len))
@@ -60,8 +61,8 @@ def set_variable(function: Any, name: str, value: object) -> None:
     "Put `value` where `function` reads the variable `name`: in a cell of its closure, or in its own globals."
     if name in function.__code__.co_freevars:
         function.__closure__[function.__code__.co_freevars.index(name)].cell_contents = value
-    else:
-        function.__globals__[name] = value
+    elif name.isidentifier():
+        assign(function.__globals__, name, value)
 
 # %% ../../nbs/source/core/functions.ipynb #d90262d7
 def functions_in(value: Any) -> list[FunctionType]:

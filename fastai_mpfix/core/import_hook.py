@@ -53,7 +53,7 @@ class ImportWatcher:
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         "What the import system calls."
-        if name not in self.waiting:
+        if name not in self.waiting and name not in self.files:
             return None
         if name in self.files:
             spec = importlib.util.spec_from_file_location(name, self.files[name])

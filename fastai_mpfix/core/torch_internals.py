@@ -6,10 +6,10 @@
 __all__ = ['without_subclasses', 'make_subclass', 'object_state', 'rebuild_parameter', 'rebuild_from_type', 'CAN_SWAP_MEMORY',
            'CHILD_MODULES', 'give_parametrized_class', 'give_parametrized_property', 'ExceptionWrapper',
            'WorkerIterator', 'SerialIterator', 'INDEX_SAMPLER', 'DataPipeWrapper', 'STATUS_SECONDS', 'collate_module',
-           'worker_loop', 'swap_memory', 'typed_storage', 'untyped_storage', 'wrapped_datapipe', 'forget_worker_info',
-           'clear_default_device', 'base_seed', 'wrap_fetcher', 'fetch_by_index', 'is_batched', 'pretend_to_be_worker',
-           'detach_persistent_iterator', 'is_pinning', 'shut_down', 'is_watched_by_sigchld', 'disable_sigchld_handler',
-           'forget_persistent_iterator']
+           'worker_loop', 'swap_memory', 'edit_count', 'typed_storage', 'untyped_storage', 'wrapped_datapipe',
+           'forget_worker_info', 'clear_default_device', 'base_seed', 'wrap_fetcher', 'fetch_by_index', 'is_batched',
+           'pretend_to_be_worker', 'detach_persistent_iterator', 'is_pinning', 'shut_down', 'is_watched_by_sigchld',
+           'disable_sigchld_handler', 'forget_persistent_iterator']
 
 # %% ../../nbs/source/core/torch_internals.ipynb #8da47b1d
 import contextlib
@@ -37,6 +37,12 @@ CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # torch 2.6 
 def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
     "Exchange the memory of two storages. Every tensor over either of them follows."
     first._swap_data_ptr_(second)  # type: ignore[attr-defined]
+
+# %% ../../nbs/source/core/torch_internals.ipynb #4269e213
+def edit_count(tensor: torch.Tensor) -> int:
+    "How often torch has edited `tensor` or a view of it in place. It keeps no count under inference mode."
+    with without_subclasses():
+        return 0 if tensor.is_inference() else tensor._version
 
 # %% ../../nbs/source/core/torch_internals.ipynb #4ce49815
 def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:

@@ -15,7 +15,7 @@ from types import FunctionType, SimpleNamespace
 from typing import Any
 
 from ..core.fastai_internals import is_fastai_loader, stand_in_of
-from ..loaders.worker_count import fit_default_count
+from ..loaders.worker_count import set_count
 from ..pickling.portable import PortableLoading
 
 # %% ../../nbs/source/exports/load.ipynb #34d05649
@@ -64,7 +64,7 @@ def load(stock: Callable[..., Any], fname: Any, cpu: bool, pickle_module: Any) -
         message = f"{fname} needs the module {error.name!r}, which cannot be imported ({error})."
         raise type(error)(f"{message} Install it, or put it on sys.path.", name=error.name) from error
     for dl in filter(is_fastai_loader, getattr(learn.dls, "loaders", [])):
-        fit_default_count(dl, stand_in_of(dl).num_workers)  # The number was chosen for another machine.
+        set_count(stand_in_of(dl), stand_in_of(dl).num_workers, is_default=True)  # It was for another machine.
     return learn
 
 # %% ../../nbs/source/exports/load.ipynb #141e955a

@@ -73,7 +73,7 @@ def differences(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
     ]
 
 # %% ../../nbs/source/loaders/comparison.ipynb #14d12fcd
-def is_only_the_process(here: Any, there: Any, worker: int) -> bool:
+def is_only_the_process(here: Any, there: Any, worker: int | None) -> bool:
     "Whether two fields differ only in that one has this process's id where the other has the `worker`'s."
     if isinstance(here, np.ndarray) and isinstance(there, np.ndarray) and there.dtype.kind in "iuf":
         return _is_same(here, np.where(there == worker, os.getpid(), there).astype(there.dtype))

@@ -6,7 +6,6 @@
 __all__ = ['patch_defaults', 'tokenize', 'patch_parallel_tokenize', 'patch_map']
 
 # %% ../../nbs/source/loaders/default_pools.ipynb #391629df
-import functools
 import itertools
 import sys
 import time
@@ -14,11 +13,10 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from types import FunctionType
 from typing import Any
 
-from ..core.fastai_internals import is_shut_down
 from ..core.libraries import library_name
 from ..core.notices import warn_once
 from ..core.origins import MAIN
-from .state_watch import StateWatch
+from ..core.undo import Undo
 from ..report import PickleCheckError
 from ..workers import launch
 from ..workers.executor import DefaultCount
@@ -114,41 +112,14 @@ def _is_serial_in_stock(function: Any) -> bool:
     return is_windows_notebook and getattr(function, "__module__", None) in MAIN
 
 # %% ../../nbs/source/loaders/default_pools.ipynb #5682a9b6
-def _result_or_error(call: Callable[[Any], Any], item: Any) -> Any:
-    try:
-        return call(item)
-    except Exception as error:
-        return error
-
-# %% ../../nbs/source/loaders/default_pools.ipynb #495e2d90
 def patch_map(original: Callable[..., Any]) -> Callable[..., Any]:
-    "A `map` for fastcore's process pool."
+    "A `map` for fastcore's process pool. It keeps the pool for the options that fastcore's serial path would ignore."
 
-    def here_then_pooled(executor: Any, f: Any, items: list[Any], args: Any, options: Any, kwargs: Any) -> Any:
-        call = functools.partial(f, *args, **kwargs)
-        watch = StateWatch([("f", call)], {})
-        if options["return_exceptions"]:
-            call = functools.partial(_result_or_error, call)
-        done = yield from _until_a_pool_pays(functools.partial(map, call), items, 1, executor.max_workers)
-        pooled = None
-        if done < len(items) and not is_shut_down(executor) and not watch.changes():
-            pooled = original(executor, f, items[done:], *args, **options, **kwargs)  # `None` if it reported an error.
-        yield from map(call, items[done:]) if pooled is None else pooled
-
-    def map_items(
-        self: Any,
-        f: Any,
-        items: Any,
-        *args: Any,
-        timeout: Any = None,
-        chunksize: int = 1,
-        return_exceptions: bool = False,
-        **kwargs: Any,
-    ) -> Any:
-        options = {"timeout": timeout, "chunksize": chunksize, "return_exceptions": return_exceptions}
-        needs_processes = timeout is not None or self.pause or vars(self).get("_has_initializer")
-        if isinstance(self.max_workers, DefaultCount) and _is_serial_in_stock(f) and not needs_processes:
-            return here_then_pooled(self, f, list(items), args, options, kwargs)
-        return original(self, f, items, *args, **options, **kwargs)
+    def map_items(self: Any, f: Any, items: Any, *args: Any, **kwargs: Any) -> Any:
+        needs_processes = kwargs.get("timeout") or kwargs.get("return_exceptions") or vars(self).get("_has_initializer")
+        with Undo() as undo:
+            if isinstance(self.max_workers, DefaultCount) and _is_serial_in_stock(f) and not needs_processes:
+                undo.set(self, "not_parallel", True)
+            return original(self, f, items, *args, **kwargs)
 
     return map_items

@@ -9,7 +9,6 @@ __all__ = ['current_rank', 'LoopSeed', 'Generators', 'PrivateSampler']
 import contextlib
 import itertools
 import os
-import pickle
 import random
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -18,18 +17,8 @@ import numpy as np
 import torch
 import xxhash
 
-from ..core.random_state import global_generators
-from .reseed import core_of, find_generators
-
-# %% ../../nbs/source/loaders/draws.ipynb #52156910
-def _get_state(generator: Any) -> Any:
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    if isinstance(generator, torch.Generator):
-        return generator.get_state()
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    return core_of(generator).state
+from ..core.random_state import core_of, generator_fingerprint, generator_state, global_generators
+from .reseed import find_generators
 
 # %% ../../nbs/source/loaders/draws.ipynb #f242a653
 def _set_state(generator: Any, state: Any) -> None:
@@ -64,11 +53,6 @@ def _draw(generator: Any) -> int:
         return int(torch.randint(2**62, (), generator=generator, device="cpu"))
     return int(core_of(generator).random_raw())
 
-# %% ../../nbs/source/loaders/draws.ipynb #084ea860
-def _fingerprint(generator: Any) -> bytes:
-    state = _get_state(generator)
-    return state.numpy().tobytes() if isinstance(state, torch.Tensor) else pickle.dumps(state)
-
 # %% ../../nbs/source/loaders/draws.ipynb #d8e399e7
 def current_rank() -> int:
     "Ranks are often given one seed, and must still draw differently."
@@ -96,12 +80,12 @@ class Generators:
     def labels(self) -> list[int]:
         "A number for each generator, which is the same for held ones that are now equal."
         first_with: dict[object, int] = {}
-        marks = [*range(len(self.all) - len(self.held)), *map(_fingerprint, self.held)]
+        marks = [*range(len(self.all) - len(self.held)), *map(generator_fingerprint, self.held)]
         return [first_with.setdefault(mark, len(first_with)) for mark in marks]
 
     def states(self) -> list[Any]:
         "What `set_states` takes."
-        return list(map(_get_state, self.all))
+        return list(map(generator_state, self.all))
 
     def set_states(self, states: list[Any]) -> None:
         "Put every generator back as it was."

@@ -44,7 +44,7 @@ def start_early(loader: Any, imports: Callable[[], list[str]] = fastai_data_modu
         return
     count = count_that_fits(loader.num_workers)
     with contextlib.suppress(Exception):  # An earlier start failed. The loop starts its own, and raises if that fails.
-        pool.warm_up(Origin(context.get_start_method(), False, code_version()), imports(), count, at_once=count)
+        pool.warm_up(Origin(context.get_start_method(), False, code_version()), imports(), count)
 
 # %% ../../nbs/source/loaders/early_start.ipynb #c589995a
 def patch_torch_init(original: Callable[..., None]) -> Callable[..., None]:

@@ -12,25 +12,31 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 from ..core.fastai_internals import stand_in_of
 from ..core.libraries import library_name
+from ..core.notices import warn_once
 from ..core.torch_internals import shut_down
-from .automatic import AutomaticLoop, can_hand_over
+from .automatic import AutomaticLoop, may_move
 from .context import WorkerContext, context_of
 from .early_start import no_early_start, start_early
 from .fastai_view import FastaiView
 from .in_process import serial_batches, workers_are_off
-from .pace import warn_of_staying
+from .iterator import loop_of
+from .pace import pace_of
 from .same_batches import is_loading_a_batch
 from fastai_mpfix.loaders.worker_count import (
     check_count,
-    fit_default_count,
+    count_that_fits,
     has_default_count,
     is_automatic,
     set_count,
+    spawns_unasked,
     stock_count,
 )
-from ..report import PickleCheckError, PickleReport
+from ..report import PickleCheckError, PickleReport, describe_error
+from ..workers.launch import may_start_unasked
 
 # %% ../../nbs/source/loaders/fastai_options.ipynb #6037b316
 def _argument(position: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], default: Any) -> Any:
@@ -64,7 +70,7 @@ def patch_default_count(original: Callable[..., None]) -> Callable[..., None]:
             return original(self, *args, **kwargs)
         with no_early_start():
             original(self, *args, **kwargs)
-        fit_default_count(self, stand_in_of(self).num_workers)
+        set_count(stand_in_of(self), stand_in_of(self).num_workers, is_default=True)
 
     return __init__
 
@@ -89,51 +95,66 @@ def patch_new(original: Callable[..., Any]) -> Callable[..., Any]:
             if stock_count(new_stand_in):  # Where it is 0, this platform overrules any count.
                 set_count(new_stand_in, new_stand_in.num_workers, in_stock=stock_count(old_stand_in))
             if has_default_count(old_stand_in):
-                fit_default_count(result, old_stand_in.num_workers)
+                set_count(new_stand_in, old_stand_in.num_workers, is_default=True)
         return result
 
     return new
 
 # %% ../../nbs/source/loaders/fastai_options.ipynb #eca8cacf
-def stays_serial(stand_in: Any, report: PickleReport) -> bool:
-    "On Windows and macOS, if the user gave no number: turn the workers off and say why, once."
-    if sys.platform not in ("win32", "darwin") or not has_default_count(stand_in):
-        return False
+def _turn_workers_off(stand_in: Any, error: Exception) -> None:
     set_count(stand_in, 0, is_default=True)
-    warn_of_staying(PickleCheckError(report))
-    return True
+    if isinstance(error, PickleCheckError):
+        culprits = tuple(problem.culprit(by_identity=False) for problem in error.report.problems)
+        warn_once(f"This loader stays at num_workers=0, since {error.report}", culprits)
+    else:
+        warn_once(f"This loader stays at num_workers=0, since its workers failed with {describe_error(error)}")
 
 # %% ../../nbs/source/loaders/fastai_options.ipynb #d498ca9c
+def stays_serial(stand_in: Any, report: PickleReport) -> bool:
+    "For the callback on Windows and macOS, if the user gave no number: turn the workers off and say why, once."
+    if sys.platform not in ("win32", "darwin") or not has_default_count(stand_in):
+        return False
+    _turn_workers_off(stand_in, PickleCheckError(report))
+    return True
+
+# %% ../../nbs/source/loaders/fastai_options.ipynb #76e02266
 def patch_iterators(original: tuple[Any, Any]) -> tuple[Any, Any]:
     "fastai's pair of iterators, with workers and without."
     with_workers, without_workers = original
 
     def batches(stand_in: Any) -> Iterator[Any]:
-        if is_automatic(stand_in):
-            view = FastaiView(stand_in)
-            # A loader inside a dataset is part of its item, and draws from the streams of that item's batch.
-            if can_hand_over(view) and not is_loading_a_batch():
-                return iter(AutomaticLoop(view))
-            if is_loading_a_batch() or not stock_count(stand_in):
-                return serial_batches(without_workers, stand_in)
-        return serial_batches(without_workers, stand_in) if workers_are_off() else from_workers(stand_in)
+        here = serial_batches(without_workers, stand_in)
+        # A loader inside a dataset is part of its item, and draws from the streams of that item's batch.
+        has_no_room = spawns_unasked(stand_in) and (is_loading_a_batch() or not may_start_unasked())
+        if has_no_room or workers_are_off():
+            return here
+        if not is_automatic(stand_in):
+            return from_workers(stand_in, here)
+        view = FastaiView(stand_in)
+        return iter(AutomaticLoop(view, here)) if not pace_of(stand_in).stays_because and may_move(view) else here
 
-    def from_workers(stand_in: Any) -> Iterator[Any]:
-        iterator, has_begun = None, False
+    def from_workers(stand_in: Any, here: Iterator[Any]) -> Iterator[Any]:
+        iterator, loop, has_begun, draws = None, None, False, torch.get_rng_state()
         try:
             iterator = with_workers(stand_in)
+            loop = loop_of(iterator)
+            if loop is not None and spawns_unasked(stand_in):
+                loop.loan.most_kept = count_that_fits(sys.maxsize)
             for batch in iterator:
                 has_begun = True
                 yield batch
                 del batch  # Its buffer can be used again while the next is awaited.
             return
-        except PickleCheckError as error:
-            if has_begun or not stays_serial(stand_in, error.report):
+        except Exception as error:
+            has_started = loop is not None and any(worker.is_ready for worker in loop.loan.workers)
+            if has_begun or not spawns_unasked(stand_in) or (has_started and not isinstance(error, PickleCheckError)):
                 raise
+            _turn_workers_off(stand_in, error)
         finally:
             if iterator is not None:  # Now, since a notebook keeps the last traceback, and with it the iterator.
                 shut_down(iterator)
-        yield from serial_batches(without_workers, stand_in)
+        torch.set_rng_state(draws)  # The iterator that failed has drawn its seed.
+        yield from here
 
     return batches, without_workers
 

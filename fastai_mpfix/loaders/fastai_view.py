@@ -97,6 +97,10 @@ class FastaiView(TorchView):
         return [vars(self.inner).get(name) for name in steps]
 
     @property
+    def set_ups(self) -> list[Any]:
+        return [self.inner.wif]
+
+    @property
     def unsent(self) -> dict[int, set[str]]:
         "`after_batch` with its GPU tensors, unless the user's methods need it; and the generator left by a `break`."
         return {id(dl): (_PARENT_ONLY - _names_in_own_methods(dl)) | {"it"} for dl in self.chain}
@@ -135,12 +139,9 @@ class FastaiView(TorchView):
     def has_loaded_here(self) -> bool:
         return isinstance(self.inner, type_if_imported("fastai.data.core", "TfmdDL"))
 
-    def skip_samples(self, count: int) -> None:
-        setattr(self.outer, EPOCH_INDICES, list(getattr(self.outer, EPOCH_INDICES))[count:])
-
     @property
-    def can_be_resumed(self) -> bool:
-        "Whether the running epoch's batches can be made from any one on, alike in this process and in workers."
+    def batches_alike_anywhere(self) -> bool:
+        "Whether the running epoch has the same batches in this process and in any number of workers."
         steps = [function for name in _BATCHING_STEPS for function in functions_in(getattr(self.outer, name))]
         is_fastai_s = not any(map(is_user_code, steps)) and vars(self.outer).keys().isdisjoint(_BATCHING_STEPS)
         return is_fastai_s and not self.is_stream and isinstance(vars(self.outer).get(EPOCH_INDICES), Sized)

@@ -80,8 +80,7 @@ def patch_serial_init(original: Callable[..., None]) -> Callable[..., None]:
 
     def __init__(iterator: Any, loader: Any) -> None:
         # A loader inside a dataset is part of its item, and draws from the streams of that item's batch.
-        # A `LoaderWith` is an automatic loop's, which has a seed already.
-        seeded = None if is_loading_a_batch() or isinstance(loader, LoaderWith) else SeededLoop.for_loader(loader)
+        seeded = None if is_loading_a_batch() else SeededLoop.for_loader(loader)
         if seeded is None:
             return original(iterator, loader)
         original(iterator, LoaderWith(loader, **seeded.loader_overrides))
@@ -113,10 +112,12 @@ def patch_next(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
     "The step to the next batch."
 
     def next_data(iterator: Any) -> Any:
+        loop = loop_of(iterator)
         try:
+            if loop is not None:
+                loop.warn_of_edits()
             return original(iterator)
         except (KeyboardInterrupt, SystemExit):
-            loop = loop_of(iterator)
             if loop is not None:
                 loop.note_interruption()
             raise

@@ -7,7 +7,6 @@ __all__ = ['workers_goal', 'diagnose_loader', 'Cause', 'Failure', 'Loop']
 
 # %% ../../nbs/source/loaders/loop.ipynb #f00c379e
 import enum
-import io
 import os
 import threading
 import time
@@ -15,7 +14,9 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ..core.notices import warn_once
 from ..core.torch_internals import WorkerIterator, forget_persistent_iterator, shut_down
+from ..culprits.expressions import name_of
 from ..culprits.problems import named_error
 from . import worker_side
 from .draws import LoopSeed
@@ -27,19 +28,22 @@ from .torch_view import TorchView
 from .view import view_of
 from .whereabouts import Whereabouts
 from ..parent_state.main_script import replayed_names
+from ..parent_state.user_state import user_objects
 from ..pickling.mp_objects import Handover
 from ..report import Kind, PickleCheckError, PickleReport, Problem, describe_error
 from ..transport.batches import BATCH_GOAL
 from ..transport.errors import WorkerError
 from ..transport.job import Packing, pack
 from ..transport.job_pickler import Tensors
+from ..transport.tensor_copies import MOST_WATCHED, TensorCopies
 from ..workers.channel import wait_for_any
 from ..workers.handle import LOOK_EVERY, Worker
-from ..workers.inherited_files import ReadPosition, read_positions, updatable_descriptor
-from ..workers.messages import Batch, Done, Failed, Index, Mode, Skipped, State
+from ..workers.inherited_files import Inherited, read_positions, updatable_descriptor
+from ..workers.messages import Batch, Done, Failed, Index, Mode, Notice, Skipped, State
 from ..workers.options import options
 from ..workers.pool import Loan, pool
 from ..workers.remote_load import diagnose_job
+from ..workers.written_files import WRITER_KINDS, flush_all, is_written
 
 # %% ../../nbs/source/loaders/loop.ipynb #bba260b4
 _LOAD_SECONDS = 120  # How long a loader's `timeout` is held back for workers that are starting.
@@ -91,7 +95,7 @@ class Loop:
         self.loan = Loan()
         self.seeded: SeededLoop | None = None
         self.timeout: float = loader.timeout
-        self.whereabouts = Whereabouts(loader, isinstance(iterator, WorkerIterator), plan.start.batches)
+        self.whereabouts = Whereabouts(loader, isinstance(iterator, WorkerIterator))
         self.failure: Failure | None = None
         self.is_closed = False
         self.is_waiting = False  # Whether it is only waiting for a batch, so that an interruption would lose nothing.
@@ -100,7 +104,8 @@ class Loop:
         self._dismissed: set[Worker] = set()
         self._definitions: list[Any] = []  # Kept alive, so that their tokens stay good.
         self._packing: Packing | None = None
-        self._positions: list[ReadPosition] = []
+        self._copies = TensorCopies([])
+        self._inherited = Inherited([], [])
         self._reading = threading.RLock()
         self._next_look = 0.0
         self._process = os.getpid()
@@ -114,14 +119,18 @@ class Loop:
         for place in (worker_side.INDEX_QUEUE, worker_side.DATA_QUEUE, worker_side.DONE_EVENT):
             common[place] = None
         watches_state = self.plan.watches_state and not view.keeps_workers
-        task = worker_side.Epoch(target, common, options.reseed, self.plan.start, watches_state)
+        task = worker_side.Epoch(
+            target, common, options.reseed, watches_state, self.plan.is_automatic, self.method == "fork"
+        )
         argument = dump_indices((worker_id, own), self.method == "fork")
         if self.method == "fork":
             self._fork(task, view, argument)
         else:
             self._hand_out(task, view, argument, worker_id)
-        self.loan.workers[worker_id].changes = self.plan.changes
+        self.loan.workers[worker_id].changes = self.plan.changed_paths
         if worker_id == self.count - 1:
+            if self._packing is not None and not self.plan.is_automatic:  # That loop has a watch of its own.
+                self._copies = TensorCopies(self._packing.pickler.needs.tensors[:MOST_WATCHED])
             self._packing = None
             if self.timeout:
                 self._wait_until_loaded()
@@ -129,12 +138,13 @@ class Loop:
 
     def _fork(self, task: worker_side.Epoch, view: TorchView, argument: bytes) -> None:
         if not self.loan.workers:
-            files = find_held(view.item_makers, (io.BufferedRandom, io.TextIOWrapper), updatable_descriptor)
-            self._positions = read_positions({file.fileno() for file in files})
-        pool.fork(self.loan, self._positions, task, argument)
+            written = find_held(view.item_makers, WRITER_KINDS, is_written)
+            flush_all(written)
+            self._inherited = Inherited(read_positions(set(map(updatable_descriptor, written))), written)
+        pool.fork(self.loan, self._inherited, task, argument)
 
     def _hand_out(self, task: worker_side.Epoch, view: TorchView, argument: bytes, worker_id: int) -> None:
-        replayed = replayed_names() if self.plan.may_replay_script else None
+        replayed = None if self.plan.is_automatic else replayed_names()
         if worker_id == 0:
             pool.borrow(self.loan, self.method, replayed is not None, self.count)
         worker = self.loan.workers[worker_id]
@@ -142,7 +152,9 @@ class Loop:
             tensors = Tensors.COPY if self.plan.is_trial else Tensors.SHARE if view.keeps_workers else Tensors.MOVE
             try:
                 handover = Handover(worker.process)
-                self._packing = pack(task, handover, omit=view.unsent, replayed=replayed, tensors=tensors)
+                self._packing = pack(
+                    task, handover, omit=view.unsent, replayed=replayed, tensors=tensors, set_ups=view.set_ups
+                )
             except Exception as error:
                 self.close()
                 named = self._named(error)
@@ -204,6 +216,8 @@ class Loop:
             self.plan.has_skipped = True
             if self.seeded is not None:
                 warn_of_irregularity(SKIPPED_ITEMS)
+        elif isinstance(message, Notice):
+            self.plan.notices.append(message.text)
         elif isinstance(message, Failed):
             self.failure = Failure(Cause.LOAD_FAILED if message.while_loading else Cause.RUN_FAILED, worker, load())
         elif isinstance(message, Done) and worker not in self._dismissed:
@@ -243,6 +257,17 @@ class Loop:
                     return result
         return None
 
+    def warn_of_edits(self) -> None:
+        "On the thread that iterates, before each batch."
+        tensor, loader = self._copies.edited(), self.loader()
+        if tensor is not None:
+            objects = user_objects(view_of(self.whereabouts.parts).roots(name_of(loader, "dl")).items(), {})
+            path = next((f"`{path}`" for path, obj in objects if obj is tensor), "A tensor of the dataset")
+            warn_once(
+                f"{path} was edited during the loop, and the workers will see that only in the next one. To share it "
+                "with them, call .share_memory_() on it before the loop."
+            )
+
     def check_progress(self, has_timed_out: bool) -> None:
         "On the thread that iterates, after a wait that brought nothing: warn of a stall, and raise if it is hopeless."
         workers = [] if self.is_closed else self.loan.workers
@@ -261,10 +286,11 @@ class Loop:
         "Give the workers back."
         if self.is_closed:
             return
-        self.is_closed, self._packing = True, None
+        self.is_closed, self._packing, self._copies = True, None, TensorCopies([])
         if self._process == os.getpid():  # A fork of this process has a copy of the iterator, but not its workers.
             with self._reading:
                 pool.give_back(self.loan, self._in_a_hurry)
+            self.plan.retirements += [each.exits_because for each in self.loan.workers if each.is_retired]
 
     def abandon(self) -> None:
         "End the loop at once, and make a loader with persistent workers start new ones for its next."

@@ -9,8 +9,8 @@ __all__ = ['ChangeReporter', 'describe_loss']
 import time
 from collections.abc import Callable
 
-from .state_watch import StateWatch
 from .torch_view import TorchView
+from ..parent_state.snapshot import Snapshot
 from ..workers.messages import Changed
 
 # %% ../../nbs/source/loaders/lost_state.ipynb #651a2d5b
@@ -20,35 +20,31 @@ _ROOT = "<loader>"  # A worker does not know what the user calls the loader.
 
 # %% ../../nbs/source/loaders/lost_state.ipynb #8e081fb3
 class ChangeReporter:
-    """In a worker: looks at the user's objects after each batch, or less often if that would slow it.
+    """In a worker: looks at the user's objects after each batch, or less often if that would slow it and it need not.
 
     A `functools` cache is left out, since each worker starts with it empty, however full the main process's is.
     """
 
-    def __init__(self, view: TorchView, send: Callable[[Changed], None]) -> None:
-        self.send = send
-        self._watch: StateWatch | None = StateWatch(view.roots(_ROOT).items(), view.unsent, with_caches=False)
-        self._first_unseen: int | None = None  # The place of the first batch since the last look.
+    def __init__(self, view: TorchView, send: Callable[[Changed], None], is_thorough: bool = False) -> None:
+        self.send, self._spacing = send, 0 if is_thorough else _SPACING
+        self._snapshot: Snapshot | None = Snapshot(
+            view.roots(_ROOT).items(), view.unsent, is_thorough, with_caches=False
+        )
         self._next_look = 0.0
 
-    def after_batch(self, place: int) -> None:
+    def after_batch(self) -> None:
         "Call this before the batch is sent, so that the main process hears of a change before it yields the batch."
-        if self._first_unseen is None:
-            self._first_unseen = place
         if time.monotonic() >= self._next_look:
             self.look()
 
     def look(self) -> None:
         "Report the first change."
-        if self._watch is None or self._first_unseen is None:
-            return
         began = time.monotonic()
-        paths = self._watch.changes()
+        paths = [] if self._snapshot is None else self._snapshot.changes()
         if paths:
-            self._watch = None
-            self.send(Changed(paths, self._first_unseen))
-        self._first_unseen = None
-        self._next_look = time.monotonic() + _SPACING * (time.monotonic() - began)
+            self._snapshot = None
+            self.send(Changed(paths))
+        self._next_look = time.monotonic() + self._spacing * (time.monotonic() - began)
 
 # %% ../../nbs/source/loaders/lost_state.ipynb #6e83d1c8
 def describe_loss(paths: list[str], name: str) -> str:

@@ -72,9 +72,9 @@ class SeededLoop:
         if self.sampler is not None:
             self.sampler.begin()
 
-    def load_here(self, iterator: Any, first_place: int = 0) -> None:
+    def load_here(self, iterator: Any) -> None:
         "Have an iterator with no workers seed each batch."
-        places = itertools.count(first_place)
+        places = itertools.count()
 
         def fetch(original: Callable[[Any], Any], index: Any) -> Any:
             with self.generators.for_batch(self.seed, next(places)), Undo() as undo:

@@ -10,41 +10,30 @@ import contextlib
 import gc
 import heapq
 import itertools
+import operator
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..core.functions import captured_by, functions_in, globals_of, names_in
-from ..core.libraries import namespace, package_of, type_if_imported
-from ..core.objects import IMMUTABLE, instance_variables
-from ..core.origins import is_user_code, is_user_module
-from ..core.plum_internals import is_dispatcher
+from ..core.libraries import MACHINERY, package_of, type_if_imported
+from ..core.objects import IMMUTABLE
 from ..lazy import PerWorker
+from ..parent_state.user_state import named_attributes
 
 # %% ../../nbs/source/loaders/search.ipynb #b509745c
 _VISITS, _VISITS_FOR_A_FIND = 5000, 5000
 _GLANCE = 0.1  # The part of a visit that it costs to pass an object over.
 _SCOUTS = 4  # The items of a container that are followed early, as if they were its only ones.
-_MACHINERY = {"logging", "threading", "multiprocessing", "concurrent", "asyncio", "IPython", "ipykernel", "pandas"}
-_MACHINERY |= {"inspect", "typing", "matplotlib", "_pytest"}
 
 # %% ../../nbs/source/loaders/search.ipynb #6ed1be57
 def _is_closed(kind: type) -> bool:
     code = ModuleType, CodeType, FrameType, GeneratorType
     closed = *code, PerWorker, DataLoader, type_if_imported("fastai.data.load", "DataLoader")
-    return kind in IMMUTABLE or issubclass(kind, closed) or package_of(kind.__module__) in _MACHINERY
-
-# %% ../../nbs/source/loaders/search.ipynb #3c58078a
-def _used_by(function: FunctionType) -> list[Any]:
-    parts = [*captured_by(function).values(), function.__defaults__, function.__kwdefaults__]
-    parts += globals_of(function).values() if is_user_code(function) else ()
-    for module in [part for part in parts if isinstance(part, ModuleType) and is_user_module(part.__name__)]:
-        parts += [namespace(module).get(name) for name in names_in(function.__code__)]
-    return parts
+    return kind in IMMUTABLE or issubclass(kind, closed) or package_of(kind.__module__) in MACHINERY
 
 # %% ../../nbs/source/loaders/search.ipynb #905d6f16
 def _items_of(obj: Any) -> tuple[int, Iterator[Any], list[Any]] | None:
@@ -67,23 +56,13 @@ def _items_of(obj: Any) -> tuple[int, Iterator[Any], list[Any]] | None:
     return count, items, [at(i) for i in spread]
 
 # %% ../../nbs/source/loaders/search.ipynb #ff9eeed1
-def _by_name(variables: Mapping[Any, Any]) -> list[Any]:
-    "A copy in a worker may list its attributes in another order, and the search must find things in the same one."
-    return [value for _, value in sorted(variables.items(), key=lambda pair: str(pair[0]))]
-
-# %% ../../nbs/source/loaders/search.ipynb #abb52dd4
 def _attributes_of(obj: Any) -> list[Any]:
-    kind = type(obj)
-    if kind is FunctionType:
-        return _used_by(obj)
-    if issubclass(kind, type):
-        return [*_by_name(vars(obj)), *obj.__bases__] if is_user_code(obj) else []
-    if is_dispatcher(obj):
-        return list(functions_in(obj))
-    variables = instance_variables(obj)
-    if issubclass(kind, (dict, list, tuple, set, frozenset, deque, np.ndarray)):
-        return [kind, *_by_name(variables)]
-    return [*_by_name(variables), *(part for part in gc.get_referents(obj) if part is not variables)]
+    "A copy in a worker may list its attributes in another order, and the search must find things in the same one."
+    named = sorted(named_attributes("", obj), key=operator.itemgetter(0))
+    is_native = not named[1:] and not issubclass(
+        type(obj), (dict, list, tuple, set, frozenset, deque, type, FunctionType)
+    )
+    return [value for _, value in named] + (gc.get_referents(obj) if is_native else [])
 
 # %% ../../nbs/source/loaders/search.ipynb #ecf8539b
 class _Search:

@@ -70,6 +70,11 @@ class TorchView:
         return [self.loader.dataset, self.loader.collate_fn]
 
     @property
+    def set_ups(self) -> list[Any]:
+        "What runs once in a worker, before its first item."
+        return [self.loader.worker_init_fn]
+
+    @property
     def unsent(self) -> dict[int, set[str]]:
         "The attributes that workers never use, by their owner's `id`."
         return {}
@@ -109,10 +114,6 @@ class TorchView:
     def has_loaded_here(self) -> bool:
         "Whether an item has surely been loaded in the main process, so that loading another there does no harm."
         return False
-
-    def skip_samples(self, count: int) -> None:
-        "In a worker: leave out the epoch's first `count` samples. torch's sampler runs in the main process."
-        raise TypeError("only a fastai loader can be taken over in the middle of an epoch")
 
     def track(self, tracker: Tracker) -> None:
         "In a worker, before its first item: have this copy of the loader tell `tracker` of its items."

@@ -58,6 +58,7 @@ class Tracker:
         try:
             return step(argument)
         except StopIteration as error:
+            self.on_skip()
             if notice := stop_notice(error):
                 self.warn(notice)
             raise

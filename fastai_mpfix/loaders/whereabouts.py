@@ -44,24 +44,22 @@ def _end_epoch(notice: str) -> None:
 class Whereabouts:
     "Follows the batches of one loop. The thread that iterates adds them, and the thread that reads removes them."
 
-    def __init__(self, loader: Any, is_torch_s_loop: bool, first_place: int = 0) -> None:
+    def __init__(self, loader: Any, is_torch_s_loop: bool) -> None:
         self.loader, self.parts = weakref.ref(loader), view_of(loader).parts
         self.is_batched, self.is_torch_s_loop = is_batched(loader), is_torch_s_loop
-        self.first_place = first_place  # Of the batch that torch numbers 0.
         self._sent: dict[int, Any] = {}
         let_go_of_dataset()
 
     def note_sent(self, item: object) -> None:
         "Remember what torch has asked a worker for."
         if type(item) is tuple:
-            number, index = item
-            place = self.first_place + number
+            place, index = item
             self._sent[place] = index if self.is_torch_s_loop else index[0]  # torchdata adds a flag.
 
     def note_received(self, key: object) -> None:
         "Forget a batch that has come."
         if type(key) is int:
-            self._sent.pop(self.first_place + key, None)
+            self._sent.pop(key, None)
 
     def _samples(self, position: Position, seen: list[Any]) -> list[Any] | None:
         "The samples of a worker's batch. Those that it has `seen` differ from the plan if it has skipped any."

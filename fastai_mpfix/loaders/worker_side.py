@@ -10,6 +10,7 @@ __all__ = ['INDEX_QUEUE', 'DATA_QUEUE', 'DONE_EVENT', 'IS_BATCHED', 'COLLATE', '
 import functools
 import inspect
 import pickle
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -18,9 +19,9 @@ from torch.utils.data import get_worker_info
 
 from ..core.patching import Patch, always, apply_all
 from ..core.torch_internals import forget_worker_info, worker_loop
+from .connections import InheritedSockets
 from .draws import Generators
 from .lost_state import ChangeReporter
-from .plan import Start
 from .reseed import reseed
 from .torch_view import TorchView, WorkerParts
 from .tracking import Tracker
@@ -49,10 +50,9 @@ def error_in(result: object) -> WorkerError | None:
 class _Indices:
     "torch's loop loads a batch straight after it gets the indices, so this is where a batch is seeded and noted."
 
-    def __init__(self, link: Link, is_batched: bool | None, first_place: int) -> None:
+    def __init__(self, link: Link, is_batched: bool | None) -> None:
         self.link, self.is_batched = link, is_batched  # `None` for another loop than torch's, with indices of its own.
         self.tracker = Tracker(link.progress, self._note_skip, link.warn)
-        self.first_place = first_place
         self.view: TorchView | None = None
         self.reporter: ChangeReporter | None = None
         self._generators: Generators | None = None
@@ -66,14 +66,13 @@ class _Indices:
         item = pickle.loads(message.pickled)
         if type(item) is not tuple or self.view is None:
             return item
-        number, index = item  # torch numbers the batches of each loop from 0.
-        place = self.first_place + number
+        place, index = item  # torch numbers the batches of each loop from 0.
         if message.loop_seed is not None and not self.view.is_stream:
             # Found at the first batch, which is after any `worker_init_fn` has seeded or replaced them.
             self._generators = self._generators or Generators(self.view.drawers)
             self._generators.seed_batch(message.loop_seed, place)
         self.tracker.begin_batch(place)
-        return item if self.is_batched is None else (number, self.view.tracked(index, self.is_batched, self.tracker))
+        return item if self.is_batched is None else (place, self.view.tracked(index, self.is_batched, self.tracker))
 
     def _note_skip(self) -> None:
         if self._generators is not None and not self._has_skipped:
@@ -97,7 +96,7 @@ class _Batches:
         if error_in(result) is None:
             self.link.progress.note(Stage.WAITING)  # Sending may wait for the parent, which is no stall.
         if self.indices.reporter is not None:
-            self.indices.reporter.after_batch(self.tracker.place)
+            self.indices.reporter.after_batch()
         try:
             self._send(key, result)
         except Exception:
@@ -134,8 +133,9 @@ class Epoch:
     loop: Callable[..., None]
     arguments: list[Any]  # The common ones, less the queues and the event.
     must_reseed: bool
-    start: Start
     watches_state: bool
+    is_automatic: bool
+    is_forked: bool
     dataset: Any = None  # Held in a worker until its clean-up begins.
 
     def _initialise(self, indices: _Indices, worker_id: int) -> None:
@@ -148,8 +148,9 @@ class Epoch:
             Session.current.expect_gone(info.dataset)
         if self.must_reseed:
             reseed(view.generators_to_reseed(), info.seed)
-        if self.start.samples:
-            view.skip_samples(self.start.samples)
+        if self.is_forked:
+            patches = InheritedSockets(view, indices.link.warn).patches(is_alone=info.num_workers == 1)
+            apply_all([each for each in patches if each.module in sys.modules], Session.current.undo)
         view.track(indices.tracker)
         indices.link.progress.note(Stage.SETTING_UP)
         if worker_init_fn is not None:
@@ -159,13 +160,13 @@ class Epoch:
                 indices.view = None  # torch gives this error for the first batch, which is not to blame.
                 raise
         if self.watches_state and not view.is_stream:
-            indices.reporter = ChangeReporter(view, indices.link.send)
+            indices.reporter = ChangeReporter(view, indices.link.send, self.is_automatic)
 
     def __call__(self, link: Link, pickled_own_arguments: bytes) -> None:
         worker_id, own_arguments = pickle.loads(pickled_own_arguments)
         apply_all(loop_patches(self.loop.__module__), Session.current.undo)
         arguments = [*self.arguments, *own_arguments]
-        indices = _Indices(link, arguments[IS_BATCHED] if self.loop is worker_loop else None, self.start.batches)
+        indices = _Indices(link, arguments[IS_BATCHED] if self.loop is worker_loop else None)
         arguments[INDEX_QUEUE], arguments[DATA_QUEUE] = indices, _Batches(link, indices, worker_id)
         if arguments[IS_BATCHED]:
             arguments[COLLATE] = functools.partial(indices.tracker.collate, arguments[COLLATE])

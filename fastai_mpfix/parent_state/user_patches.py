@@ -7,7 +7,7 @@ __all__ = ['has_added_rules', 'ChangeFinder']
 
 # %% ../../nbs/source/parent_state/user_patches.ipynb #be13af91
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from ..core.namespaces import until_changed, variables_in
 from ..core.origins import MAIN, is_importable, is_importable_by_name, is_user_code, is_user_module
 from ..core.plum_internals import is_dispatcher
 from .fastai_modules import classes_that_fastai_patches, fastai_data_modules, needs_fastai
-from .settings import Change, class_settings, is_setting, module_settings
+from .settings import Change, class_variables, is_literal
 from .user_modules import code_on_disk, user_modules
 
 # %% ../../nbs/source/parent_state/user_patches.ipynb #97a15599
@@ -146,10 +146,9 @@ class ChangeFinder:
         return [sys.modules[name] for name in new if is_importable(name) and package_of(name) != "fastai_mpfix"]
 
     def _of_module(self, module: ModuleType) -> list[Change]:
-        "Rule 4, for the module itself."
-        if module.__name__ in self.user_modules:
-            return [(module, name, value) for name, value in module_settings(module, is_setting).items()]
-        return list(_patches_of(module, self._contents(module).suspects))
+        "The user's code in a library's module. The variables of their own modules go by `transport.variables`."
+        is_the_user_s = module.__name__ in self.user_modules
+        return [] if is_the_user_s else list(_patches_of(module, self._contents(module).suspects))
 
     def _class_patches(self, classes: list[type]) -> list[Change]:
         "Rule 4, for classes. Every batch holds tensors, and fastai's users patch the classes that it does."
@@ -159,12 +158,14 @@ class ChangeFinder:
         suspected = [(cls, suspects) for cls in new if (suspects := _suspects_of_class(cls))]
         return [change for cls, suspects in suspected for change in _patches_of(cls, suspects)]
 
-    def _class_settings(self, classes: list[type]) -> list[Change]:
-        "Rule 5."
+    def _class_settings(self, classes: Iterable[type]) -> list[Change]:
+        "The small attributes of fastai's classes. A worker would miss an assignment such as `Resize.order = 5`."
         new = {base for cls in classes for base in cls.__mro__} - self._gave_settings
         self._gave_settings.update(new)
-        wanted = [cls for cls in new if is_user_code(cls) or package_of(cls.__module__) in FASTAI]
-        return [change for cls in wanted if is_importable_by_name(cls) for change in class_settings(cls)]
+        wanted = [cls for cls in new if package_of(cls.__module__) in FASTAI and is_importable_by_name(cls)]
+        return [
+            (cls, name, value) for cls in wanted for name, value in class_variables(cls).items() if is_literal(value)
+        ]
 
     def find(self, modules: set[str], classes: set[type], names: set[str]) -> list[Change]:
         "The changes not yet found, given the `modules` and `classes` that a job names and the `names` in its code."
@@ -175,6 +176,5 @@ class ChangeFinder:
         new = self._new_modules(modules, names)
         named = [base for cls in classes for base in cls.__mro__]
         defined = [cls for module in new for cls in self._contents(module).classes]
-        the_user_s = [cls for cls in defined if cls.__module__ in self.user_modules]
         changes = [change for module in new for change in self._of_module(module)]
-        return changes + self._class_patches(named + defined) + self._class_settings([*classes, *the_user_s])
+        return changes + self._class_patches(named + defined) + self._class_settings(classes)

@@ -10,19 +10,23 @@ import contextlib
 import functools
 import io
 import linecache
+import sys
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..core.functions import functions_in
 from ..core.objects import collector_paused
-from ..core.origins import is_user_module
+from ..core.origins import is_user_code
 from ..core.plum_internals import is_dispatcher, reduce_dispatcher
 from ..core.shared_memory import Handle, Segment
 from ..culprits.problems import find_problems
 from ..culprits.tolerant import tolerant
 from ..parent_state import start_hooks
 from ..parent_state.fastai_modules import fastai_data_modules
+from ..parent_state.flags import lasting_set_up
 from ..parent_state.settings import Change
 from ..parent_state.surroundings import Surroundings, added_collate_rules
 from ..parent_state.user_modules import warn_of_edits
@@ -32,6 +36,7 @@ from ..report import Kind, PickleCheckError, PickleReport
 from .image_plugins import image_plugin_hooks
 from .job_pickler import JobPickler
 from .large_data import MANY_BYTES, Buffer, large_data
+from .variables import Variable, add_variables, names_in_use, settings_tables
 
 # %% ../../nbs/source/transport/job.ipynb #6be04a26
 class Span(NamedTuple):
@@ -54,7 +59,10 @@ class Job:
     segments: list[tuple[Handle, int]]  # A name or a position among the descriptors, and a size.
     new_items: dict[int, list[list[bytes]]]  # The snapshots of large containers that the worker lacks.
     kept_items: set[int]  # The keys of all the snapshots that it should have afterwards.
+    used_items: set[int]  # Those that the stream holds. A variable's are loaded only if it has changed.
     has_finalizers: bool
+    variables: list[Variable]
+    retires_because: str
 
 # %% ../../nbs/source/transport/job.ipynb #33c75204
 class Delivery(NamedTuple):
@@ -79,6 +87,8 @@ class Packing:
     pickler: JobPickler
     handover: Handover | None  # `None` where the job does not go over a worker's channel.
     finder: ChangeFinder
+    variables: list[Variable]
+    retires_because: str
     _dumped_items: dict[int, list[list[bytes]]] = field(default_factory=dict)
 
     @functools.cached_property
@@ -86,7 +96,7 @@ class Packing:
         "Captured after the dump, which shows what the worker must import."
         warn_of_edits(self.finder.user_modules)
         imports = fastai_data_modules() if self.finder.needs_fastai else []
-        return Surroundings.capture(self.finder.user_modules, imports)
+        return Surroundings.capture(imports)
 
     @functools.cached_property
     def _stream_buffers(self) -> list[Buffer]:
@@ -119,13 +129,16 @@ class Packing:
         job = Job(
             stream=stream_span if isinstance(stream_span, Span) else self.stream,
             surroundings=self.surroundings,
-            modules=needs.modules,
+            modules=needs.modules | self.finder.user_modules,
             cells=_cell_sources(needs.files),
             buffers=spans,
             segments=handles,
             new_items={key: self._dumped_items[key] for key in lacking},
             kept_items=(held_items & large_data.item_keys()) | needs.items.keys(),
+            used_items=self.pickler.item_keys(),
             has_finalizers=needs.has_finalizers,
+            variables=self.variables,
+            retires_because=self.retires_because,
         )
         return Delivery(job, descriptors, list(segments))
 
@@ -138,17 +151,15 @@ class _Unavailable:
         raise PickleCheckError(self.report)
 
 # %% ../../nbs/source/transport/job.ipynb #641ab4bb
-def _sendable(change: Change) -> list[Change]:
+def _sendable(change: Change) -> Change:
     "`change` if it can be pickled, and otherwise what takes its place."
     owner, name, value = change
     owner_name = getattr(owner, "__name__", "default_collate_fn_map")
     problems = find_problems(JobPickler, f"{owner_name}.{name}", value, dry_run=True)
     if not problems:
-        return [change]
-    if is_user_module(owner_name) and not callable(value):
-        return []  # A module's variable. The worker keeps the value that its own import of the module made.
+        return change
     report = PickleReport([replace(each, kind=Kind.PATCH) for each in problems], "reach the DataLoader's workers")
-    return [(owner, name, property(_Unavailable(report)) if isinstance(value, property) else _Unavailable(report))]
+    return owner, name, property(_Unavailable(report)) if isinstance(value, property) else _Unavailable(report)
 
 # %% ../../nbs/source/transport/job.ipynb #13da14a6
 class _Rules:
@@ -167,9 +178,8 @@ def _dump_changes(pickler: JobPickler, finder: ChangeFinder, changes: list[Chang
     changes = changes + finder.find(needs.modules, needs.classes, needs.names)
     while changes:
         if pickler.skip_optional:
-            changes = [each for change in changes for each in _sendable(change)]
-        if changes:  # An empty list would end the run.
-            pickler.dump([(*where, _Rules(value) if is_dispatcher(value) else value) for *where, value in changes])
+            changes = list(map(_sendable, changes))
+        pickler.dump([(*where, _Rules(value) if is_dispatcher(value) else value) for *where, value in changes])
         changes = finder.find(needs.modules, needs.classes, needs.names)
 
 # %% ../../nbs/source/transport/job.ipynb #30f84a03
@@ -180,15 +190,22 @@ def pack(
     is_tolerant: bool = False,
     with_changes: bool = True,
     with_hooks: bool = True,
+    set_ups: Iterable[Any] = (),
     **options: Any,
 ) -> Packing:
-    "Pickle `payload` for the worker of `handover`. The `options` are those of `JobPickler`."
+    """Pickle `payload` for the worker of `handover`.
+
+    `set_ups` are its functions that expect a new process, as a `worker_init_fn` does. The `options` are `JobPickler`'s.
+    """
     pickler_class = tolerant(JobPickler) if is_tolerant else JobPickler
     hooks = [*image_plugin_hooks(), *start_hooks.hooks.values()] if with_hooks else []
 
+    mentioned: set[str] = set()
+
     def dump(skip_optional: bool) -> Packing:
-        file, finder = io.BytesIO(), ChangeFinder()
-        pickler = pickler_class(file, skip_optional=skip_optional, apart=handover is not None, **options)
+        file, finder, variables = io.BytesIO(), ChangeFinder(), dict[Any, Variable]()
+        pickler = pickler_class(file, skip_optional=skip_optional, apart=bool(handover), mentioned=mentioned, **options)
+        pickler.tables, needs = settings_tables() if with_changes else {}, pickler.needs
         if handover is not None:
             handover.descriptors.clear()
         with handover.active() if handover else contextlib.nullcontext(), collector_paused():
@@ -196,8 +213,18 @@ def pack(
                 pickler.dump(part)
                 if with_changes:
                     _dump_changes(pickler, finder, extra_changes)
+                if with_changes and part is not hooks:
+                    for is_last in (False, True):  # A variable may hold code with patches and variables of its own.
+                        add_variables(variables, pickler, finder.user_modules, is_last)
+                        _dump_changes(pickler, finder, [])
                 pickler.dump([])
-        return Packing(file.getvalue(), pickler, handover, finder)
+        mentioned.update(names_in_use([sys.modules[name] for name in finder.user_modules], needs.names))
+        if pickler.taken_for_unmentioned & mentioned:
+            return dump(skip_optional)
+        methods = [value for cls in needs.classes if is_user_code(cls) for value in vars(cls).values()]
+        functions = [each for value in (*needs.definitions, *methods) for each in functions_in(value)]
+        reason = lasting_set_up(functions, [each for value in set_ups for each in functions_in(value)])
+        return Packing(file.getvalue(), pickler, handover, finder, list(variables.values()), reason)
 
     large_data.begin_job()
     if not is_tolerant:

@@ -7,6 +7,7 @@ __all__ = ['MANY_ITEMS', 'columns_of', 'Items', 'load_items', 'unpack_items']
 
 # %% ../../nbs/source/transport/large_containers.ipynb #c7c43b55
 import ctypes
+import functools
 import io
 import itertools
 import operator
@@ -18,6 +19,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from ..core.objects import IMMUTABLE
 
@@ -85,6 +87,11 @@ class Items:
         pairs = list(zip(self.columns, columns))
         return all(len(old) == len(new) for old, new in pairs) and all(all(map(operator.is_, *pair)) for pair in pairs)
 
+    @functools.cached_property
+    def digest(self) -> str:
+        "A hash of the items that is the same in any process."
+        return xxhash.xxh3_128_hexdigest(repr(self.columns).encode())
+
     def dump(self) -> list[list[bytes]]:
         "What a worker loads and keeps."
         # In pieces, since a pickler slows down as its memo outgrows the processor's cache.
@@ -93,8 +100,10 @@ class Items:
 
 # %% ../../nbs/source/transport/large_containers.ipynb #7d98a4fb
 def load_items(dumped: list[list[bytes]]) -> list[tuple[Any, ...]]:
-    "The columns that `Items.dump` was given."
-    return [tuple(itertools.chain.from_iterable(map(pickle.loads, column))) for column in dumped]
+    "The columns that `Items.dump` was given. It empties `dumped`, which is as large."
+    columns = [tuple(itertools.chain.from_iterable(map(pickle.loads, column))) for column in dumped]
+    dumped.clear()
+    return columns
 
 # %% ../../nbs/source/transport/large_containers.ipynb #484c5139
 def unpack_items(columns: list[tuple[Any, ...]], kind: type, shape: tuple[int, ...]) -> Any:

@@ -135,14 +135,19 @@ class LargeDataCache:
             self.buffers[place] = buffer
             return buffer
 
+    def home_of(self, address: int) -> Segment | None:
+        "The segment into which the tensor at `address` was moved, if it was."
+        with self._lock:
+            return next(
+                (each for each in list(self._homes) if 0 <= address - address_of(each.memory) < each.size), None
+            )
+
     def add_storage(self, storage: torch.UntypedStorage, may_move: bool) -> Buffer:
         "The buffer for a CPU storage."
         address, size = storage.data_ptr(), storage.nbytes()
-        with self._lock:
-            for segment in list(self._homes):
-                offset = address - address_of(segment.memory)
-                if 0 <= offset < segment.size:
-                    return Buffer(size, None, segment, offset)
+        home = self.home_of(address)
+        if home is not None:
+            return Buffer(size, None, home, address - address_of(home.memory))
         data = bytes_at(address, size, storage)
         is_pinned = tensor_over(storage, torch.uint8, 0, (size,), ()).is_pinned()
         if may_move and CAN_SWAP_MEMORY and storage.resizable() and not is_pinned:

@@ -33,13 +33,8 @@ def name_function(token: int, top_level_name: str, function: FunctionType) -> Fu
     return tokens.adopt(token, function)
 
 # %% ../../nbs/source/transport/main_module.ipynb #a0386c8c
-def fill_function(
-    fill: Callable[..., Any], used: dict[str, Any], left_out: list[str], function: FunctionType, state: Any
-) -> None:
-    "Fill `function`, and give `__main__` the globals that it uses. Those `left_out` must come from the replay."
-    missing = [name for name in left_out if name not in main_variables()]
-    if missing:
-        raise NameError(f"{missing} cannot be pickled, and the script's top level does not define them")
+def fill_function(fill: Callable[..., Any], used: dict[str, Any], function: FunctionType, state: Any) -> None:
+    "Fill `function`, and give `__main__` the globals that it uses."
     for name, value in used.items():
         Session.current.assign(main_variables(), name, value)
     fill(function, state)

@@ -9,10 +9,11 @@ __all__ = ['restore_class', 'Session']
 import contextlib
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 from ..core.import_hook import ImportWatcher
+from ..core.notices import warn_once
 from ..core.plum_internals import forget_dispatchers
 from ..core.undo import ABSENT, Undo, assign
 
@@ -30,11 +31,12 @@ class Session:
 
     current: ClassVar["Session"]
 
-    def __init__(self, descriptors: Iterable[int] = ()) -> None:
+    def __init__(self, descriptors: Iterable[int] = (), warn: Callable[[str], None] = warn_once) -> None:
         self.undo = Undo()
         self.watcher = ImportWatcher()
         self.descriptors = dict(enumerate(descriptors))  # Those that came with the job, and are not yet claimed.
         self.tokens: dict[int, tuple[int, Any]] = {}  # By `id` here: the parent's token, and the definition.
+        self.warn = warn
         self._assigned: dict[tuple[int, Any], object] = {}  # Holds each owner, so that its `id` stays its own.
         self._expected_gone: list[weakref.ref[Any]] = []
 
@@ -48,6 +50,10 @@ class Session:
         "Give `owner` the parent's value for `name`, unless this session has done so before."
         if self.is_first(owner, name):
             self.undo.set(owner, name, value)
+
+    def has_assigned(self, owner: object, name: Any) -> bool:
+        "Whether `close` will put `name` of `owner` back."
+        return (id(owner), name) in self._assigned
 
     def restore_later(self, cls: type) -> None:
         "At `close`, give `cls` the attributes that it has now. A cache may keep a class, and must not keep its data."

@@ -6,23 +6,29 @@
 __all__ = ['keep_snapshots', 'load_payload', 'find_unloadable']
 
 # %% ../../nbs/source/transport/unpacking.ipynb #28a569a6
+import contextlib
+import functools
+import importlib
 import io
 import linecache
 import pickle
-from typing import Any
+import pkgutil
+from collections.abc import Callable
+from typing import IO, Any
 
 import numpy as np
 
 from ..core.shared_memory import map_segment
 from ..culprits.tolerant import TolerantUnpickler
 from ..pickling.finalizers import disarm_finalizers
+from .adoption import adopt
 from .job import Job, Span
 from .large_containers import load_items, unpack_items
 from .session import Session
 
 # %% ../../nbs/source/transport/unpacking.ipynb #6c58dab7
 # The snapshots of large containers: all that a worker keeps from job to job. Only its main thread uses them.
-_snapshots: dict[int, list[tuple[Any, ...]]] = {}
+_snapshots: dict[int, Callable[[], list[tuple[Any, ...]]]] = {}
 
 # %% ../../nbs/source/transport/unpacking.ipynb #7e2da1d8
 def keep_snapshots(job: Job) -> None:
@@ -31,7 +37,9 @@ def keep_snapshots(job: Job) -> None:
         del _snapshots[key]
     while job.new_items:
         key, dumped = job.new_items.popitem()
-        _snapshots[key] = load_items(dumped)
+        _snapshots[key] = functools.cache(functools.partial(load_items, dumped))
+    for key in job.used_items:
+        _snapshots[key]()
 
 # %% ../../nbs/source/transport/unpacking.ipynb #f42d8f8f
 class _MemoryReader(io.RawIOBase):
@@ -50,8 +58,8 @@ class _MemoryReader(io.RawIOBase):
         return count
 
 # %% ../../nbs/source/transport/unpacking.ipynb #afec2d97
-class _JobLoading:
-    "Makes an unpickler read a job, with the large data that came apart from its stream."
+class _JobReader:
+    "Reads the pickles of one job, with the large data that came apart from them."
 
     def __init__(self, job: Job) -> None:
         session, maps = Session.current, []
@@ -64,35 +72,54 @@ class _JobLoading:
             return maps[span.segment][span.offset : span.offset + span.size]
 
         stream = job.stream
-        file = io.BufferedReader(_MemoryReader(memory(stream))) if isinstance(stream, Span) else io.BytesIO(stream)
-        super().__init__(file)  # type: ignore[call-arg]
+        self.file = io.BufferedReader(_MemoryReader(memory(stream))) if isinstance(stream, Span) else io.BytesIO(stream)
         self.buffers = [
             memory(each) if isinstance(each, Span) else np.frombuffer(each, np.uint8) for each in job.buffers
         ]
         self.containers: dict[int, Any] = {}
 
-    def persistent_load(self, key: Any) -> Any:
+    def look_up(self, key: Any) -> Any:
+        "What `JobPickler` gave the persistent id `key`."
         if isinstance(key, int):
             return self.buffers[key]
+        if isinstance(key, str):
+            return pkgutil.resolve_name(key)
         snapshot, kind, shape = key
         if snapshot not in self.containers:
-            self.containers[snapshot] = unpack_items(_snapshots[snapshot], kind, shape)
+            self.containers[snapshot] = unpack_items(_snapshots[snapshot](), kind, shape)
         return self.containers[snapshot]
 
+    def unpickler(self, file: IO[bytes], base: Any = pickle.Unpickler) -> Any:
+        "An unpickler of the class `base` that reads `file` as part of this job."
+        unpickler = _looking_up(base)(file)
+        unpickler.reader = self
+        return unpickler
+
+    def load_variable(self, pickled: bytes) -> Any:
+        "The value in the pickle of a `Variable`."
+        unpickler = self.unpickler(io.BytesIO(pickled))
+        try:
+            return unpickler.load()
+        finally:
+            disarm_finalizers(unpickler.memo.copy().values())
+
 # %% ../../nbs/source/transport/unpacking.ipynb #16be5eef
-class _JobUnpickler(_JobLoading, pickle.Unpickler):
-    pass
+@functools.cache
+def _looking_up(base: type) -> type:
+    return type(f"Job{base.__name__}", (base,), {"persistent_load": lambda self, key: self.reader.look_up(key)})
 
 # %% ../../nbs/source/transport/unpacking.ipynb #ee77bef5
-class _TolerantJobUnpickler(_JobLoading, TolerantUnpickler):
-    pass
-
-# %% ../../nbs/source/transport/unpacking.ipynb #e8e8d8e1
 def load_payload(job: Job) -> Any:
     "Run the hooks, then load the payload, each with its changes applied."
-    unpickler = _JobUnpickler(job)
+    reader = _JobReader(job)
+    unpickler = reader.unpickler(reader.file)
     for name, entry in job.cells.items():
         Session.current.assign(linecache.cache, name, entry)
+
+    for name in sorted(job.modules & job.surroundings.module_files.keys()):
+        with contextlib.suppress(Exception):  # The job may never need it. If it does, its own import will raise.
+            importlib.import_module(name)
+    adopt(job.variables, reader.load_variable)
 
     def load_part() -> Any:
         part = unpickler.load()
@@ -109,13 +136,14 @@ def load_payload(job: Job) -> Any:
         if job.has_finalizers:
             disarm_finalizers(unpickler.memo.copy().values())
 
-# %% ../../nbs/source/transport/unpacking.ipynb #bc7fac66
+# %% ../../nbs/source/transport/unpacking.ipynb #e8e8d8e1
 def find_unloadable(job: Job) -> dict[int, str]:
     "The error for each object of the job that does not load, by its memo index."
-    unpickler = _TolerantJobUnpickler(job)
+    reader = _JobReader(job)
+    unpickler = reader.unpickler(reader.file, TolerantUnpickler)
     for _ in ("hooks", "payload"):
         unpickler.load()
         while unpickler.load():  # Their changes.
             pass
-    disarm_finalizers(unpickler.memo.values())  # type: ignore[attr-defined]
+    disarm_finalizers(unpickler.memo.values())
     return unpickler.failures()

@@ -72,7 +72,7 @@ class Worker:
         self.is_ready = self.is_forked  # Whether it has finished its first imports.
         self.exits_because = ""
         self.has_hung_up = False  # Whether a send has found its end closed. Its last messages can still be read.
-        self.changes: list[Changed] = []  # Its borrower's list. They may come as the loop is closing.
+        self.changes: list[str] = []  # Its borrower's list. They may come as the loop is closing.
         self.imports: list[str] = []  # What its last job needed.
         self.idle_since = time.monotonic()
         self.pid: int | None = None
@@ -99,6 +99,11 @@ class Worker:
     def is_busy(self) -> bool:
         "Whether it has a job that it has not finished."
         return self.state in (State.LOADING, State.RUNNING)
+
+    @property
+    def is_retired(self) -> bool:
+        "Whether it could have served again, had its job left it clean."
+        return bool(self.exits_because) and not self.is_forked
 
     def is_alive(self) -> bool:
         "Whether the process is running."
@@ -164,7 +169,7 @@ class Worker:
         if isinstance(message, Loaded):
             self.state, self._job_segments = State.RUNNING, []
         elif isinstance(message, Changed):
-            self.changes.append(message)
+            self.changes += [path for path in message.paths if path not in self.changes]
         elif isinstance(message, Done):
             self.exits_because = message.exits_because
             self.state = State.EXITING if message.exits_because else State.IDLE

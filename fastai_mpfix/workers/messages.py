@@ -92,10 +92,9 @@ class Skipped(NamedTuple):
 
 # %% ../../nbs/source/workers/messages.ipynb #1b69d260
 class Changed(NamedTuple):
-    "Loading has changed the user's objects at these paths, in the batch at `since` or a later one. It is sent once."
+    "Loading has changed the user's objects at these paths. It is sent once."
 
     paths: list[str]
-    since: int
 
 # %% ../../nbs/source/workers/messages.ipynb #155f381b
 class Result(NamedTuple):

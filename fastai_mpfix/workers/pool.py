@@ -188,8 +188,8 @@ class Pool:
         with self._lock:  # So that none is ended while it is asked.
             return sum(each.origin == origin and each.has_spoken() and each.is_alive() for each in self.idle)
 
-    def warm_up(self, origin: Origin, imports: list[str], count: int, at_once: int) -> None:
-        """Work towards `count` idle workers, of which at most `at_once` import at a time. Raises if one cannot start.
+    def warm_up(self, origin: Origin, imports: list[str], count: int) -> None:
+        """Work towards `count` idle workers. Raises if one cannot start.
 
         It never waits. The starts are made on a thread, since a fork server answers only after its own imports.
         """
@@ -199,14 +199,13 @@ class Pool:
         with self._lock:
             idle = [each for each in self.idle if each.origin == origin]
             dead = [each for each in idle if not each.is_alive()]
-            importing = sum(not each.has_spoken() for each in idle)
         self._end_unlent(dead.__contains__)
         for worker in dead:
             if not worker.is_ready:
                 error = RuntimeError(f"a worker ended as it was starting, with exit code {worker.exit_code}")
         if error is not None:
             raise error
-        lacking = min(count - len(idle), at_once - importing)
+        lacking = count - len(idle)
         if lacking > 0:
             self._add_exit_hook()
             self._starter = threading.Thread(target=self._start_many, args=(origin, imports, lacking), daemon=True)

@@ -11,6 +11,7 @@ import functools
 import gc
 import os
 import sys
+import threading
 import warnings
 from bdb import BdbQuit
 from collections.abc import Callable, Iterator
@@ -31,17 +32,19 @@ from ..transport.errors import WorkerError
 from ..transport.session import Session
 from ..transport.unpacking import find_unloadable, keep_snapshots, load_payload
 from .children import end_descendants, patch_start
-from .inherited_files import ReadPosition, detach_files
-from .leftovers import Cleaner, undo_library_patches
+from .inherited_files import Inherited, detach_files
+from .leftovers import Cleaner
 from .link import Link
 from .messages import Done, Exit, Failed, Loaded, Mode, Ready, Result, Work
 from .output import Forwarder
 from .progress import Progress, Stage
-from .resting_state import patch_import
+from .resting_state import DESCRIPTORS, patch_import
+from .written_files import close_all, flush_all, written_files
 
 # %% ../../nbs/source/workers/serve.ipynb #498464fc
 Task = Callable[[Link, Any], None]
 _IDLE_FOLDER = os.path.abspath(os.sep)  # Windows cannot delete a folder that is some process's working folder.
+_AFTER_THE_JOB_S = -100  # multiprocessing runs the finalizers with the lowest priority last.
 _ALLOWED_GROWTH, _WORTH_RELEASING = 256 << 20, 96 << 20
 
 # %% ../../nbs/source/workers/serve.ipynb #8439deb0
@@ -166,7 +169,7 @@ class _WarmWorker:
         work.job.stream, work.job.buffers = b"", []  # They may be as large as the dataset.
         self.link.send(Loaded())
         if payload is not None and work.mode is Mode.RUN:
-            undo_library_patches(Session.current, work.job.modules)
+            self.cleaner.note_libraries(work.job.modules)
             _run_task(payload, self.link, work.argument)
         elif payload is not None and work.mode is Mode.FIND:
             self.link.send(Result(), payload)
@@ -174,13 +177,12 @@ class _WarmWorker:
 
     def do(self, work: Work, descriptors: list[int]) -> str:
         "Run one job and clean up. Returns why the worker must exit, or nothing if it need not."
-        session = Session.current = Session(descriptors)
+        session = Session.current = Session(descriptors, self.link.warn)
         with self._output_patches:
-            payload = self._run(work)
+            payload = [self._run(work)]
             _flush_streams()
         with _closing_quietly():
-            del payload
-            reason = self.cleaner.clean(session)
+            reason = self.cleaner.clean(session, payload) or work.job.retires_because
         self.link.outbox.end_job()
         _flush_streams()
         if not reason and self.growth.is_too_much():
@@ -217,28 +219,28 @@ def serve(connection: Any, progress: Progress, imports: list[str]) -> None:
                 link.send(Done(reason))
                 if reason:
                     break
+    if not worker.cleaner.has_exit_handlers and threading.active_count() <= 2:  # Either may still want to write.
+        left_open = [each for each in written_files() if each.fileno() in worker.cleaner.resting.additions(DESCRIPTORS)]
+        util.Finalize(None, close_all, [left_open], exitpriority=_AFTER_THE_JOB_S)
     gc.unfreeze()  # Or the `__del__` of what the script's top level made would not run at exit, as it does in stock.
     warnings.simplefilter("ignore", ResourceWarning)
 
 # %% ../../nbs/source/workers/serve.ipynb #c6cb2e45
 def serve_forked(
-    connection: Any,
-    progress: Progress,
-    buffers: dict[int, np.ndarray],
-    positions: list[ReadPosition],
-    task: Task,
-    argument: Any,
+    connection: Any, progress: Progress, buffers: dict[int, np.ndarray], inherited: Inherited, task: Task, argument: Any
 ) -> None:
     "The life of a forked worker, which has its task already."
     tokens.freeze_inherited_objects()
     link, Session.current = _link_up(connection, progress, buffers), Session()
 
     def prepare_and_run(link: Link, argument: Any) -> None:
-        detach_files(positions)
+        detach_files(inherited.positions)
         for hook in list(start_hooks.hooks.values()):
             hook()
         task(link, argument)
+        flush_all(inherited.written)
 
+    util.Finalize(None, lambda: close_all(written_files()), exitpriority=_AFTER_THE_JOB_S)
     _run_task(prepare_and_run, link, argument)
     link.outbox.end_job()
     link.send(Done("it was forked for one loop"))

@@ -1,0 +1,200 @@
+"""A worker takes on what the program has changed in its modules, and is otherwise as its own imports make it."""
+
+import os
+import sys
+import warnings
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from fastai_mpfix.core import notices
+
+from support import Items, run_script
+
+pytestmark = [pytest.mark.timeout(200), pytest.mark.usefixtures("soonest")]
+
+
+@pytest.fixture(autouse=True)
+def any_warning_is_an_error(monkeypatch):
+    monkeypatch.setattr(notices, "_said", set())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        yield
+
+
+def first(dataset, **options):
+    dataset = Items(dataset, 1) if callable(dataset) else dataset
+    return next(iter(list(DataLoader(dataset, None, num_workers=1, collate_fn=lambda item: item, **options))))
+
+
+def test_what_is_unchanged_is_not_loaded(helper):
+    module = helper("""
+        import os, tempfile
+        class Table:
+            def __init__(self): self.rows = list(range(5000))
+            def __setstate__(self, state): raise RuntimeError("it was loaded")
+        TABLE, MISSING, IMPORTER, SIZE = Table(), object(), os.getpid(), 1
+        DEFAULTS = {"label": MISSING}
+        def item(i): return len(TABLE.rows), DEFAULTS["label"] is MISSING, IMPORTER == os.getpid(), SIZE
+    """)
+    module.SIZE = 2
+    assert first(module.item) == (5000, True, True, 2)
+
+
+def test_what_an_import_makes_by_chance_is_the_main_process_s(helper):
+    module = helper("import os\nCLASSES = list(set('abcdefghijk'))\ndef item(i): return CLASSES")
+    assert first(module.item) == module.CLASSES
+
+
+def test_one_object_stays_one_after_a_change(helper):
+    module = helper("""
+        import functools
+        OPTIONS = {"size": 1, "flip": {"p": 0}}
+        FLIP, read = OPTIONS["flip"], functools.partial(dict.get, OPTIONS)
+        def set_up(_): OPTIONS["scale"] = FLIP["scale"] = 10
+        class Rows:
+            def __init__(self): self.options = OPTIONS
+            def __len__(self): return 1
+            def __getitem__(self, i, options=OPTIONS):
+                return self.options is options is OPTIONS, read("size"), read("scale"), OPTIONS["flip"]
+    """)
+    module.OPTIONS["size"], module.FLIP["p"] = 2, 1
+    assert first(module.Rows(), worker_init_fn=module.set_up) == (True, 2, 10, {"p": 1, "scale": 10})
+
+
+def test_a_change_lasts_only_as_long_as_it_does_here_and_costs_no_worker(helper):
+    module = helper("import os\nSIZE, SIZES = 1, [1]\ndef item(i): return os.getpid(), SIZE, SIZES[0]")
+    pid, *_ = first(module.item)
+    for size in (2, 1):
+        module.SIZE = module.SIZES[0] = size
+        assert first(module.item) == (pid, size, size)
+
+
+class Unloadable:
+    def __reduce__(self):
+        return divmod, (1, 0)
+
+
+@pytest.mark.parametrize("make", [Unloadable, lambda: (i for i in "ab")], ids=["does not load", "does not pickle"])
+def test_a_change_that_cannot_be_sent_is_a_warning(helper, make):
+    module = helper("SOURCE, SIZE, unused, ROWS = None, 1, None, (i for i in 'ab')\ndef item(i): return SOURCE, SIZE")
+    vars(module).update(SOURCE=make(), SIZE=2, unused=make())
+    with pytest.warns(UserWarning, match=r"\.SOURCE` cannot be sent.*on_worker_start") as said:
+        assert first(module.item) == (None, 2)
+    assert len(said) == 1
+
+
+def test_a_flag_beside_a_setting(helper):
+    module = helper("""
+        import mimetypes
+        STATE = {"ready": False, "size": 1}
+        def is_ready(): return STATE["ready"]
+        def set_up():
+            mimetypes.add_type("image/scan", "." + __name__)
+            STATE["ready"] = True
+        def item(i):
+            if not is_ready(): set_up()
+            return mimetypes.guess_type("a." + __name__)[0], STATE["size"]
+    """)
+    module.STATE["size"] = 2
+    assert module.item(0) == first(module.item) == first(module.item) == ("image/scan", 2)
+
+
+def test_a_cache_that_the_import_filled_follows_the_program_s_clearing(helper):
+    module = helper(
+        "import functools\nSIZE = 1\nsize = functools.cache(lambda: SIZE)\nsize()\ndef item(i): return size()"
+    )
+    module.SIZE = 2
+    assert first(module.item) == module.item(0) == 1
+    module.size.cache_clear()
+    assert first(module.item) == 2
+
+
+def test_per_worker_at_the_top_of_a_module_costs_no_worker(helper):
+    module = helper("""
+        import os, fastai_mpfix
+        FILE = fastai_mpfix.per_worker(open, __file__)
+        def item(i): return os.getpid(), FILE.read(3)
+    """)
+    assert first(module.item) == first(module.item)
+
+
+def test_a_module_that_only_a_text_names(helper):
+    module = helper("TABLE = list(range(5000))")
+    module.TABLE[0], name = 7, module.__name__
+    assert first(lambda i: __import__(name).TABLE[0]) == 7
+
+
+SCRIPT = """
+import html, mimetypes, multiprocessing, os, sys, numpy, torch, fastai_mpfix
+from html.entities import html5 as TABLE
+multiprocessing.set_start_method({method!r}, force=True)
+class Rows:
+    def __init__(self): self.first = print(file=log) or int(LARGE[0])
+    def report(self): print("rows", file=log)
+    def __len__(self): return 1
+    def __getitem__(self, i): return self.read()
+    def read(self): return item(), "LARGE" in vars(sys.modules["__main__"])
+def run(): print(*torch.utils.data.DataLoader(Rows(), None, num_workers=1, collate_fn=str))
+"""
+
+
+def test_a_script_s_flags_and_unused_globals(soonest, tmp_path):
+    code = """
+        ready = False
+        class Once: done = False
+        def item():
+            global ready
+            if not ready:
+                mimetypes.add_type("image/a", ".a" + str(len(mimetypes.types_map)))
+                ready = True
+            if not Once.done:
+                mimetypes.add_type("image/b", ".bb")
+                Once.done = True
+            TABLE["mine;"] = "found"
+            count = list(mimetypes.types_map.values()).count("image/a")
+            return count, ".bb" in mimetypes.types_map, html.unescape("&mine;")
+        if __name__ == "__main__":
+            log, LARGE = open("log", "w"), numpy.zeros(100_000)
+            item(), run(), run()
+    """
+    printed = run_script(tmp_path, code, prelude=SCRIPT.format(method=soonest), quiet=True)
+    assert printed.splitlines() == ["((1, True, 'found'), False)"] * 2
+
+
+def test_a_notebook_s_globals_by_text_and_those_of_a_constructor_that_items_call(soonest, tmp_path):
+    code = """
+        log, LARGE, GAIN_0, LEVELS = open("log", "w"), numpy.zeros(100_000), 3, numpy.ones(100_000)
+        class Sample:
+            def __init__(self): self.level = int(LEVELS[0])
+        KEPT = Sample()
+        def item(): return KEPT.level, make().level, by_text(0)
+        def make(): return Sample()
+        def by_text(i): return globals()[f"GAIN_{i}"] + eval("len(LEVELS)")
+        run()
+    """
+    printed = run_script(tmp_path, code, prelude=SCRIPT.format(method=soonest), quiet=True)
+    assert printed.strip() == "((1, 1, 100003), False)"
+
+
+def test_a_library_outside_site_packages_is_known_by_its_record(tmp_path, monkeypatch):
+    from fastai_mpfix.core.origins import is_library_file
+
+    (tmp_path / "scans-1.0.dist-info").mkdir()
+    (tmp_path / "scans-1.0.dist-info" / "RECORD").write_text("scans.py,,\n")
+    (tmp_path / "scans.py").touch()
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    assert is_library_file(str(tmp_path / "scans.py")) and not is_library_file(str(tmp_path / "train.py"))
+
+
+@pytest.mark.parametrize("size, is_shared", [(1, False), (100_000, False), (1, True)])
+def test_a_tensor_edited_during_a_loop_reaches_workers_or_is_named(size, is_shared):
+    dataset = Items(None, 40, level=torch.zeros(size).share_memory_() if is_shared else torch.zeros(size))
+    dataset.make = lambda i: (dataset.level[0].item(), os.getpid())
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        levels = [(level, dataset.level.fill_(1))[0] for level, _ in DataLoader(dataset, None, num_workers=1)]
+    texts = [str(each.message) for each in said]
+    assert levels[-1] == is_shared and len(texts) == (not is_shared)
+    assert all("dataset.level`" in text and "share_memory_" in text for text in texts)
