@@ -191,3 +191,15 @@ def test_one_generator_among_many_plain_items_is_found():
     items = [{"id": [i]} for i in range(1000)]
     items[777]["rng"] = random.Random()
     assert find_generators([items]) == [items[777]["rng"]]
+
+
+@posix_only
+def test_persistent_workers_share_more_tensors_than_there_are_descriptors_for(spawn, monkeypatch):
+    monkeypatch.setattr("fastai_mpfix.transport.job_pickler.descriptor_limit", lambda: 8)
+    labels, before = [torch.zeros(()) for _ in range(30)], psutil.Process().num_fds()
+    loader = DataLoader(labels, 30, num_workers=1, persistent_workers=True)
+    for epoch in range(2):
+        for label in labels:
+            label.fill_(epoch)
+        assert next(iter(loader)).tolist() == [epoch] * 30
+    assert psutil.Process().num_fds() - before < 30

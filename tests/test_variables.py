@@ -198,3 +198,27 @@ def test_a_tensor_edited_during_a_loop_reaches_workers_or_is_named(size, is_shar
     texts = [str(each.message) for each in said]
     assert levels[-1] == is_shared and len(texts) == (not is_shared)
     assert all("dataset.level`" in text and "share_memory_" in text for text in texts)
+
+
+def test_a_module_that_an_item_imports_has_its_settings_and_costs_no_worker(helper):
+    module = helper("SIZES = [1]")
+    module.SIZES[0], name = 2, module.__name__
+    item = lambda i: (os.getpid(), __import__(name).SIZES[0])  # noqa: E731
+    assert first(item) == first(item) and first(item)[1] == 2
+
+
+def test_a_module_that_only_gave_the_dataset_its_items_is_not_imported(helper):
+    module = helper("NAMES = ['a']")
+    names, name = module.NAMES, module.__name__
+    assert first(lambda i: (names, name in sys.modules)) == (["a"], False)
+
+
+def test_an_object_that_cannot_be_inspected_fails_no_loop(helper):
+    module = helper("""
+        class Unbound(list):
+            def __iter__(self): raise RuntimeError("working outside of a context")
+        CURRENT = Unbound()
+        def item(i): return 1
+    """)
+    with pytest.warns(UserWarning, match="will not see.*outside of a context"):
+        assert first(module.item) == 1

@@ -6,15 +6,15 @@
 __all__ = ['without_subclasses', 'make_subclass', 'object_state', 'rebuild_parameter', 'rebuild_from_type', 'CAN_SWAP_MEMORY',
            'CHILD_MODULES', 'give_parametrized_class', 'give_parametrized_property', 'ExceptionWrapper',
            'WorkerIterator', 'SerialIterator', 'INDEX_SAMPLER', 'DataPipeWrapper', 'STATUS_SECONDS', 'collate_module',
-           'worker_loop', 'swap_memory', 'edit_count', 'typed_storage', 'untyped_storage', 'wrapped_datapipe',
-           'forget_worker_info', 'clear_default_device', 'base_seed', 'wrap_fetcher', 'fetch_by_index', 'is_batched',
-           'pretend_to_be_worker', 'detach_persistent_iterator', 'is_pinning', 'shut_down', 'is_watched_by_sigchld',
-           'disable_sigchld_handler', 'forget_persistent_iterator']
+           'worker_loop', 'swap_memory', 'edit_count', 'sharing_by_name', 'typed_storage', 'untyped_storage',
+           'wrapped_datapipe', 'forget_worker_info', 'clear_default_device', 'base_seed', 'wrap_fetcher',
+           'fetch_by_index', 'is_batched', 'pretend_to_be_worker', 'detach_persistent_iterator', 'is_pinning',
+           'shut_down', 'is_watched_by_sigchld', 'disable_sigchld_handler', 'forget_persistent_iterator']
 
 # %% ../../nbs/source/core/torch_internals.ipynb #8da47b1d
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -43,6 +43,15 @@ def edit_count(tensor: torch.Tensor) -> int:
     "How often torch has edited `tensor` or a view of it in place. It keeps no count under inference mode."
     with without_subclasses():
         return 0 if tensor.is_inference() else tensor._version
+
+# %% ../../nbs/source/core/torch_internals.ipynb #4042a4d7
+@contextlib.contextmanager
+def sharing_by_name(is_wanted: bool) -> Iterator[None]:
+    "If that `is_wanted`, torch shares a storage by a file's name, and holds no descriptor for it."
+    with Undo() as undo:
+        if is_wanted:
+            undo.set(torch.multiprocessing, "_sharing_strategy", "file_system")
+        yield
 
 # %% ../../nbs/source/core/torch_internals.ipynb #4ce49815
 def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:

@@ -16,6 +16,7 @@ from typing import Any
 
 from ..core.descriptors import open_descriptors
 from ..core.libraries import type_if_imported
+from ..core.notices import guessing
 from ..core.patching import Patch
 from .search import find_held
 from .torch_view import TorchView
@@ -53,7 +54,8 @@ class InheritedSockets:
                 self._has_sent.setdefault(inode, True)
             elif inode is not None and self._has_sent.get(inode):
                 self._has_sent[inode] = False
-                self._warn_of(connection)
+                with guessing("Forked workers share a connection: give each its own with per_worker", self.warn):
+                    self._warn_of(connection)
             return original(connection, *args, **kwargs)
 
         return call

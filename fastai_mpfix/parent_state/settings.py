@@ -120,14 +120,14 @@ def _is_from_main(definition: Any) -> bool:
 def _per_process_names(source: str) -> set[str]:
     "The variables that the top level of a module makes from its process's id or a new temporary path."
     names = {"getpid", "current_process", "mkdtemp", "mkstemp", "TemporaryDirectory", "NamedTemporaryFile"}
-    for statement in ast.parse(source).body if any(name in source for name in names) else ():
-        for target, value in (
-            [(each, statement.value) for each in statement.targets] if isinstance(statement, ast.Assign) else ()
-        ):
-            is_pairwise = isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple)
-            for each, origin in zip(target.elts, value.elts) if is_pairwise else [(target, value)]:
-                if names.intersection(re.findall(r"\w+", ast.unparse(origin))):
-                    names.add(ast.unparse(each))
+    statements = ast.parse(source).body if any(name in source for name in names) else []
+    pairs: list[Any] = [(each.targets[0], each.value) for each in statements if isinstance(each, ast.Assign)]
+    for target, value in pairs:
+        if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
+            pairs += zip(target.elts, value.elts)
+    for target, value in sorted(pairs, key=lambda pair: (pair[0].lineno, pair[0].col_offset)):
+        if names.intersection(re.findall(r"\w+", ast.unparse(value))):
+            names.add(ast.unparse(target))
     return names
 
 # %% ../../nbs/source/parent_state/settings.ipynb #0986bf51
@@ -146,7 +146,8 @@ def own_names(module: ModuleType) -> list[str]:
         is_a_library_s = id(value) in tables or any(each.get(name, ABSENT) is value for each in libraries)
         if _is_private(name) or name in per_process or is_a_library_s:
             return False
-        is_definition = name in defined and callable(value) and getattr(value, "__name__", None) == name
+        is_definition = issubclass(type(value), (type, FunctionType)) and value.__name__ == name
+        is_definition = name in defined and (is_definition or "__wrapped__" in instance_variables(value))
         return not is_definition or _is_from_main(value)  # The notebook may have replaced it with one of that name.
 
     return [name for name, value in list(namespace(module).items()) if is_own(name, value)]

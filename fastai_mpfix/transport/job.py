@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.functions import functions_in
+from ..core.notices import guessing
 from ..core.objects import collector_paused
 from ..core.origins import is_user_code
 from ..core.plum_internals import is_dispatcher, reduce_dispatcher
@@ -34,7 +35,7 @@ from ..parent_state.user_patches import ChangeFinder
 from ..pickling.mp_objects import Handover
 from ..report import Kind, PickleCheckError, PickleReport
 from .image_plugins import image_plugin_hooks
-from .job_pickler import JobPickler
+from .job_pickler import JobPickler, Needs
 from .large_data import MANY_BYTES, Buffer, large_data
 from .variables import Variable, add_variables, names_in_use, settings_tables
 
@@ -129,7 +130,7 @@ class Packing:
         job = Job(
             stream=stream_span if isinstance(stream_span, Span) else self.stream,
             surroundings=self.surroundings,
-            modules=needs.modules | self.finder.user_modules,
+            modules=needs.modules,
             cells=_cell_sources(needs.files),
             buffers=spans,
             segments=handles,
@@ -183,6 +184,19 @@ def _dump_changes(pickler: JobPickler, finder: ChangeFinder, changes: list[Chang
         changes = finder.find(needs.modules, needs.classes, needs.names)
 
 # %% ../../nbs/source/transport/job.ipynb #30f84a03
+_WITHOUT_VARIABLES = "The workers will not see what this process has changed in your modules"
+
+# %% ../../nbs/source/transport/job.ipynb #bfb0649c
+def _retirement(needs: Needs, set_ups: Iterable[Any]) -> str:
+    "Why the workers of a job must not serve another, if its code shows a reason."
+    methods = [value for cls in needs.classes if is_user_code(cls) for value in vars(cls).values()]
+    functions = [each for value in (*needs.definitions, *methods) for each in functions_in(value)]
+    reasons: list[str] = []
+    with guessing("its code could not be read", reasons.append):
+        reasons.append(lasting_set_up(functions, [each for value in set_ups for each in functions_in(value)]))
+    return reasons[0]
+
+# %% ../../nbs/source/transport/job.ipynb #854728d6
 def pack(
     payload: object,
     handover: Handover | None = None,
@@ -205,7 +219,8 @@ def pack(
     def dump(skip_optional: bool) -> Packing:
         file, finder, variables = io.BytesIO(), ChangeFinder(), dict[Any, Variable]()
         pickler = pickler_class(file, skip_optional=skip_optional, apart=bool(handover), mentioned=mentioned, **options)
-        pickler.tables, needs = settings_tables() if with_changes else {}, pickler.needs
+        with guessing(_WITHOUT_VARIABLES):
+            pickler.tables = settings_tables() if with_changes else {}
         if handover is not None:
             handover.descriptors.clear()
         with handover.active() if handover else contextlib.nullcontext(), collector_paused():
@@ -215,16 +230,16 @@ def pack(
                     _dump_changes(pickler, finder, extra_changes)
                 if with_changes and part is not hooks:
                     for is_last in (False, True):  # A variable may hold code with patches and variables of its own.
-                        add_variables(variables, pickler, finder.user_modules, is_last)
+                        with guessing(_WITHOUT_VARIABLES):
+                            add_variables(variables, pickler, finder.user_modules, is_last)
                         _dump_changes(pickler, finder, [])
                 pickler.dump([])
-        mentioned.update(names_in_use([sys.modules[name] for name in finder.user_modules], needs.names))
-        if pickler.taken_for_unmentioned & mentioned:
+        mentioned.update(names_in_use([sys.modules[name] for name in finder.user_modules], pickler.needs.names))
+        if pickler.globals.taken_for_unmentioned & mentioned:
             return dump(skip_optional)
-        methods = [value for cls in needs.classes if is_user_code(cls) for value in vars(cls).values()]
-        functions = [each for value in (*needs.definitions, *methods) for each in functions_in(value)]
-        reason = lasting_set_up(functions, [each for value in set_ups for each in functions_in(value)])
-        return Packing(file.getvalue(), pickler, handover, finder, list(variables.values()), reason)
+        return Packing(
+            file.getvalue(), pickler, handover, finder, list(variables.values()), _retirement(pickler.needs, set_ups)
+        )
 
     large_data.begin_job()
     if not is_tolerant:

@@ -11,11 +11,8 @@ import enum
 import functools
 import importlib
 import io
-import math
 import random
-import re
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
 from typing import IO, Any
@@ -27,23 +24,21 @@ from torch import Tensor
 from ..closures import Carried, reduce_carried
 from ..core.cloudpickle_internals import Definition
 from ..core.descriptors import descriptor_limit
-from ..core.functions import captured_by, functions_in, globals_of, names_in, nested_code
-from ..core.objects import subclasses
-from ..core.origins import MAIN, is_user_code, is_user_module, look_up
-from ..core.plum_internals import is_dispatcher
+from ..core.functions import names_in
+from ..core.origins import MAIN, is_user_module, look_up
 from ..core.random_state import global_generators
 from ..core.shared_memory import address_of, bytes_at
 from ..core.tensor_memory import is_simple, storage_from, storage_over, tensor_over
 from fastai_mpfix.core.torch_internals import (
     DataPipeWrapper,
+    sharing_by_name,
     typed_storage,
     untyped_storage,
     without_subclasses,
     wrapped_datapipe,
 )
 from ..culprits.tolerant import PROTOCOL, Placeholder
-from ..parent_state.flags import flags_in
-from ..parent_state.settings import class_variables, is_plain, own_names, own_table
+from ..parent_state.settings import class_variables
 from ..parent_state.top_level_handles import own_or_new, top_level_handles
 from ..parent_state.user_modules import source_names
 from fastai_mpfix.pickling.by_value import (
@@ -65,11 +60,9 @@ from ..tensors import can_share_cuda
 from . import tokens
 from .large_containers import MANY_ITEMS, Items
 from .large_data import MANY_BYTES, Buffer, large_data
+from .main_globals import GlobalsChooser
 from .main_module import fill_class, fill_function, find_class, main_variables, name_function
 from .session import Session
-
-# %% ../../nbs/source/transport/job_pickler.ipynb #750fbcd6
-_CONSTRUCTORS = ("__init__", "__post_init__")
 
 # %% ../../nbs/source/transport/job_pickler.ipynb #0aa6f1ed
 def _storage_on(storage: torch.UntypedStorage, device: torch.device) -> torch.UntypedStorage:
@@ -140,32 +133,16 @@ class SmallFile(io.BytesIO):
         return super().write(data)
 
 # %% ../../nbs/source/transport/job_pickler.ipynb #80fb73b1
-def _pickles(value: Any, file: IO[bytes], **options: Any) -> bool:
+def _pickles(value: Any, is_small: bool, is_data_alone: bool) -> bool:
+    "Whether `value` pickles, and if `is_small`, in few bytes. With `is_data_alone`, its code is not tried."
+    overrides: Any = {FunctionType: as_stub, type: _stub_class} if is_data_alone else None
     try:
-        JobPickler(file, dry_run=True, **options).dump(value)
+        JobPickler(SmallFile() if is_small else io.BytesIO(), dry_run=True, overrides=overrides).dump(value)
     except Exception:  # Whatever the reason, the answer is no.
         return False
     return True
 
 # %% ../../nbs/source/transport/job_pickler.ipynb #28841a27
-def _is_the_replay_s_own(name: str, value: Any) -> bool:
-    "Whether a worker that replays the script keeps its own value of a variable, since that is or holds a flag."
-    flags = flags_in([str(sys.modules["__main__"].__file__)])
-    inner = [*captured_by(value), *vars(value)] if type(value) is FunctionType else own_table(value)
-    return any(each in inner or each == name for each in flags)
-
-# %% ../../nbs/source/transport/job_pickler.ipynb #a0aa3997
-def _reached_by_text(code: CodeType) -> dict[str, Any]:
-    "The globals that `code` may reach by `eval` or `globals()`: those in its texts, and the user's small ones."
-    texts = " ".join(each for inner in nested_code(code) for each in inner.co_consts if type(each) is str)
-    named, found = set(re.findall(r"\w+", texts)), {}
-    for name, value in list(main_variables().items()):
-        is_the_user_s = name[0] != "_" and name not in ("In", "Out") and (is_user_code(value) or not callable(value))
-        if (name in named or is_the_user_s) and is_plain(value, math.inf if name in named else 1000):
-            found[name] = value
-    return {name: value for name, value in found.items() if name in named or _pickles(value, SmallFile())}
-
-# %% ../../nbs/source/transport/job_pickler.ipynb #ab79dee3
 class JobPickler(DefinitionPickler):
     """Pickles for a worker on this machine, and notes in `needs` what the worker will need.
 
@@ -194,10 +171,8 @@ class JobPickler(DefinitionPickler):
         self.omit = omit or {}
         self.replayed = replayed or frozenset()
         self.skip_optional, self.apart, self.tensors, self.dry_run = skip_optional, apart, tensors, dry_run
-        self.mentioned = mentioned
-        self.taken_for_unmentioned: set[str] = set()
-        self.tables: dict[int, str] = {}  # What goes as its address in the worker's own import, by `id`.
-        self._called_as: dict[FunctionType, set[str]] = {}  # For a method: the names by which code would call it.
+        self.globals = GlobalsChooser(_pickles, self.replayed, skip_optional, mentioned)
+        self.tables: dict[int, dict[str, str]] = {}  # What `settings_tables` gives.
         self._shared_storages = 0
         self.needs = Needs()
         self._mapped_files = MappedFiles()
@@ -212,9 +187,10 @@ class JobPickler(DefinitionPickler):
 
     def persistent_id(self, obj: Any) -> Any:
         kind = type(obj)
-        if self.tables and id(obj) in self.tables:
-            self.needs.modules.add(self.tables[id(obj)].partition(":")[0])
-            return self.tables[id(obj)]
+        if id(obj) in self.tables:
+            for module in self.needs.modules.intersection(self.tables[id(obj)]):  # The worker imports it anyway.
+                self.needs.names.add(self.tables[id(obj)][module])
+                return f"{module}:{self.tables[id(obj)][module]}"
         if kind is list or kind is dict or kind is tuple:
             return self._container_key(obj) if len(obj) >= MANY_ITEMS else None
         return obj.key if kind is _Apart else None
@@ -324,9 +300,7 @@ class JobPickler(DefinitionPickler):
         return _Apart(len(self.needs.buffers) - 1)
 
     def _share(self, storage: torch.UntypedStorage) -> bool:
-        "Move `storage` into torch's shared memory, unless there is no room for it or for the descriptor that it takes."
-        if self._shared_storages >= descriptor_limit() // 4:
-            return False
+        "Move `storage` into torch's shared memory, unless there is no room for it."
         try:
             storage.share_memory_()
         except RuntimeError:  # Stock fails here. A copy at least gives the values that the tensor has now.
@@ -374,9 +348,11 @@ class JobPickler(DefinitionPickler):
         if storage.device.type != "cpu":
             return NotImplemented
         size = storage.nbytes()
-        if storage.is_shared() or (self.tensors is Tensors.SHARE and size and self._share(storage)):
+        if storage.is_shared() or (self.tensors is Tensors.SHARE and size):
             self._shared_storages += 1
-            return self.reduce_shared(storage)
+            with sharing_by_name(self.tensors is Tensors.SHARE and self._shared_storages > descriptor_limit() // 4):
+                if storage.is_shared() or self._share(storage):
+                    return self.reduce_shared(storage)
         if size < MANY_BYTES or not self.apart:
             return storage_from, (ctypes.string_at(storage.data_ptr(), size) if size else b"",)
         return storage_over, (self._apart(large_data.add_storage(storage, may_move=self.tensors is Tensors.MOVE)),)
@@ -396,43 +372,6 @@ class JobPickler(DefinitionPickler):
         self.needs.modules.add(module.__name__)
         return True
 
-    def _can_send(self, value: Any) -> bool:
-        "Whether the data in `value` pickles. Functions and classes are tried when their own turn comes."
-        return not self.skip_optional or _pickles(
-            value, io.BytesIO(), overrides={FunctionType: as_stub, type: _stub_class}
-        )
-
-    def _is_sent(self, function: FunctionType, name: str, value: Any) -> bool:
-        "Whether the global `name` of `function` goes with it."
-        if name in self.replayed:  # The worker has a value of its own, as it has without this package.
-            is_data = not callable(value) and not isinstance(value, ModuleType)
-            is_the_import_s = is_data and name not in own_names(sys.modules["__main__"])
-            if is_the_import_s or _is_the_replay_s_own(name, value) or not self._can_send(value):
-                return False
-        names = self._called_as.get(function)
-        if self.mentioned is None or names is None or not names.isdisjoint(self.mentioned | self.needs.names):
-            return True
-        # A library may call any method, so only a constructor goes without what is merely large.
-        is_constructor = function.__name__ in _CONSTRUCTORS
-        if (not is_constructor and not self.skip_optional) or _pickles(
-            value, SmallFile() if is_constructor else io.BytesIO()
-        ):
-            return True
-        self.taken_for_unmentioned |= names
-        return False
-
-    def _note_methods(self, cls: type) -> None:
-        "Note the methods of `cls` that neither Python nor a library's base class calls."
-        is_rebuilt = cls.__reduce__ is not object.__reduce__ or issubclass(cls, (Mapping, Sequence, Tensor))
-        has_instance = any(cls in kind.__mro__ for kind in self._reducers)  # Or else the job holds it to make some.
-        inherited = [name for base in cls.__mro__ if not is_user_code(base) for name in vars(base)]
-        for name, value in vars(cls).items():
-            if name in _CONSTRUCTORS and has_instance and not is_rebuilt:
-                names = {each.__name__ for each in (cls, *subclasses(cls))} | {"__class__"}
-                self._called_as |= dict.fromkeys(functions_in(value), names)
-            elif not name.endswith("__") and name not in inherited and not is_dispatcher(value):
-                self._called_as |= dict.fromkeys(functions_in(value), {name})
-
     def function_parts(self, function: FunctionType) -> Definition:
         parts = super().function_parts(function)
         code, variables, *rest = parts.arguments
@@ -440,10 +379,7 @@ class JobPickler(DefinitionPickler):
         self.needs.modules.update(names_in(code, "IMPORT_NAME"))
         self.needs.definitions.append(function)
         if function.__globals__ is main_variables() or function.__globals__.get("__name__") == "__mp_main__":
-            used = globals_of(function)
-            if {"eval", "globals"}.intersection(names_in(code)):
-                used = _reached_by_text(code) | used
-            sent = {name: value for name, value in used.items() if self._is_sent(function, name, value)}
+            sent = self.globals.for_function(function, self.needs.names)
             parts.slots["__globals__"] = {}
             parts.fill = Call(functools.partial, fill_function, parts.fill, sent)
             variables = Call(main_variables)
@@ -459,9 +395,9 @@ class JobPickler(DefinitionPickler):
         is_top_level = cls.__module__ in MAIN and look_up(main_variables(), cls.__qualname__) is cls
         name = cls.__qualname__ if is_top_level else ""
         is_replayed = name.partition(".")[0] in self.replayed
-        self._note_methods(cls)
+        self.globals.note_methods(cls, has_instance=any(cls in kind.__mro__ for kind in self._reducers))
         for key, value in class_variables(cls).items() if is_replayed else ():
-            if _is_the_replay_s_own(key, value) or not self._can_send(value):
+            if self.globals.is_left_to_replay(key, value):
                 parts.attributes.pop(key, None)
         parts.arguments = tokens.issue_token(cls), name, is_replayed, parts.make, parts.arguments
         parts.make = find_class

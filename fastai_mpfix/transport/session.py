@@ -37,6 +37,7 @@ class Session:
         self.descriptors = dict(enumerate(descriptors))  # Those that came with the job, and are not yet claimed.
         self.tokens: dict[int, tuple[int, Any]] = {}  # By `id` here: the parent's token, and the definition.
         self.warn = warn
+        self.deferred: list[Callable[[], None]] | None = None  # A list while a warm worker is in an import.
         self._assigned: dict[tuple[int, Any], object] = {}  # Holds each owner, so that its `id` stays its own.
         self._expected_gone: list[weakref.ref[Any]] = []
 
@@ -50,6 +51,13 @@ class Session:
         "Give `owner` the parent's value for `name`, unless this session has done so before."
         if self.is_first(owner, name):
             self.undo.set(owner, name, value)
+
+    def after_import(self, action: Callable[[], None]) -> None:
+        "Run `action` once the outermost import is over. What happens inside one counts as the resting state."
+        if self.deferred is None:
+            action()
+        else:
+            self.deferred.append(action)
 
     def has_assigned(self, owner: object, name: Any) -> bool:
         "Whether `close` will put `name` of `owner` back."

@@ -6,9 +6,7 @@
 __all__ = ['keep_snapshots', 'load_payload', 'find_unloadable']
 
 # %% ../../nbs/source/transport/unpacking.ipynb #28a569a6
-import contextlib
 import functools
-import importlib
 import io
 import linecache
 import pickle
@@ -21,7 +19,7 @@ import numpy as np
 from ..core.shared_memory import map_segment
 from ..culprits.tolerant import TolerantUnpickler
 from ..pickling.finalizers import disarm_finalizers
-from .adoption import adopt
+from .adoption import adopt_variables
 from .job import Job, Span
 from .large_containers import load_items, unpack_items
 from .session import Session
@@ -116,10 +114,7 @@ def load_payload(job: Job) -> Any:
     for name, entry in job.cells.items():
         Session.current.assign(linecache.cache, name, entry)
 
-    for name in sorted(job.modules & job.surroundings.module_files.keys()):
-        with contextlib.suppress(Exception):  # The job may never need it. If it does, its own import will raise.
-            importlib.import_module(name)
-    adopt(job.variables, reader.load_variable)
+    adopt_variables(job.variables, reader.load_variable)
 
     def load_part() -> Any:
         part = unpickler.load()

@@ -7,6 +7,7 @@ __all__ = ['EMPTY_CACHE', 'Variable', 'settings_tables', 'names_in_use', 'add_va
 
 # %% ../../nbs/source/transport/variables.ipynb #6acad6b1
 import io
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sized
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -55,12 +56,13 @@ def _is_settings_table(value: Any) -> bool:
     return bool(is_table) and is_plain(value, _MOST_SMALL_PARTS)
 
 # %% ../../nbs/source/transport/variables.ipynb #788975cd
-def settings_tables() -> dict[int, str]:
-    "By `id`, the address of each small table at the top of a module. A job that holds one gets the worker's own."
-    named = [
-        (name, key, namespace(module)[key]) for name, module in user_modules().items() for key in own_names(module)
-    ]
-    return {id(value): f"{name}:{key}" for name, key, value in reversed(named) if _is_settings_table(value)}
+def settings_tables() -> dict[int, dict[str, str]]:
+    "By `id`, the name of each small table of settings in each module that has it. A job gets the worker's own."
+    tables: dict[int, dict[str, str]] = defaultdict(dict)
+    for module_name, module in user_modules().items():
+        for name in [name for name in own_names(module) if _is_settings_table(namespace(module)[name])]:
+            tables[id(namespace(module)[name])][module_name] = name
+    return tables
 
 # %% ../../nbs/source/transport/variables.ipynb #a843aeff
 def names_in_use(modules: Iterable[ModuleType], mentioned: set[str]) -> set[str]:

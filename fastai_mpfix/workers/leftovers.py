@@ -165,6 +165,8 @@ class Cleaner:
             return "the job has an exit handler to run"
         if self.resting.additions(CHILDREN):
             return "a process that the job started is still running"
+        for doubt in self.resting.doubts:
+            return doubt
         for name in [*self.resting.additions(SETTINGS), *(f"`{each}`" for each in self.resting.changed_names())]:
             return f"the job changed {name}"
         if session.has_survivors():

@@ -26,11 +26,13 @@ import torch
 from ..core.descriptors import open_descriptors
 from ..core.functions import functions_in, own_classes
 from ..core.namespaces import changed_variables, variables_in
+from ..core.notices import guessing
 from ..core.origins import is_library_file, is_user_code
-from ..core.undo import ABSENT, assign
+from ..core.undo import ABSENT, Undo, assign
 from ..parent_state.footprint import Footprint
 from ..parent_state.settings import class_variables, own_names
 from ..parent_state.user_modules import user_modules
+from ..transport.session import Session
 from .children import descendants
 
 # %% ../../nbs/source/workers/resting_state.ipynb #3c028383
@@ -142,6 +144,7 @@ class RestingState:
         self.aspects = {aspect: aspect.read() for aspect in _ASPECTS}
         self.variables = _user_namespaces()
         self._footprints: dict[str, Footprint] = {}
+        self.doubts: list[str] = []  # What could not be recorded or compared. Any retires the worker.
         for owner, variables in self.variables.values():
             self._add_footprints(owner, variables)
         self.is_importing = False
@@ -149,13 +152,17 @@ class RestingState:
 
     def _add_footprints(self, owner: ModuleType | type, variables: dict[str, Any]) -> None:
         "What a module has imported from a library is not the user's, and a star import brings thousands of names."
-        if isinstance(owner, type):
-            names = list(class_variables(owner))
-        else:
-            names = own_names(owner) if "__file__" in variables else []
-        functions = [name for name, value in variables.items() if any(map(is_user_code, functions_in(value)))]
-        for name in [*names, *functions]:
-            self._footprints[f"{owner.__name__}.{name}"] = Footprint([variables[name]])
+        with guessing(f"`{owner.__name__}` could not be inspected", self.doubts.append):
+            names = (
+                class_variables(owner)
+                if isinstance(owner, type)
+                else own_names(owner)
+                if "__file__" in variables
+                else []
+            )
+            functions = [name for name, value in variables.items() if any(map(is_user_code, functions_in(value)))]
+            for name in [*names, *functions]:
+                self._footprints[f"{owner.__name__}.{name}"] = Footprint([variables[name]])
 
     def _changed_contents(self) -> set[str]:
         return {name for name, footprint in self._footprints.items() if footprint.has_changed()}
@@ -234,7 +241,12 @@ def patch_import(resting: RestingState, original: Callable[[Any], Any]) -> Calla
     def load(spec: Any) -> Any:
         if resting.is_importing or threading.current_thread() is not threading.main_thread():
             return original(spec)
-        with resting.importing(is_the_user_s=not is_library_file(spec.origin or os.__file__)):
-            return original(spec)
+        session, deferred = Session.current, list[Callable[[], None]]()
+        with Undo() as undo, resting.importing(is_the_user_s=not is_library_file(spec.origin or os.__file__)):
+            undo.set(session, "deferred", deferred)
+            module = original(spec)
+        for action in deferred:
+            action()
+        return module
 
     return load
