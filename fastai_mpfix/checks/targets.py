@@ -19,8 +19,8 @@ from ..culprits.tolerant import PROTOCOL, tolerant
 from ..exports.save import export_problems
 from ..exports.stripping import as_exported, empty_loaders, missing_new_empty
 from ..loaders.context import context_of
+from ..loaders.draws import find_generators
 from ..loaders.loop import diagnose_loader, workers_goal
-from ..loaders.reseed import find_generators
 from ..loaders.torch_view import TorchView
 from ..loaders.view import is_loader, view_of
 from ..parent_state.main_script import replayed_names

@@ -13,8 +13,8 @@ import time
 from collections.abc import Callable, Generator
 from typing import Any
 
+from .loader_checks import could_be_used_up
 from .stage_times import StageTimer
-from .trial_batch import could_be_used_up
 from ..core.undo import Undo
 from ..loaders.context import context_of, worker_context
 from ..loaders.draws import Generators, LoopSeed

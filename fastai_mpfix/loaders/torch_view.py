@@ -20,8 +20,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 from ..core.torch_internals import fetch_by_index
 from ..core.undo import Undo
 from ..culprits.expressions import name_of
-from .draws import LoopSeed
-from .reseed import find_generators
+from .draws import LoopSeed, find_generators
 from .tracking import TrackedIndices, Tracker
 
 # %% ../../nbs/source/loaders/torch_view.ipynb #74904477

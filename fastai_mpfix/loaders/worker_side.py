@@ -20,9 +20,8 @@ from torch.utils.data import get_worker_info
 from ..core.patching import Patch, always, apply_all
 from ..core.torch_internals import forget_worker_info, worker_loop
 from .connections import InheritedSockets
-from .draws import Generators
+from .draws import Generators, reseed
 from .lost_state import ChangeReporter
-from .reseed import reseed
 from .torch_view import TorchView, WorkerParts
 from .tracking import Tracker
 from .view import view_of

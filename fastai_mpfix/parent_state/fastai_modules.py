@@ -9,9 +9,8 @@ __all__ = ['fastai_data_modules', 'classes_that_fastai_patches', 'needs_fastai']
 import re
 import sys
 
-from ..core.functions import functions_in
+from ..core.functions import functions_in, until_changed
 from ..core.libraries import FASTAI, package_of, type_if_imported
-from ..core.namespaces import until_changed
 from ..core.origins import until_next_import
 
 # %% ../../nbs/source/parent_state/fastai_modules.ipynb #90f16851

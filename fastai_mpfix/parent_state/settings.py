@@ -24,9 +24,8 @@ import numpy as np
 import torch
 
 from ..core.fastai_internals import CLASS_DOCS
-from ..core.functions import functions_in, names_in, nested_code, values_of_kind
+from ..core.functions import functions_in, names_in, nested_code, until_changed, values_of_kind
 from ..core.libraries import namespace, type_if_imported
-from ..core.namespaces import until_changed
 from ..core.objects import IMMUTABLE, attributes_of, instance_variables, levels
 from ..core.origins import MAIN, is_user_code, is_user_module
 from ..core.random_state import GENERATOR_KINDS

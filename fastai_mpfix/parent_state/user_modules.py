@@ -17,10 +17,9 @@ from typing import Any
 
 import psutil
 
-from ..core.functions import functions_in, nested_code, values_and_methods
+from ..core.functions import functions_in, nested_code, until_changed, values_and_methods
 from ..core.libraries import namespace
 from ..core.locks import fork_safe_lock
-from ..core.namespaces import until_changed
 from ..core.origins import MAIN, is_importable, is_user_module, until_next_import
 from ..pickling.source import fingerprint
 

@@ -14,9 +14,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..core.fastai_internals import SAVED_METHOD_PREFIX
-from ..core.functions import functions_in, names_in
+from ..core.functions import functions_in, names_in, until_changed, variables_in
 from ..core.libraries import FASTAI, namespace, package_of
-from ..core.namespaces import until_changed, variables_in
 from ..core.origins import MAIN, is_importable, is_importable_by_name, is_user_code, is_user_module
 from ..core.plum_internals import is_dispatcher
 from .fastai_modules import classes_that_fastai_patches, fastai_data_modules, needs_fastai

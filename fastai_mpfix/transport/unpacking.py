@@ -19,10 +19,10 @@ import numpy as np
 from ..core.shared_memory import map_segment
 from ..culprits.tolerant import TolerantUnpickler
 from ..pickling.finalizers import disarm_finalizers
-from .adoption import adopt_variables
 from .job import Job, Span
 from .large_containers import load_items, unpack_items
 from .session import Session
+from .variables import adopt_variables
 
 # %% ../../nbs/source/transport/unpacking.ipynb #6c58dab7
 # The snapshots of large containers: all that a worker keeps from job to job. Only its main thread uses them.

@@ -20,9 +20,8 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from ..core.descriptors import open_descriptors, path_of
-from ..core.functions import functions_in, values_of_kind
+from ..core.functions import changed_variables, functions_in, values_of_kind
 from ..core.libraries import namespace, package_of
-from ..core.namespaces import changed_variables
 from ..core.objects import IMMUTABLE, instance_variables
 from ..core.origins import is_library_file, is_user_code, is_user_module
 from ..lazy import release_per_worker

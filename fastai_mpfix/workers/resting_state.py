@@ -24,13 +24,12 @@ from typing import Any, NamedTuple
 import torch
 
 from ..core.descriptors import open_descriptors
-from ..core.functions import functions_in, own_classes
-from ..core.namespaces import changed_variables, variables_in
+from ..core.functions import changed_variables, functions_in, own_classes, variables_in
 from ..core.notices import guessing
 from ..core.origins import is_library_file, is_user_code
 from ..core.undo import ABSENT, Undo, assign
-from ..parent_state.footprint import Footprint
 from ..parent_state.settings import class_variables, own_names
+from ..parent_state.snapshot import Footprint
 from ..parent_state.user_modules import user_modules
 from ..transport.session import Session
 from .children import descendants
