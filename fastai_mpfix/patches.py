@@ -15,10 +15,10 @@ from .closures import picklable
 from .core.import_hook import ImportWatcher
 from .core.patching import Patch, always
 from .core.plum_internals import patch_binding, patch_resolve, reduce_dispatcher
-from .core.torch_internals import SerialIterator, WorkerIterator
+from .core.torch_internals import COLLATE_TABLE, SerialIterator, WorkerIterator
 from .core.undo import Undo
-from .exports import load as opening
-from .exports import save as export
+from .exports.load import patch_load_learner
+from .exports.save import export
 from .loaders import context, default_pools, iterator, worker_count
 from .loaders import fastai_options as loaders
 from .loaders.connections import InheritedSockets
@@ -35,202 +35,86 @@ from .workers.pool import stop_workers
 from .workers.progress import Progress
 from .workers.serve import lasting_patches, watching_patches
 
+# %% ../nbs/source/patches.ipynb #00c873a1
+_WEIGHTS_ONLY = "torch._weights_only_unpickler"
+_TENSOR_PATCHES = [
+    Patch("torch", "Tensor.__reduce_ex__", tensors.patch_reduce, "Subclasses keep their class, attributes and grad."),
+    Patch("fastai.torch_core", "TensorBase.__reduce_ex__", tensors.patch_reduce, "The same for fastai's tensors."),
+    Patch("torch", "Tensor.__deepcopy__", tensors.patch_deepcopy, "The same for `copy.deepcopy`."),
+    Patch("torchvision.tv_tensors", "TVTensor.__deepcopy__", tensors.patch_deepcopy, "The same for torchvision's."),
+    Patch.new("torch", "Tensor.__copy__", tensors.copy_tensor, "The same for `copy.copy`."),
+    Patch(_WEIGHTS_ONLY, "_get_user_allowed_globals", tensors.patch_allowed_globals, "The same under `weights_only`."),
+    Patch("torch", "Tensor.__init_subclass__", always(classmethod(shadows.init_subclass)), "Allows `t.size = 8`."),
+    Patch("fastai.torch_core", "Tensor.set_meta", always(shadows.set_meta), "Operations are not slowed by that."),
+    Patch("torch", "Tensor", patch_collate, "Collates into reused buffers, as `num_workers=0` would.", COLLATE_TABLE),
+]
+
 # %% ../nbs/source/patches.ipynb #3f5c911e
 def _iterator_patches(module: str, cls: str) -> list[Patch]:
     return [
         Patch(module, f"{cls}.__init__", iterator.patch_init, "Gives every loader our context."),
         Patch(module, f"{cls}._reset", iterator.patch_reset, "After Ctrl-C, no batch of an earlier epoch is yielded."),
         Patch(module, f"{cls}._next_data", iterator.patch_next, "After Ctrl-C, no lost batch is waited for."),
-        Patch(
-            module, f"{cls}._try_get_data", iterator.patch_wait, "A stall or a timeout names the item and the stack."
-        ),
+        Patch(module, f"{cls}._try_get_data", iterator.patch_wait, "A stall names the item and the stack."),
     ]
 
-# %% ../nbs/source/patches.ipynb #7563dda0
-_TOKENIZERS = ("parallel_tokenize", "_tokenize_files", "tokenize_texts", "tokenize_df", "tokenize_csv")
-_DEFAULT_COUNTS = [
-    ("fastcore.parallel", "parallel.__kwdefaults__"),
-    *[("fastai.text.core", f"{name}.__defaults__") for name in _TOKENIZERS],
+# %% ../nbs/source/patches.ipynb #77dafcb4
+_TORCH, _TORCHDATA = "torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader"
+_TORCH_LOADER_PATCHES = [
+    *_iterator_patches(_TORCH, WorkerIterator.__name__),
+    *_iterator_patches(_TORCHDATA, "_StatefulMultiProcessingDataLoaderIter"),
+    Patch(_TORCH, f"{SerialIterator.__name__}.__init__", iterator.patch_serial_init, "Heeds `same_batches`."),
+    Patch(_TORCH, "DataLoader.__init__", patch_torch_init, "In a notebook, starts the workers."),
+    Patch(_TORCH, "DataLoader.__iter__", patch_iter, "Heeds `no_workers`."),
+    Patch(_TORCHDATA, "StatefulDataLoader.__iter__", patch_iter, "The same."),
+    Patch(_TORCH, "DataLoader.multiprocessing_context", context.patch_choice, "A method's name gets our context."),
 ]
 
-# %% ../nbs/source/patches.ipynb #35353dd1
+# %% ../nbs/source/patches.ipynb #fb8f0613
+_LOAD, _DATA = "fastai.data.load", "fastai.data.core"
+_FASTAI_LOADER_PATCHES = [
+    Patch(_LOAD, "DataLoader.__init__", loaders.patch_loader_init, "Keeps workers and their options on every system."),
+    Patch(_LOAD, "DataLoader.new", loaders.patch_new, "Hands the worker options on."),
+    Patch(_LOAD, "_loaders", loaders.patch_iterators, "Chooses where a loop runs, and gives its workers back."),
+    Patch(_DATA, "TfmdDL.__init__", loaders.patch_default_count, "Tells the default count from one that is given."),
+    Patch.new(_LOAD, "DataLoader.num_workers", worker_count.loader_property, "Setting it loses no data."),
+    Patch.new(_DATA, "DataLoaders.num_workers", worker_count.loaders_property, "The same for every loader at once."),
+    Patch("fastai.vision.data", "ImageDataLoaders.from_name_func", loaders.patch_from_name_func, "Takes lambdas."),
+]
+
+# %% ../nbs/source/patches.ipynb #e091a045
+_COPYREG = "copyreg:dispatch_table"
+_FASTAI_PATCHES = [
+    Patch("plum", "Function", always(reduce_dispatcher), "A `Transform` pickles as its rules.", _COPYREG, is_new=True),
+    Patch("plum._function", "_BoundFunction.__init__", patch_binding, "Binds a rule to a transform in less time."),
+    Patch("plum", "Function.resolve_method", patch_resolve, "Remembers that a type has no rule, for speed."),
+    Patch("fastai.learner", "Learner.export", always(export), "Writes atomically, and makes the file travel."),
+    Patch("fastai.learner", "load_learner.__code__", patch_load_learner, "Opens files from other systems and Pythons."),
+    Patch.new("fastai.learner", "Learner.check_pickle", check_pickle, "Adds `learn.check_pickle()`."),
+    Patch.new("fastai.learner", "Learner.profile_loader", profile_loader, "Adds `learn.profile_loader()`."),
+    Patch.new(_DATA, "DataLoaders.check_pickle", check_pickle, "Adds `dls.check_pickle()`."),
+    Patch.new(_DATA, "DataLoaders.profile_loader", profile_loader, "Adds `dls.profile_loader()`."),
+    Patch.new("fastai.data.block", "DataBlock.picklable", picklable, "Adds `block.picklable()`."),
+]
+
+# %% ../nbs/source/patches.ipynb #4c276b5a
+_PARALLEL, _TEXT = "fastcore.parallel", "fastai.text.core"
+_TOKENIZERS = ("parallel_tokenize", "_tokenize_files", "tokenize_texts", "tokenize_df", "tokenize_csv")
+_ALWAYS_PARALLEL = (lambda param_name, num_workers, f=None: True).__code__
 # fastcore 2.3.34 has no pool of its own. Its `parallel` then uses Python's, and must stay off in Windows notebooks.
 _pool_patch = functools.partial(Patch, only_with="ProcessPoolExecutor")
 _POOL_PATCHES = [
-    _pool_patch(
-        "fastcore.parallel",
-        "ProcessPoolExecutor.__init__",
-        context.patch_executor,
-        "Spawned pools take notebook definitions.",
-    ),
-    _pool_patch(
-        "fastcore.parallel",
-        "ProcessPoolExecutor.submit",
-        context.patch_submit,
-        "The same for each call and its result.",
-    ),
-    _pool_patch(
-        "fastcore.parallel",
-        "parallelable.__code__",
-        always((lambda param_name, num_workers, f=None: True).__code__),
-        "Pools stay on in Windows notebooks.",
-    ),
-    _pool_patch("fastcore.parallel", "ProcessPoolExecutor.map", default_pools.patch_map, "There, only if asked for."),
-    _pool_patch(
-        "fastai.text.core",
-        "parallel_tokenize.__code__",
-        default_pools.patch_parallel_tokenize,
-        "With no count given, a few texts start no spawned pool.",
-    ),
-    *[
-        _pool_patch(module, target, default_pools.patch_defaults, "Tells the default count from one that is given.")
-        for module, target in _DEFAULT_COUNTS
-    ],
+    _pool_patch(_PARALLEL, "ProcessPoolExecutor.__init__", context.patch_executor, "Pools take notebook definitions."),
+    _pool_patch(_PARALLEL, "ProcessPoolExecutor.submit", context.patch_submit, "So does each call, and its result."),
+    _pool_patch(_PARALLEL, "parallelable.__code__", always(_ALWAYS_PARALLEL), "Pools stay on in Windows notebooks."),
+    _pool_patch(_PARALLEL, "ProcessPoolExecutor.map", default_pools.patch_map, "There, only if they are asked for."),
+    _pool_patch(_TEXT, "parallel_tokenize.__code__", default_pools.patch_tokenize, "A few texts start no pool."),
+    _pool_patch(_PARALLEL, "parallel.__kwdefaults__", default_pools.patch_defaults, "Marks the default count."),
+    *(_pool_patch(_TEXT, f"{name}.__defaults__", default_pools.patch_defaults, "The same.") for name in _TOKENIZERS),
 ]
 
 # %% ../nbs/source/patches.ipynb #050f7a13
-PATCHES = [
-    Patch(
-        "torch",
-        "Tensor.__reduce_ex__",
-        tensors.patch_reduce,
-        "Subclasses keep their class, attributes and leaf status.",
-    ),
-    Patch("torch", "Tensor.__deepcopy__", tensors.patch_deepcopy, "The same for `copy.deepcopy`."),
-    Patch("torch", "Tensor.__copy__", always(tensors.copy_tensor), "The same for `copy.copy`.", is_new=True),
-    Patch(
-        "torch",
-        "Tensor.__init_subclass__",
-        always(classmethod(shadows.init_subclass)),
-        "Notices an attribute that hides a method, and keeps both working.",
-    ),
-    Patch(
-        "torch._weights_only_unpickler",
-        "_get_user_allowed_globals",
-        tensors.patch_allowed_globals,
-        "`weights_only` loads the one kind of subclass that needs our rebuild function.",
-    ),
-    Patch(
-        "torchvision.tv_tensors", "TVTensor.__deepcopy__", tensors.patch_deepcopy, "torchvision's own drops attributes."
-    ),
-    Patch(
-        "fastai.torch_core",
-        "TensorBase.__reduce_ex__",
-        tensors.patch_reduce,
-        "Descendants of `TensorBase` get the same reduce.",
-    ),
-    Patch(
-        "fastai.torch_core",
-        "Tensor.set_meta",
-        always(shadows.set_meta),
-        "Skips the watch on attributes, so that operations stay as fast.",
-    ),
-    Patch(
-        "torch",
-        "Tensor",
-        patch_collate,
-        "Collates into reused buffers, with the result of `num_workers=0`.",
-        "torch.utils.data._utils.collate:default_collate_fn_map",
-    ),
-    Patch(
-        SerialIterator.__module__,
-        f"{SerialIterator.__name__}.__init__",
-        iterator.patch_serial_init,
-        "With `same_batches`, a loader with no workers draws as workers do.",
-    ),
-    Patch("torch.utils.data.dataloader", "DataLoader.__init__", patch_torch_init, "In a notebook, starts the workers."),
-    Patch("torch.utils.data.dataloader", "DataLoader.__iter__", patch_iter, "Heeds `no_workers`."),
-    Patch("torchdata.stateful_dataloader.stateful_dataloader", "StatefulDataLoader.__iter__", patch_iter, "The same."),
-    *_iterator_patches(WorkerIterator.__module__, WorkerIterator.__name__),
-    *_iterator_patches("torchdata.stateful_dataloader.stateful_dataloader", "_StatefulMultiProcessingDataLoaderIter"),
-    Patch(
-        "torch.utils.data.dataloader",
-        "DataLoader.multiprocessing_context",
-        context.patch_context_property,
-        "A start method's name gets our context.",
-    ),
-    Patch(
-        "plum",
-        "Function",
-        always(reduce_dispatcher),
-        "A `Transform` pickles as its rules, without the types that it has seen.",
-        "copyreg:dispatch_table",
-        is_new=True,
-    ),
-    Patch("plum._function", "_BoundFunction.__init__", patch_binding, "Binds a rule to a transform in less time."),
-    Patch("plum", "Function.resolve_method", patch_resolve, "Remembers that a type has no rule, for speed."),
-    Patch(
-        "fastai.data.load",
-        "DataLoader.__init__",
-        loaders.patch_loader_init,
-        "Keeps workers on macOS and in Windows notebooks; takes `prefetch_factor` and `multiprocessing_context`.",
-    ),
-    Patch("fastai.data.load", "DataLoader.new", loaders.patch_new, "Hands the worker options on."),
-    Patch(
-        "fastai.data.load",
-        "DataLoader.num_workers",
-        always(worker_count.loader_property),
-        "Setting it sets the worker count, and loses no data.",
-        is_new=True,
-    ),
-    Patch(
-        "fastai.data.core",
-        "DataLoaders.num_workers",
-        always(worker_count.loaders_property),
-        "The same for every loader at once.",
-        is_new=True,
-    ),
-    Patch(
-        "fastai.data.load",
-        "_loaders",
-        loaders.patch_iterators,
-        "Where stock has no workers, uses them if they pay. Gives them back when a loop ends in any way.",
-    ),
-    Patch(
-        "fastai.data.core",
-        "TfmdDL.__init__",
-        loaders.patch_default_count,
-        "Tells the default worker count from one that is given.",
-    ),
-    Patch(
-        "fastai.data.core", "DataLoaders.check_pickle", always(check_pickle), "Adds `dls.check_pickle()`.", is_new=True
-    ),
-    Patch(
-        "fastai.data.core",
-        "DataLoaders.profile_loader",
-        always(profile_loader),
-        "Adds `dls.profile_loader()`.",
-        is_new=True,
-    ),
-    Patch(
-        "fastai.learner",
-        "Learner.profile_loader",
-        always(profile_loader),
-        "Adds `learn.profile_loader()`.",
-        is_new=True,
-    ),
-    Patch("fastai.data.block", "DataBlock.picklable", always(picklable), "Adds `block.picklable()`.", is_new=True),
-    Patch(
-        "fastai.vision.data",
-        "ImageDataLoaders.from_name_func",
-        loaders.patch_from_name_func,
-        "Takes lambdas on Windows.",
-    ),
-    Patch("fastai.learner", "Learner.check_pickle", always(check_pickle), "Adds `learn.check_pickle()`.", is_new=True),
-    Patch(
-        "fastai.learner",
-        "Learner.export",
-        always(export.export),
-        "Writes atomically, names culprits, and makes the file travel.",
-    ),
-    Patch(
-        "fastai.learner",
-        "load_learner.__code__",
-        opening.patch_load_learner,
-        "Opens files from other systems and Pythons, with clear errors.",
-    ),
-    *_POOL_PATCHES,
-]
+PATCHES = [*_TENSOR_PATCHES, *_TORCH_LOADER_PATCHES, *_FASTAI_LOADER_PATCHES, *_FASTAI_PATCHES, *_POOL_PATCHES]
 
 # %% ../nbs/source/patches.ipynb #85fccc04
 _watcher = ImportWatcher()

@@ -21,7 +21,6 @@ import torch
 from ..core.libraries import type_if_imported
 from ..core.random_state import random_state_kept
 from ..core.torch_internals import pretend_to_be_worker
-from ..core.undo import Undo
 from ..culprits.locate import locate
 from ..culprits.tolerant import tolerant
 from ..loaders.comparison import differences, fields, is_only_the_process
@@ -76,9 +75,12 @@ class TrialLoop:
     def fields_here(self, as_a_worker: bool = False) -> dict[str, Any]:
         "The fields of the first batch, loaded in this process. The dataset and all generators are left as they were."
         generators = Generators(self.view.drawers)
-        with Undo() as undo, leaving_no_trace(self.view.state_roots), warnings.catch_warnings():
+        with (
+            random_state_kept(generators.held) as undo,
+            leaving_no_trace(self.view.state_roots),
+            warnings.catch_warnings(),
+        ):
             warnings.simplefilter("ignore")  # The loop itself will give them.
-            undo.add(functools.partial(generators.set_states, generators.states()))
             if as_a_worker:
                 pretend_to_be_worker(undo, id=0, num_workers=self.workers, seed=0, dataset=self.loader.dataset)
             batch = self.view.load_trial_here(self.loader, functools.partial(generators.seed_batch, self.seed))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['profile_loader']
 
-# %% ../../nbs/source/checks/profiling.ipynb #e49c25ae
+# %% ../../nbs/source/checks/profiling.ipynb #052e3110
 import contextlib
 import functools
 import time
@@ -22,7 +22,7 @@ from .throughput import Bench
 from ..core.objects import instance_variables
 from ..core.random_state import random_state_kept
 from ..core.undo import Undo
-from ..loaders.draws import Generators
+from ..loaders.draws import find_generators
 from ..loaders.early_start import no_early_start
 from ..loaders.pace import pace_of
 from ..loaders.torch_view import TorchView
@@ -50,9 +50,8 @@ def _device_of(obj: Any, view: TorchView) -> torch.device | None:
 def _left_as_it_was(obj: Any, view: TorchView, device: torch.device | None) -> Iterator[Undo]:
     "Afterwards, the user's objects and every random generator are as they are now."
     holders = [*view.state_roots, *([obj.model, *obj.cbs] if is_learner(obj) else [])]
-    generators = Generators([*view.drawers, *map(instance_variables, holders)])
-    with random_state_kept(), leaving_no_trace(view.state_roots), no_early_start(), Undo() as undo:
-        undo.add(functools.partial(generators.set_states, generators.states()))
+    generators = find_generators([*view.drawers, *map(instance_variables, holders)])
+    with leaving_no_trace(view.state_roots), no_early_start(), random_state_kept(generators) as undo:
         if device is not None:
             module = torch.get_device_module(device)
             undo.add(functools.partial(module.set_rng_state, module.get_rng_state(device), device))

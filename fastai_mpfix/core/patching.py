@@ -35,6 +35,11 @@ class Patch:
     is_new: bool = False
     only_with: str = ""
 
+    @classmethod
+    def new(cls, module: str, target: str, value: object, reason: str) -> "Patch":
+        "The patch that adds `value` under a name that the library does not use."
+        return cls(module, target, always(value), reason, is_new=True)
+
     @property
     def name(self) -> str:
         "What is patched, as it would be written."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['find_generators', 'reseed', 'current_rank', 'LoopSeed', 'Generators', 'PrivateSampler']
 
-# %% ../../nbs/source/loaders/draws.ipynb #b0d73bf4
+# %% ../../nbs/source/loaders/draws.ipynb #225544db
 import contextlib
 import itertools
 import os
@@ -19,17 +19,18 @@ import xxhash
 
 from fastai_mpfix.core.random_state import (
     GENERATOR_KINDS,
+    SavedStates,
     core_of,
     generator_fingerprint,
-    generator_state,
     global_generators,
+    random_state_kept,
 )
 from .search import find_held
 
 # %% ../../nbs/source/loaders/draws.ipynb #2b50009b
 def find_generators(roots: Iterable[Any]) -> list[Any]:
     "The random generators that `roots` hold, other than the global ones and those inside an `IterableDataset`."
-    seeded = {id(core_of(generator)) for generator, *_ in global_generators()}
+    seeded = {id(core_of(generator)) for generator in global_generators()}
 
     def is_wanted(generator: Any) -> bool:
         on_gpu = isinstance(generator, torch.Generator) and generator.device.type != "cpu"
@@ -51,15 +52,6 @@ def reseed(generators: list[Any], seed: int) -> None:
     for generator in generators:
         if isinstance(generator, np.random.RandomState):  # It may hold back a normal draw from its old state.
             generator.set_state(generator.get_state(legacy=False) | {"has_gauss": 0})
-
-# %% ../../nbs/source/loaders/draws.ipynb #f242a653
-def _set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, random.Random):
-        generator.setstate(state)
-    elif isinstance(generator, (torch.Generator, np.random.RandomState)):
-        generator.set_state(state)
-    else:
-        core_of(generator).state = state
 
 # %% ../../nbs/source/loaders/draws.ipynb #a06c0674
 def _seed(generator: Any, *key: object) -> None:
@@ -107,22 +99,13 @@ class Generators:
 
     def __init__(self, roots: Iterable[Any] = ()) -> None:
         self.held = find_generators(roots)
-        self.all = [*(each.generator for each in global_generators()), *self.held]
+        self.all = [*global_generators(), *self.held]
 
     def labels(self) -> list[int]:
         "A number for each generator, which is the same for held ones that are now equal."
         first_with: dict[object, int] = {}
         marks = [*range(len(self.all) - len(self.held)), *map(generator_fingerprint, self.held)]
         return [first_with.setdefault(mark, len(first_with)) for mark in marks]
-
-    def states(self) -> list[Any]:
-        "What `set_states` takes."
-        return list(map(generator_state, self.all))
-
-    def set_states(self, states: list[Any]) -> None:
-        "Put every generator back as it was."
-        for generator, state in zip(self.all, states):
-            _set_state(generator, state)
 
     def seed_batch(self, loop: LoopSeed, place: int) -> None:
         "Seed every generator for the batch at `place`."
@@ -134,12 +117,9 @@ class Generators:
     @contextlib.contextmanager
     def for_batch(self, loop: LoopSeed, place: int) -> Iterator[None]:
         "In the main process: seed them for one batch, and then put them back."
-        before = self.states()
-        try:
+        with random_state_kept(self.held):
             self.seed_batch(loop, place)
             yield
-        finally:
-            self.set_states(before)
 
 # %% ../../nbs/source/loaders/draws.ipynb #a3a4fd76
 class PrivateSampler:
@@ -159,25 +139,20 @@ class PrivateSampler:
         "Start a loop. The first index is read now, as workers would have it read."
         generators = Generators([self.sampler])
         seeds = list(map(_draw, generators.all))
-        outside = generators.states()
-        for generator, seed in zip(generators.all, seeds):
-            _seed(generator, seed)
-        inside = generators.states()
-        generators.set_states(outside)
-        indices = self._read(generators, inside)
+        with random_state_kept(generators.held):
+            for generator, seed in zip(generators.all, seeds):
+                _seed(generator, seed)
+            indices = self._read(generators, SavedStates(generators.held))
         self._indices = itertools.chain(list(itertools.islice(indices, 1)), indices)
 
-    def _read(self, generators: Generators, inside: list[Any]) -> Iterator[Any]:
+    def _read(self, generators: Generators, inside: SavedStates) -> Iterator[Any]:
         source, end = None, object()
         while True:
-            outside = generators.states()
-            try:
-                generators.set_states(inside)
+            with random_state_kept(generators.held):
+                inside.restore()
                 source = iter(self.sampler) if source is None else source
                 index = next(source, end)
-                inside = generators.states()
-            finally:
-                generators.set_states(outside)
+                inside = SavedStates(generators.held)
             if index is end:
                 return
             yield index

@@ -7,7 +7,6 @@ __all__ = ['HOW_TO_REPLAY', 'FailedBatch', 'remember', 'let_go_of_dataset', 'rep
 
 # %% ../../nbs/source/loaders/replay.ipynb #07740767
 import _thread
-import contextlib
 import os
 import time
 import weakref
@@ -82,9 +81,10 @@ def replay_failure() -> Any:
         print("There is nothing to replay. The loader whose batch failed no longer exists.")
         return None
     view = view_of(alive[0])
-    with random_state_kept(), contextlib.ExitStack() as draws:
+    generators = Generators(view.drawers)
+    with random_state_kept(generators.held):
         if failure.loop_seed is not None:
-            draws.enter_context(Generators(view.drawers).for_batch(failure.loop_seed, failure.place))
+            generators.seed_batch(failure.loop_seed, failure.place)
         batch = view.as_yielded(view.load_batch(failure.samples, failure.is_batched))
     print("The batch loads here, so the fault is the workers' alone. Set-up that they lack can go in on_worker_start.")
     if failure.loop_seed is None:

@@ -16,7 +16,6 @@ from ..core.fastai_internals import EPOCH_INDICES
 from ..core.functions import names_in
 from ..core.origins import is_user_code
 from ..core.random_state import generator_fingerprint, random_state_kept
-from ..core.undo import Undo
 from .comparison import differences, fields, is_only_the_process
 from .draws import Generators, LoopSeed
 from .fastai_view import FastaiView
@@ -59,7 +58,7 @@ def why_it_cannot_go(view: FastaiView) -> str:
 def in_workers(view: FastaiView, count: int, indices: Any, plan: Plan) -> Iterator[Iterator[Any]]:
     "The batches that `count` workers make of `indices`. The loader is changed only while they are sent their job."
     with contextlib.ExitStack() as stack:
-        with Undo() as undo, random_state_kept():  # torch draws a seed, of which the plan's takes the place.
+        with random_state_kept() as undo:  # torch draws a seed, of which the plan's takes the place.
             undo.set(vars(view.loader), "num_workers", count)
             undo.set(vars(view.outer), EPOCH_INDICES, indices)
             undo.set(vars(view.outer), "drop_last", view.outer.drop_last and not plan.is_trial)

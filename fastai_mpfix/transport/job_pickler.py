@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Tensors', 'Needs', 'as_stub', 'SmallFile', 'JobPickler']
 
-# %% ../../nbs/source/transport/job_pickler.ipynb #614fcf65
+# %% ../../nbs/source/transport/job_pickler.ipynb #54db38e3
 import ctypes
 import enum
 import functools
@@ -26,7 +26,7 @@ from ..core.cloudpickle_internals import Definition
 from ..core.descriptors import descriptor_limit
 from ..core.functions import names_in
 from ..core.origins import MAIN, is_user_module, look_up
-from ..core.random_state import global_generators
+from ..core.random_state import GLOBAL_GENERATORS
 from ..core.shared_memory import address_of, bytes_at
 from ..core.tensor_memory import is_simple, storage_from, storage_over, tensor_over
 from fastai_mpfix.core.torch_internals import (
@@ -280,9 +280,9 @@ class JobPickler(DefinitionPickler):
 
     def reduce_random_generator(self, generator: Any) -> Any:
         "A global generator goes by name: a dataset with `np.random.rand` must draw from the one that torch seeds."
-        for known, module, name in global_generators():
-            if generator is known:
-                return getattr, (Call(importlib.import_module, module), name)
+        for module, name in GLOBAL_GENERATORS:
+            if generator is getattr(module, name):
+                return getattr, (Call(importlib.import_module, module.__name__), name)
         return NotImplemented
 
     def reduce_module(self, module: ModuleType) -> Any:
