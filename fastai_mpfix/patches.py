@@ -144,20 +144,20 @@ def enable_mpfix(reuse_workers: bool = True, reseed: bool = True, same_batches: 
     if same_batches and not reseed:
         raise ValueError("same_batches=True seeds a dataset's generators for each batch, so it needs reseed=True")
     options.reuse_workers, options.reseed, options.same_batches = reuse_workers, reseed, same_batches
-    options.is_enabled = True
+    was_enabled, options.is_enabled = options.is_enabled, True
     if not reuse_workers:
         stop_workers()
-    if _undo:
+    if was_enabled:
         return
     shadows.start_unshadowing()
-    _undo.add(shadows.stop_unshadowing)
-    _undo.add(_watcher.stop)
+    _undo.callback(shadows.stop_unshadowing)
+    _undo.callback(_watcher.stop)
     for patch in PATCHES:
         _watcher.when_imported(patch.module, functools.partial(patch.apply, undo=_undo))
 
 # %% ../nbs/source/patches.ipynb #57f5e856
 def disable_mpfix() -> None:
     "Undo every patch, and end the idle workers."
-    _undo.run()
+    _undo.close()
     options.is_enabled = options.same_batches = False
     stop_workers()

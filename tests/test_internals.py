@@ -93,9 +93,6 @@ def test_torch_s_names():
     assert torch_internals.untyped_storage(torch_internals.typed_storage(storage, torch.int32)) is storage
     assert list(vars(torch.nn.Sequential(torch.nn.ReLU()))[torch_internals.CHILD_MODULES]) == ["0"]
     assert torch_internals.CAN_SWAP_MEMORY or torch.__version__ < "2.14"
-    torch.set_default_device("meta")
-    torch_internals.clear_default_device()
-    assert torch.get_default_device().type == torch.empty(0).device.type == "cpu"
 
 
 def test_fastai_s_names():

@@ -25,7 +25,7 @@ def test_importing_is_quiet_and_can_be_undone(tmp_path):
         if importlib.util.find_spec("torchdata"): import torchdata.stateful_dataloader
         else: table.PATCHES[:] = [each for each in table.PATCHES if not each.module.startswith("torchdata")]
         assert not set(fastai_mpfix.__all__) & set(vars(fastai))
-        assert len(table._undo) == len(table.PATCHES) + 2, "a row was not applied"
+        assert len(table._undo._exit_callbacks) == len(table.PATCHES) + 2, "a row was not applied"
         enable_mpfix()
         fastai.TensorImage([1]).size = 3
         disable_mpfix(); disable_mpfix()

@@ -54,7 +54,7 @@ def _left_as_it_was(obj: Any, view: TorchView, device: torch.device | None) -> I
     with leaving_no_trace(view.state_roots), no_early_start(), random_state_kept(generators) as undo:
         if device is not None:
             module = torch.get_device_module(device)
-            undo.add(functools.partial(module.set_rng_state, module.get_rng_state(device), device))
+            undo.callback(module.set_rng_state, module.get_rng_state(device), device)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The program's own loop gives them.
             yield undo

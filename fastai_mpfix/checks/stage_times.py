@@ -103,7 +103,7 @@ class StageTimer:
                 undo.set(variables, name, self._stand_in(value, undo))
 
     def time_transforms(self, roots: Iterable[Any], undo: Undo) -> None:
-        "Time every transform that `roots` hold, until `undo` is run."
+        "Time every transform that `roots` hold, until `undo` is closed."
         for _, owner in list(user_objects([("", root) for root in roots], {})):
             if not issubclass(type(owner), type):
                 self._swap_in(owner, undo)

@@ -7,7 +7,6 @@ __all__ = ['StepTime', 'time_steps']
 
 # %% ../../nbs/source/checks/step_time.ipynb #5ef56cba
 import copy
-import functools
 import inspect
 import statistics
 import time
@@ -42,16 +41,16 @@ def _shapes_a_step(callback: Any) -> bool:
 
 # %% ../../nbs/source/checks/step_time.ipynb #10747f24
 def _use_copies_of_weights(model: torch.nn.Module, undo: Undo) -> None:
-    "Until `undo` is run. That also puts back each module's mode, device, hooks and hidden state."
+    "Until `undo` is closed. That also puts back each module's mode, device, hooks and hidden state."
     tensors = [*model.parameters(), *model.buffers()]
     if any(map(torch.nn.parameter.is_lazy, tensors)):
         raise ValueError("a step would initialise the model's lazy layers")
     for module in model.modules():
         for table in [vars(module), *(each for each in vars(module).values() if isinstance(each, dict))]:
-            undo.add(functools.partial(refill, table, dict(table)))
+            undo.callback(refill, table, dict(table))
     for tensor in tensors:
         gradient = tensor.grad if tensor.is_leaf else None
-        undo.add(functools.partial(_put_back, tensor, tensor.data, gradient))
+        undo.callback(_put_back, tensor, tensor.data, gradient)
         tensor.grad, tensor.data = None, tensor.data.clone()
 
 # %% ../../nbs/source/checks/step_time.ipynb #dce10d8b

@@ -56,7 +56,7 @@ class Patch:
             raise missing_name(self.module, self.target) from None
 
     def apply(self, module: ModuleType, undo: Undo) -> None:
-        "Apply the patch, until `undo` is run."
+        "Apply the patch, until `undo` is closed."
         if self.only_with and not hasattr(module, self.only_with):
             return
         owner, name = self.place(module)
@@ -74,7 +74,7 @@ class Patch:
 
 # %% ../../nbs/source/core/patching.ipynb #2d9aab6f
 def apply_all(patches: Iterable[Patch], undo: Undo) -> None:
-    "Apply `patches`, importing their modules, until `undo` is run."
+    "Apply `patches`, importing their modules, until `undo` is closed."
     for patch in patches:
         patch.apply(importlib.import_module(patch.module), undo)
 

@@ -74,5 +74,5 @@ class SavedStates:
 def random_state_kept(others: Iterable[Any] = ()) -> Undo:
     "A context, after which the global generators and the `others` are as they are now."
     undo = Undo()
-    undo.add(SavedStates(others).restore)
+    undo.callback(SavedStates(others).restore)
     return undo

@@ -7,9 +7,9 @@ __all__ = ['without_subclasses', 'make_subclass', 'object_state', 'rebuild_param
            'CHILD_MODULES', 'give_parametrized_class', 'give_parametrized_property', 'ExceptionWrapper',
            'WorkerIterator', 'SerialIterator', 'INDEX_SAMPLER', 'DataPipeWrapper', 'STATUS_SECONDS', 'collate_module',
            'COLLATE_TABLE', 'worker_loop', 'swap_memory', 'edit_count', 'sharing_by_name', 'typed_storage',
-           'untyped_storage', 'wrapped_datapipe', 'forget_worker_info', 'clear_default_device', 'base_seed',
-           'wrap_fetcher', 'fetch_by_index', 'is_batched', 'pretend_to_be_worker', 'detach_persistent_iterator',
-           'is_pinning', 'shut_down', 'is_watched_by_sigchld', 'disable_sigchld_handler', 'forget_persistent_iterator']
+           'untyped_storage', 'wrapped_datapipe', 'forget_worker_info', 'base_seed', 'wrap_fetcher', 'fetch_by_index',
+           'is_batched', 'pretend_to_be_worker', 'detach_persistent_iterator', 'is_pinning', 'shut_down',
+           'is_watched_by_sigchld', 'disable_sigchld_handler', 'forget_persistent_iterator']
 
 # %% ../../nbs/source/core/torch_internals.ipynb #8da47b1d
 import contextlib
@@ -89,12 +89,6 @@ def forget_worker_info() -> None:
     "Clear what `get_worker_info` returns. Older versions of torch leave it, and the dataset in it, after the loop."
     _utils.worker._worker_info = None
 
-# %% ../../nbs/source/core/torch_internals.ipynb #d44fc965
-def clear_default_device() -> None:
-    "As `set_default_device(None)`. On torch 2.6 that leaves a `None` behind, on which `get_default_device` fails."
-    torch.set_default_device(None)
-    del torch._GLOBAL_DEVICE_CONTEXT.device_context
-
 # %% ../../nbs/source/core/torch_internals.ipynb #827a7ff7
 def base_seed(iterator: Any) -> int:
     "The seed that `iterator` drew, as it was made, from the loader's generator or the global one."
@@ -117,12 +111,12 @@ def is_batched(loader: Any) -> bool:
 
 # %% ../../nbs/source/core/torch_internals.ipynb #380addb1
 def pretend_to_be_worker(undo: Undo, **info: Any) -> None:
-    "Make `get_worker_info` give this `id`, `num_workers`, `seed` and `dataset`, until `undo` is run."
+    "Make `get_worker_info` give this `id`, `num_workers`, `seed` and `dataset`, until `undo` is closed."
     undo.set(_utils.worker, "_worker_info", _utils.worker.WorkerInfo(**info))
 
 # %% ../../nbs/source/core/torch_internals.ipynb #10f502e1
 def detach_persistent_iterator(loader: Any, undo: Undo) -> None:
-    "Make a loader with `persistent_workers` forget its iterator, until `undo` is run."
+    "Make a loader with `persistent_workers` forget its iterator, until `undo` is closed."
     undo.set(vars(loader), "_iterator", None)
 
 # %% ../../nbs/source/core/torch_internals.ipynb #2bcc353d

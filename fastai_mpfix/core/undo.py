@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['ABSENT', 'own_value', 'assign', 'refill', 'Undo']
 
-# %% ../../nbs/source/core/undo.ipynb #bfbebb77
+# %% ../../nbs/source/core/undo.ipynb #4021db80
+import contextlib
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
@@ -46,41 +47,14 @@ def refill(container: Any, before: Any) -> None:
         is_same = len(container) == len(before) and all(map(operator.is_, container, before))
     if not is_same:
         container.clear()
-        if isinstance(container, dict):
-            for key, value in before.items():
-                container[key] = value
-        elif isinstance(container, set):
-            container.update(before)
-        else:
-            container.extend(before)
+        fill = container.update if isinstance(container, (dict, set)) else container.extend
+        fill(before)
 
 # %% ../../nbs/source/core/undo.ipynb #f96a5827
-class Undo:
-    "Makes changes, and takes them back, the last first. As a context manager, it does so on leaving."
-
-    def __init__(self) -> None:
-        self._steps: list[Callable[[], Any]] = []
-
-    def __len__(self) -> int:
-        return len(self._steps)
-
-    def add(self, step: Callable[[], Any]) -> None:
-        "Call `step` when the changes are taken back."
-        self._steps.append(step)
+class Undo(contextlib.ExitStack):
+    "Makes changes, and takes them back, the last first, on `close` or on leaving its context."
 
     def set(self, owner: Any, name: Any, value: Any) -> None:
         "Like `assign`, until the changes are taken back."
-        previous = own_value(owner, name)
-        self.add(lambda: assign(owner, name, previous))
+        self.callback(assign, owner, name, own_value(owner, name))
         assign(owner, name, value)
-
-    def run(self) -> None:
-        "Take every change back."
-        while self._steps:
-            self._steps.pop()()
-
-    def __enter__(self) -> "Undo":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.run()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['missing_new_empty', 'empty_loaders', 'as_exported']
 
-# %% ../../nbs/source/exports/stripping.ipynb #b60a394e
+# %% ../../nbs/source/exports/stripping.ipynb #f37a3bfe
 import contextlib
 import copy
 from collections.abc import Iterable, Iterator
@@ -15,7 +15,7 @@ from ..core.fastai_internals import drop_last_batch, is_fastai_loader
 from ..core.libraries import type_if_imported
 from ..core.origins import is_user_code
 from ..core.random_state import random_state_kept
-from ..core.undo import Undo
+from ..core.undo import Undo, refill
 from ..loaders.worker_count import restore_stock_count
 from ..report import Problem
 
@@ -43,9 +43,7 @@ def empty_loaders(dls: Any) -> Any:
 # %% ../../nbs/source/exports/stripping.ipynb #f61db82f
 def _keep_attributes(obj: object, undo: Undo) -> None:
     "Have `undo` give `obj` the very attributes that it has now."
-    before = dict(vars(obj))
-    undo.add(lambda: vars(obj).update(before))
-    undo.add(vars(obj).clear)
+    undo.callback(refill, vars(obj), dict(vars(obj)))
 
 # %% ../../nbs/source/exports/stripping.ipynb #b37f89cd
 def _reset_metrics(learn: Any, undo: Undo) -> None:

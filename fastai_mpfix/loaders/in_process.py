@@ -15,7 +15,7 @@ from ..core.undo import Undo
 from ..workers.options import options
 
 # %% ../../nbs/source/loaders/in_process.ipynb #85a92daa
-_open_contexts: list[object] = []  # Each thread adds and removes its own entry, in one step.
+_open_contexts: dict[Undo, bool] = {}  # Each thread adds and removes its own entry, in one step.
 
 # %% ../../nbs/source/loaders/in_process.ipynb #2372e46a
 @contextlib.contextmanager
@@ -23,12 +23,9 @@ def no_workers() -> Iterator[None]:
     "Inside this context, every fastai and torch loader loads in this process. The loaders are left as they were."
     if not options.is_enabled:
         raise RuntimeError("no_workers() works through the package's patches. Call enable_mpfix() first.")
-    entry = object()
-    _open_contexts.append(entry)
-    try:
+    with Undo() as undo:
+        undo.set(_open_contexts, undo, True)
         yield
-    finally:
-        _open_contexts.remove(entry)
 
 # %% ../../nbs/source/loaders/in_process.ipynb #d006046f
 def workers_are_off() -> bool:

@@ -57,13 +57,13 @@ def why_it_cannot_go(view: FastaiView) -> str:
 @contextlib.contextmanager
 def in_workers(view: FastaiView, count: int, indices: Any, plan: Plan) -> Iterator[Iterator[Any]]:
     "The batches that `count` workers make of `indices`. The loader is changed only while they are sent their job."
-    with contextlib.ExitStack() as stack:
-        with random_state_kept() as undo:  # torch draws a seed, of which the plan's takes the place.
-            undo.set(vars(view.loader), "num_workers", count)
-            undo.set(vars(view.outer), EPOCH_INDICES, indices)
-            undo.set(vars(view.outer), "drop_last", view.outer.drop_last and not plan.is_trial)
-            batches = stack.enter_context(planned_iterator(view.loader, plan))
-        yield batches
+    with random_state_kept() as undo:  # torch draws a seed, of which the plan's takes the place.
+        undo.set(vars(view.loader), "num_workers", count)
+        undo.set(vars(view.outer), EPOCH_INDICES, indices)
+        undo.set(vars(view.outer), "drop_last", view.outer.drop_last and not plan.is_trial)
+        with planned_iterator(view.loader, plan) as batches:
+            undo.close()
+            yield batches
 
 # %% ../../nbs/source/loaders/suitability.ipynb #a3e70b7d
 def findings_of(plan: Plan) -> list[str]:

@@ -168,7 +168,7 @@ class TorchView:
         return iter(trial)
 
     def wrap_collation(self, trial: Any, wrap: Callable[[Any], Any], undo: Undo) -> None:
-        "Have `batches_here` collate with `wrap(its_own_way)`, until `undo` is run."
+        "Have `batches_here` collate with `wrap(its_own_way)`, until `undo` is closed."
         undo.set(trial, "collate_fn", wrap(trial.collate_fn))
 
     @property
@@ -190,7 +190,7 @@ class TorchView:
         return self.loader
 
     def limit_batch_size(self, most_items: int, undo: Undo) -> None:
-        "Give the batches of later trials at most this many items, until `undo` is run."
+        "Give the batches of later trials at most this many items, until `undo` is closed."
         undo.set(self, "_most_items", most_items)
 
     def trial_loader(self, workers: int, context: Any, loop_seed: LoopSeed, batches: int | None = None) -> Any:

@@ -267,5 +267,5 @@ def leaving_no_trace(roots: Iterable[Any]) -> Iterator[None]:
     with Undo() as undo:
         for kept in Snapshot([("", root) for root in roots], {}).kept:
             memory = own_memory(kept.obj)
-            undo.add(functools.partial(_put_back, kept, None if memory is None else memory.copy()))
+            undo.callback(_put_back, kept, None if memory is None else memory.copy())
         yield

@@ -43,7 +43,7 @@ def _register(entries: list[Entry]) -> None:
         Session.current.assign(getattr(image, table), key, value)
         if table == "OPEN" and key not in image.ID:  # The order in which `Image.open` tries the formats.
             image.ID.append(key)
-            Session.current.undo.add(functools.partial(image.ID.remove, key))
+            Session.current.undo.callback(image.ID.remove, key)
 
 # %% ../../nbs/source/transport/image_plugins.ipynb #3c06679e
 def image_plugin_hooks() -> list[Callable[[], None]]:

@@ -65,8 +65,7 @@ class Session:
 
     def restore_later(self, cls: type) -> None:
         "At `close`, give `cls` the attributes that it has now. A cache may keep a class, and must not keep its data."
-        before = dict(vars(cls))
-        self.undo.add(lambda: restore_class(cls, before))
+        self.undo.callback(restore_class, cls, dict(vars(cls)))
 
     def expect_gone(self, obj: object) -> None:
         "Note that `obj` should not outlive the job."
@@ -80,7 +79,7 @@ class Session:
     def close(self) -> None:
         "Undo the job's changes, and let go of its objects and descriptors."
         self.watcher.stop()
-        self.undo.run()
+        self.undo.close()
         self.tokens.clear()
         self._assigned.clear()
         forget_dispatchers()

@@ -130,7 +130,7 @@ def _merged(own: Any, new: Any, fixed: set[int], flags: set[str]) -> Any:
         wanted = {key: value for key, value in contents.items() if key not in flags}
         contents = {key: _merged(target.get(key, ABSENT), value, fixed, flags) for key, value in wanted.items()}
         contents |= {key: target[key] for key in flags & target.keys()}
-    Session.current.undo.add(functools.partial(refill, target, target.copy()))
+    Session.current.undo.callback(refill, target, target.copy())
     refill(target, contents)
     return own
 
