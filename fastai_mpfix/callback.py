@@ -151,10 +151,8 @@ class PickleCheckCallback(_UntilFastaiIsImported):
         reports = [report for report in reports if not report.ok]
         if self.strict and reports:
             raise PickleCheckError(merged(reports, "pass a strict check"))
-        by_goal = [
-            merged([each for each in reports if each.goal == goal], goal)
-            for goal in dict.fromkeys(each.goal for each in reports)
-        ]
+        goals = dict.fromkeys(each.goal for each in reports)
+        by_goal = [merged([each for each in reports if each.goal == goal], goal) for goal in goals]
         fresh = [report for report in by_goal if not self._warned.issuperset(report.problems)]
         if fresh:
             self._warned.update(problem for report in fresh for problem in report.problems)

@@ -93,9 +93,8 @@ class _Annotations(dict[str, Any]):
     def __init__(self, carried: Carried) -> None:
         signature = carried.__signature__
         pairs = [(name, parameter.annotation) for name, parameter in signature.parameters.items()]
-        super().__init__(
-            pair for pair in [*pairs, ("return", signature.return_annotation)] if pair[1] is not signature.empty
-        )
+        pairs.append(("return", signature.return_annotation))
+        super().__init__(pair for pair in pairs if pair[1] is not signature.empty)
         self.carried = carried
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -208,9 +207,7 @@ def _convert(obj: Any, done: dict[int, tuple[Any, Any]]) -> Any:
     if _is_holder(obj):
         result = copy.copy(obj)
         done[id(obj)] = obj, result
-        result.__dict__.update(
-            {key: value if key == "source" else _convert(value, done) for key, value in vars(obj).items()}
-        )
+        vars(result).update({key: _convert(value, done) for key, value in vars(obj).items() if key != "source"})
     elif type(obj) in (list, tuple):
         result = type(obj)(_convert(item, done) for item in obj)
     elif type(obj) is dict:
@@ -231,13 +228,8 @@ def _convert(obj: Any, done: dict[int, tuple[Any, Any]]) -> Any:
 
 # %% ../nbs/source/closures.ipynb #8553ddca
 def _needs_a_partial(obj: Any) -> bool:
-    if (
-        not callable(obj)
-        or isinstance(obj, (type, type_if_imported("torch.nn", "Module")))
-        or type(obj).__module__ == "typing"
-    ):
-        return False
-    return not _travels(obj)
+    is_a_model_or_class = isinstance(obj, (type, type_if_imported("torch.nn", "Module")))
+    return callable(obj) and not is_a_model_or_class and type(obj).__module__ != "typing" and not _travels(obj)
 
 # %% ../nbs/source/closures.ipynb #e0457f2e
 def _name_the_nameless(block: Any) -> None:

@@ -43,10 +43,9 @@ def write_digits(folder: Path) -> Path:
 # %% ../nbs/source/demo.ipynb #1bd77554
 def small_cnn() -> nn.Module:
     "Two convolutions and a linear layer, for 8 by 8 grey images."
-    layers = [
-        (nn.Conv2d(wide, wider, 3, padding=1), nn.BatchNorm2d(wider), nn.ReLU()) for wide, wider in ((1, 16), (16, 32))
-    ]
-    return nn.Sequential(*layers[0], *layers[1], nn.MaxPool2d(2), nn.Flatten(), nn.Linear(512, 10))
+    first = nn.Conv2d(1, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU()
+    second = nn.Conv2d(16, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU()
+    return nn.Sequential(*first, *second, nn.MaxPool2d(2), nn.Flatten(), nn.Linear(512, 10))
 
 # %% ../nbs/source/demo.ipynb #60ac383f
 def _digit_reader(brightest: float) -> Callable[[Path], TensorImage]:
@@ -74,18 +73,14 @@ class _Stopwatch(Callback):
 def versions() -> str:
     "The versions that a bug report needs."
     names = ("fastai_mpfix", "fastai", "fastcore", "fasttransform", "torch", "torchvision", "cloudpickle", "numpy")
-    found = {name: importlib.import_module(name).__version__ for name in names if name != "torchvision"}
-    found["torchvision"] = importlib.metadata.version("torchvision")
-    return f"Python {platform.python_version()} on {platform.platform()}\n" + ", ".join(
-        f"{name} {found[name]}" for name in names
-    )
+    packages = ", ".join(f"{name} {importlib.import_module(name).__version__}" for name in names)
+    return f"Python {platform.python_version()} on {platform.platform()}\n{packages}"
 
 # %% ../nbs/source/demo.ipynb #f2497153
 def main(arguments: list[str] | None = None) -> int:
     "Train, print the results, and return the exit status: 0 if the accuracy is at least 90%."
-    argparse.ArgumentParser(
-        prog="python -m fastai_mpfix", description="Train a small CNN with spawned workers."
-    ).parse_args(arguments)
+    parser = argparse.ArgumentParser("python -m fastai_mpfix", description="Train a small CNN with spawned workers.")
+    parser.parse_args(arguments)
     print(versions(), "\nStarting 2 spawned workers, and checking the loaders in them...", sep="\n", flush=True)
     multiprocessing.set_start_method("spawn", force=True)
     set_seed(0)

@@ -5,8 +5,10 @@
 # %% auto #0
 __all__ = ['PATCHES', 'passing_patches', 'enable_mpfix', 'disable_mpfix']
 
-# %% ../nbs/source/patches.ipynb #d00c8df1
+# %% ../nbs/source/patches.ipynb #e915fa00
 import functools
+
+from torch.utils.data import DataLoader
 
 from . import shadows, tensors
 from .checks.profiling import profile_loader
@@ -131,7 +133,7 @@ def passing_patches() -> dict[str, list[Patch]]:
         "In a spawned worker": watching_patches(cleaner),
         "In a spawned worker, for one job": forwarder.patches(),
         "In every worker, for one job": loop_patches(),
-        "In a forked worker": InheritedSockets(TorchView(None), print).patches(),
+        "In a forked worker": InheritedSockets(TorchView(DataLoader([])), print).patches(),
     }
 
 # %% ../nbs/source/patches.ipynb #645eabdc

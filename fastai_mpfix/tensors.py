@@ -19,16 +19,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .core import torch_internals
 from .core.libraries import package_of
 from .core.objects import levels
-from fastai_mpfix.core.torch_internals import (
-    make_subclass,
-    object_state,
-    rebuild_from_type,
-    rebuild_parameter,
-    typed_storage,
-    without_subclasses,
-)
+from .core.torch_internals import make_subclass, typed_storage, without_subclasses
 from .shadows import unshadow
 
 # %% ../nbs/source/tensors.ipynb #c0160e76
@@ -47,7 +41,7 @@ def is_ordinary(cls: type) -> bool:
 def get_state(tensor: Tensor) -> Any:
     "The attributes of `tensor`, in the form that `set_state` takes."
     unshadow(tensor)
-    return object_state(tensor)
+    return torch_internals.object_state(tensor)
 
 # %% ../nbs/source/tensors.ipynb #47bf7b41
 def _has_own_setstate(cls: type[Tensor]) -> bool:
@@ -96,7 +90,7 @@ def can_share_cuda() -> bool:
 # %% ../nbs/source/tensors.ipynb #b824b27b
 def _reduce_plain(data: Tensor, protocol: int) -> tuple[Any, ...]:
     if data.is_cuda and can_share_cuda():  # multiprocessing can share a CUDA tensor, but not a CUDA storage.
-        return rebuild_parameter, (data.detach(), data.requires_grad, OrderedDict())
+        return torch_internals.rebuild_parameter, (data.detach(), data.requires_grad, OrderedDict())
     rebuild, arguments = data.__reduce_ex__(protocol)
     if isinstance(arguments[0], torch.UntypedStorage):  # As for uint16: the standard pickler cannot load one.
         arguments = (typed_storage(arguments[0], torch.uint8), *arguments[1:])
@@ -121,7 +115,7 @@ def reduce_tensor(tensor: Tensor, protocol: int) -> tuple[Any, ...]:
     elif requires_grad:
         data.requires_grad_()
     rebuild, arguments = _reduce_plain(data, protocol)
-    return rebuild_from_type, (rebuild, cls, arguments, state)
+    return torch_internals.rebuild_from_type, (rebuild, cls, arguments, state)
 
 # %% ../nbs/source/tensors.ipynb #53c5b08c
 class _Plain:

@@ -23,7 +23,7 @@ from ..core.random_state import random_state_kept
 from ..core.torch_internals import pretend_to_be_worker
 from ..culprits.locate import locate
 from ..culprits.tolerant import tolerant
-from ..loaders.comparison import differences, fields, is_only_the_process
+from ..loaders.comparison import differences, fields
 from ..loaders.context import worker_context
 from ..loaders.draws import Generators, LoopSeed
 from ..loaders.iterator import loop_of, planned_iterator
@@ -108,9 +108,8 @@ def _from_the_loader(error: PickleCheckError, view: TorchView, name: str, method
     if Kind.BATCH not in kinds:  # The loader did not reach a worker.
         return diagnose_loader(view, method, name)[0]
     first = f"next(iter({name}))"
-    return replace(
-        error.report, problems=[replace(each, path=each.path.replace("batch", first, 1)) for each in problems]
-    )
+    renamed = [replace(each, path=each.path.replace("batch", first, 1)) for each in problems]
+    return replace(error.report, problems=renamed)
 
 # %% ../../nbs/source/checks/loader_checks.ipynb #0f23c398
 def try_loader(view: TorchView, name: str, method: str, watches_state: bool = False) -> Trial:
@@ -166,10 +165,7 @@ def check_differences(view: TorchView, name: str, trial: Trial) -> PickleReport:
     here = _load_here(loop) if loop is not None and trial.batches and not view.is_stream else None
     if here is None or loop is None:
         return report
-    there = dict(fields(trial.batches[0]))
-    paths = differences(here, there)
-    paths = [path for path in paths if not is_only_the_process(here.get(path), there.get(path), loop.first_worker)]
-    paths = _steady(paths, here, loop)
+    paths = _steady(differences(here, dict(fields(trial.batches[0])), loop.first_worker), here, loop)
     if paths and view.without_set_up(loop.loader):  # What a `worker_init_fn` changes is meant to change.
         try:
             without = differences(here, dict(fields(loop.from_workers(1)[0])))

@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['in_time_units', 'LoaderProfile']
 
-# %% ../../nbs/source/checks/profile_report.ipynb #97c88eba
+# %% ../../nbs/source/checks/profile_report.ipynb #1cda4df2
 import html
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from ..report import html_list, html_page, html_table
 
 # %% ../../nbs/source/checks/profile_report.ipynb #48f48abf
 _ABOUT_AS_FAST = 0.9
@@ -84,19 +86,8 @@ class LoaderProfile:
         return "\n\n".join(blocks)
 
     def _repr_html_(self) -> str:
-        def line(label: str, figure: str, bar: str, tag: str) -> str:
-            return (
-                f'<tr><{tag} style="text-align:left;width:40%;overflow-wrap:anywhere">{html.escape(label)}</{tag}>'
-                f'<{tag} style="text-align:right;width:25%">{figure}</{tag}><{tag}>{bar}</{tag}></tr>'
-            )
-
-        parts = [f"<p><strong>Profile of {html.escape(self.name)}</strong></p>"]
-        items = "".join(f'<li style="white-space:pre-wrap">{html.escape(each)}</li>' for each in self._findings())
-        parts.append(f"<ul>{items}</ul>")
+        bar, tables = '<div style="background:#4a90c8;height:0.9em;width:{:.0%}"></div>', []
         for titles, rows in self._tables().items():
-            bar = '<div style="background:#4a90c8;height:0.9em;width:{:.0%}"></div>'
-            body = "".join(line(row.label, row.figure, bar.format(row.bar), "td") for row in rows)
-            head = line(*titles, "", "th")
-            parts.append(f'<table style="width:100%;max-width:44em"><thead>{head}</thead><tbody>{body}</tbody></table>')
-        # The classes keep MathJax from reading a `$` in the user's text as a formula.
-        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+            cells = [(html.escape(row.label), row.figure, bar.format(row.bar)) for row in rows]
+            tables.append(html_table([*titles, ""], cells))
+        return html_page(f"Profile of {self.name}", html_list(self._findings()), *tables)

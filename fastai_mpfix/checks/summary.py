@@ -22,11 +22,8 @@ from ..transport.job_pickler import JobPickler
 
 # %% ../../nbs/source/checks/summary.ipynb #7c8d1a56
 _SHOWN = 3
-_ARRAYS, _TEXTS, _CONTAINERS = (
-    (np.ndarray, torch.Tensor, torch.nn.Parameter),
-    (bytes, str, bytearray),
-    (list, tuple, dict),
-)
+_ARRAYS = np.ndarray, torch.Tensor, torch.nn.Parameter
+_TEXTS, _CONTAINERS = (bytes, str, bytearray), (list, tuple, dict)
 _SAMPLE, _LONG, _WORTH_NAMING = 20, 100, 10_000
 
 # %% ../../nbs/source/checks/summary.ipynb #399e8295

@@ -4,10 +4,11 @@
 
 # %% auto #0
 __all__ = ['CACHED_FUNCTION', 'Owner', 'Found', 'nested_code', 'names_in', 'globals_of', 'captured_by', 'set_variable',
-           'functions_in', 'values_of_kind', 'own_classes', 'values_and_methods', 'variables_in', 'holds_the_same',
-           'changed_variables', 'until_changed']
+           'functions_in', 'values_of_kind', 'own_classes', 'variables_in', 'holds_the_same', 'changed_variables',
+           'until_changed']
 
-# %% ../../nbs/source/core/functions.ipynb #048f3dee
+# %% ../../nbs/source/core/functions.ipynb #9339d49f
+import contextlib
 import dis
 import functools
 import itertools
@@ -52,10 +53,8 @@ def captured_by(function: FunctionType) -> dict[str, Any]:
     "The variables that `function` took from the functions around it."
     values = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-        try:
+        with contextlib.suppress(ValueError):  # The enclosing function has not assigned it yet.
             values[name] = cell.cell_contents
-        except ValueError:  # The enclosing function has not assigned it yet.
-            continue
     return values
 
 # %% ../../nbs/source/core/functions.ipynb #df9eb0c0
@@ -98,12 +97,6 @@ def own_classes(module: ModuleType) -> list[type]:
     "The classes that `module` defines at its top level."
     classes = values_of_kind(namespace(module).values(), type)
     return [cls for cls in classes if cls.__module__ == module.__name__]
-
-# %% ../../nbs/source/core/functions.ipynb #ce48bb63
-def values_and_methods(module: ModuleType) -> list[Any]:
-    "The variables of `module`, and the attributes of the classes that it defines."
-    attributes = [attribute for cls in own_classes(module) for attribute in vars(cls).values()]
-    return [*namespace(module).values(), *attributes]
 
 # %% ../../nbs/source/core/functions.ipynb #77dc4746
 Owner = TypeVar("Owner", bound=ModuleType | type)

@@ -58,10 +58,9 @@ class ImportWatcher:
         if name in self.files:
             spec = importlib.util.spec_from_file_location(name, self.files[name])
         else:
-            later = [
-                finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")
-            ]
-            spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+            later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+            specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
+            spec = next(filter(None, specs), None)
         if spec is not None and spec.loader is not None:
             spec.loader = _Announcer(spec.loader, self)  # type: ignore[assignment]
         return spec

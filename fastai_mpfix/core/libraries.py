@@ -36,8 +36,7 @@ def is_in_notebook() -> bool:
 
 # %% ../../nbs/source/core/libraries.ipynb #25fa207a
 class _NoInstances:
-    def __new__(cls) -> Any:
-        raise TypeError("this class stands for one whose module is not imported")
+    "Stands for a class whose module is not imported."
 
 # %% ../../nbs/source/core/libraries.ipynb #9bf82d64
 def missing_name(module_name: str, name: str) -> ImportError:

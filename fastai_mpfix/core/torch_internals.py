@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['without_subclasses', 'make_subclass', 'object_state', 'rebuild_parameter', 'rebuild_from_type', 'CAN_SWAP_MEMORY',
            'CHILD_MODULES', 'give_parametrized_class', 'give_parametrized_property', 'ExceptionWrapper',
-           'WorkerIterator', 'SerialIterator', 'INDEX_SAMPLER', 'DataPipeWrapper', 'STATUS_SECONDS', 'collate_module',
-           'COLLATE_TABLE', 'worker_loop', 'swap_memory', 'edit_count', 'sharing_by_name', 'typed_storage',
-           'untyped_storage', 'wrapped_datapipe', 'forget_worker_info', 'base_seed', 'wrap_fetcher', 'fetch_by_index',
-           'is_batched', 'pretend_to_be_worker', 'detach_persistent_iterator', 'is_pinning', 'shut_down',
-           'is_watched_by_sigchld', 'disable_sigchld_handler', 'forget_persistent_iterator']
+           'WorkerIterator', 'SerialIterator', 'INDEX_SAMPLER', 'DataPipeWrapper', 'STATUS_SECONDS', 'COLLATE_TABLE',
+           'worker_loop', 'swap_memory', 'edit_count', 'sharing_by_name', 'typed_storage', 'untyped_storage',
+           'wrapped_datapipe', 'forget_worker_info', 'base_seed', 'wrap_fetcher', 'fetch_by_index', 'is_batched',
+           'pretend_to_be_worker', 'detach_persistent_iterator', 'is_pinning', 'shut_down', 'is_watched_by_sigchld',
+           'disable_sigchld_handler', 'forget_persistent_iterator']
 
 # %% ../../nbs/source/core/torch_internals.ipynb #8da47b1d
 import contextlib
@@ -75,8 +75,7 @@ SerialIterator = dataloader._SingleProcessDataLoaderIter
 INDEX_SAMPLER = "_index_sampler"  # What the iterator reads from a loader: its batch sampler, or else its sampler.
 DataPipeWrapper = datapipe._DataPipeSerializationWrapper
 STATUS_SECONDS = _utils.MP_STATUS_CHECK_INTERVAL  # How long the iterator waits before it looks at its workers.
-collate_module = _utils.collate
-COLLATE_TABLE = f"{collate_module.__name__}:default_collate_fn_map"
+COLLATE_TABLE = f"{_utils.collate.__name__}:default_collate_fn_map"
 worker_loop = _utils.worker._worker_loop
 
 # %% ../../nbs/source/core/torch_internals.ipynb #c0528cb5

@@ -5,19 +5,18 @@
 # %% auto #0
 __all__ = ['Step', 'attribute_step', 'item_steps', 'named_parts', 'name_of']
 
-# %% ../../nbs/source/culprits/expressions.ipynb #113721ad
-import contextlib
+# %% ../../nbs/source/culprits/expressions.ipynb #d4f51bfd
 import functools
 import keyword
 import sys
 from collections.abc import Iterator
-from types import FunctionType, MemberDescriptorType, MethodType
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from ..core.fastai_internals import EPOCH_INDICES, is_fastai_loader
 from ..core.functions import captured_by, globals_of
 from ..core.libraries import type_if_imported
-from ..core.objects import instance_variables
+from ..core.objects import instance_variables, slots_of
 from ..core.origins import is_user_module
 from ..core.plum_internals import is_dispatcher
 from ..core.torch_internals import CHILD_MODULES
@@ -74,10 +73,8 @@ def _frame_cells(frame: Any) -> Iterator[tuple[Step, Any]]:
 
 # %% ../../nbs/source/culprits/expressions.ipynb #f29fe356
 def _child_step(module: Any, position: int, name: str) -> Step:
-    if (
-        isinstance(module, (type_if_imported("torch.nn", "Sequential"), type_if_imported("torch.nn", "ModuleList")))
-        and name.isdigit()
-    ):
+    lists = type_if_imported("torch.nn", "Sequential"), type_if_imported("torch.nn", "ModuleList")
+    if isinstance(module, lists) and name.isdigit():
         return Step(f"[{position}]")
     return attribute_step(name) if name.isidentifier() else Step(f".get_submodule({name!r})")
 
@@ -124,11 +121,7 @@ def named_parts(obj: Any) -> Iterator[tuple[Step, Any]]:
         if type(value) in (classmethod, staticmethod):
             yield Step(f".__dict__[{name!r}].__func__"), value.__func__
         yield attribute_step(name), value
-    for base in kind.__mro__:
-        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
-            if type(slot) is MemberDescriptorType:
-                with contextlib.suppress(AttributeError):  # An empty slot.
-                    yield attribute_step(name), slot.__get__(obj)
+    yield from ((attribute_step(name), value) for name, value in slots_of(obj))
     yield Step(".__class__"), kind
 
 # %% ../../nbs/source/culprits/expressions.ipynb #381b4f24

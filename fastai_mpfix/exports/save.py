@@ -85,12 +85,8 @@ def _reduce_closed_file(file: io.IOBase) -> Any:
 # %% ../../nbs/source/exports/save.ipynb #44f972b2
 def _added_rules(cls: type) -> dict[str, Any]:
     dispatchers = {name: getattr(cls, name, None) for name in ("encodes", "decodes", "setups")}
-    rules = {name: each for name, each in dispatchers.items() if is_dispatcher(each)}
-    return {
-        name: each
-        for name, each in rules.items()
-        if is_importable_by_name(cls) and has_added_rules(each, cls.__module__)
-    }
+    rules = {name: each for name, each in dispatchers.items() if is_dispatcher(each) and is_importable_by_name(cls)}
+    return {name: each for name, each in rules.items() if has_added_rules(each, cls.__module__)}
 
 # %% ../../nbs/source/exports/save.ipynb #7bbf211c
 def _reduce_with_rules(transform: Any) -> Any:
@@ -170,10 +166,8 @@ def export(self: Any, fname: Any = "export.pkl", pickle_module: Any = cloudpickl
         problems = export_problems(self, name, load=False)
         return find_problems(pickle.Pickler, name, self) if not problems and pickle_module is pickle else problems
 
-    if pickle_module is cloudpickle:
-        module: Any = SimpleNamespace(Pickler=Recording, __name__="fastai_mpfix")
-    else:
-        module = pickle_module
+    ours: Any = SimpleNamespace(Pickler=Recording, __name__="fastai_mpfix")
+    module = ours if pickle_module is cloudpickle else pickle_module
     with as_exported(self), _atomically(self.path / fname) as file, naming_culprits("be exported", find):
         with warnings.catch_warnings():
             # As in stock: the libraries of a Learner warn of their deprecated attributes as pickle reads them.

@@ -130,9 +130,8 @@ class AutomaticLoop:
                 self._take_snapshot()
         with Undo() as undo:
             if self.snapshot is not None:
-                undo.set(
-                    vars(self.view.inner), "do_item", functools.partial(self._noting_skips, self.view.inner.do_item)
-                )
+                inner = self.view.inner
+                undo.set(vars(inner), "do_item", functools.partial(self._noting_skips, inner.do_item))
             began = time.perf_counter()
             batch = next(self.stock_batches, _END)
         if batch is not _END:

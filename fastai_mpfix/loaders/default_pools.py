@@ -9,7 +9,7 @@ __all__ = ['patch_defaults', 'tokenize', 'patch_tokenize', 'patch_map']
 import itertools
 import sys
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from types import FunctionType
 from typing import Any
 
@@ -34,21 +34,19 @@ def patch_defaults(original: Any) -> Any:
     return values if isinstance(original, dict) else tuple(values.values())
 
 # %% ../../nbs/source/loaders/default_pools.ipynb #84bbacf1
-def _until_a_pool_pays(
-    work: Callable[[list[Any]], Iterable[Any]], items: list[Any], at_once: int, processes: int
-) -> Generator[Any, None, int]:
+def _until_a_pool_pays(work: Callable[..., list[Any]], items: list[Any], processes: int) -> Generator[Any, None, int]:
     "The results of `work` on the first `items`, in pieces. Returns how many those were."
     side_by_side = min(processes, launch.usable_cores()) if launch.may_start_unasked() else 1
     share_saved = 1 - 1 / max(side_by_side, 1)
     seconds = 0.0
-    for start in range(0, len(items), at_once):
+    for start in range(0, len(items), _TEXTS_AT_ONCE):
         began = time.perf_counter()
-        results = list(work(items[start : start + at_once]))
+        results = work(items[start : start + _TEXTS_AT_ONCE])
         seconds += time.perf_counter() - began if start else 0  # The first piece pays for imports and caches.
         yield from results
-        left = len(items) - start - at_once
+        left = len(items) - start - _TEXTS_AT_ONCE
         if seconds >= _PROBE_SECONDS and share_saved * left * seconds / start >= 2 * launch.START_SECONDS:
-            return start + at_once
+            return start + _TEXTS_AT_ONCE
     return len(items)
 
 # %% ../../nbs/source/loaders/default_pools.ipynb #cbe57a20
@@ -78,7 +76,7 @@ def tokenize(items: Any, tok: Any, rules: Any, n_workers: int, progress: bool, *
     def here(piece: list[Any]) -> list[Any]:
         return [(next(places), tokens) for tokens in with_rules(piece)]
 
-    done = yield from _until_a_pool_pays(here, texts, _TEXTS_AT_ONCE, n_workers)
+    done = yield from _until_a_pool_pays(here, texts, n_workers)
     if done == len(texts):
         return
     pooled = stock(texts[done:], _AlreadySetUp(tok), rules, n_workers, progress, **kwargs)

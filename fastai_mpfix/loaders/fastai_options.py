@@ -18,6 +18,7 @@ from ..core.fastai_internals import stand_in_of
 from ..core.libraries import library_name
 from ..core.notices import warn_once
 from ..core.torch_internals import shut_down
+from . import worker_count
 from .automatic import AutomaticLoop, may_move
 from .context import WorkerContext, context_of
 from .early_start import no_early_start, start_early
@@ -26,15 +27,7 @@ from .in_process import serial_batches, workers_are_off
 from .iterator import loop_of
 from .pace import pace_of
 from .same_batches import is_loading_a_batch
-from fastai_mpfix.loaders.worker_count import (
-    check_count,
-    count_that_fits,
-    has_default_count,
-    is_automatic,
-    set_count,
-    spawns_unasked,
-    stock_count,
-)
+from .worker_count import has_default_count, is_automatic, set_count, spawns_unasked, stock_count
 from ..report import PickleCheckError, PickleReport, describe_error
 from ..workers.launch import may_start_unasked
 
@@ -47,7 +40,7 @@ def patch_loader_init(original: Callable[..., None]) -> Callable[..., None]:
     "Keep the worker count on macOS and in Windows notebooks, and take two of torch's options that fastai ignores."
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        count = check_count(_argument(2, "num_workers", args, kwargs, 0))
+        count = worker_count.check_count(_argument(2, "num_workers", args, kwargs, 0))
         original(self, *args, **kwargs)
         stand_in = stand_in_of(self)
         set_count(stand_in, count)
@@ -77,11 +70,8 @@ def patch_default_count(original: Callable[..., None]) -> Callable[..., None]:
 # %% ../../nbs/source/loaders/fastai_options.ipynb #24ff002f
 def patch_new(original: Callable[..., Any]) -> Callable[..., Any]:
     "A `new` that hands the worker options on."
-    keywords = {
-        "prefetch_factor": "prefetch_factor",
-        "persistent_workers": "persistent_workers",
-        "chosen_context": "multiprocessing_context",
-    }
+    keywords = {name: name for name in ("prefetch_factor", "persistent_workers")}
+    keywords["chosen_context"] = "multiprocessing_context"
 
     def new(self: Any, *args: Any, **kwargs: Any) -> Any:
         # An export, and a look at some results, make a new loader that they never run with workers.
@@ -139,7 +129,7 @@ def patch_iterators(original: tuple[Any, Any]) -> tuple[Any, Any]:
             iterator = with_workers(stand_in)
             loop = loop_of(iterator)
             if loop is not None and spawns_unasked(stand_in):
-                loop.loan.most_kept = count_that_fits(sys.maxsize)
+                loop.loan.most_kept = worker_count.count_that_fits(sys.maxsize)
             for batch in iterator:
                 has_begun = True
                 yield batch
@@ -164,8 +154,7 @@ def patch_from_name_func(original: Any) -> Any:
 
     @functools.wraps(original.__func__)
     def from_name_func(cls: Any, path: Any, fnames: Any, label_func: Any, **kwargs: Any) -> Any:
-        return cls.from_path_func(
-            path, fnames, library_name("fastcore.basics", "using_attr")(label_func, "name"), **kwargs
-        )
+        label_of_path = library_name("fastcore.basics", "using_attr")(label_func, "name")
+        return cls.from_path_func(path, fnames, label_of_path, **kwargs)
 
     return classmethod(from_name_func)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FastaiView']
 
-# %% ../../nbs/source/loaders/fastai_view.ipynb #0ef66fb1
+# %% ../../nbs/source/loaders/fastai_view.ipynb #3a593b65
 import copy
 import functools
 import itertools
@@ -19,7 +19,7 @@ from torch.utils.data import get_worker_info
 from ..core.fastai_internals import EPOCH_INDICES, is_fastai_loader, is_stand_in, loader_behind, stand_in_of
 from ..core.functions import functions_in, names_in
 from ..core.libraries import library_name, type_if_imported
-from ..core.objects import instance_variables
+from ..core.objects import Omitted, instance_variables
 from ..core.origins import is_user_code
 from ..core.undo import Undo
 from ..culprits.expressions import name_of
@@ -82,14 +82,10 @@ class FastaiView(TorchView):
         while is_fastai_loader(instance_variables(self.chain[-1]).get("dl")):
             self.chain.append(self.chain[-1].dl)
         self.outer, self.inner = self.chain[0], self.chain[-1]
-
-    @property
-    def is_stream(self) -> bool:
-        return not self.inner.indexed
-
-    @property
-    def keeps_workers(self) -> bool:
-        return False  # fastai makes a new iterator for each loop, whatever `persistent_workers` says.
+        self.own_loader, self.is_stream, self.set_ups = self.inner, not self.inner.indexed, [self.inner.wif]
+        self.keeps_workers = False  # fastai makes a new iterator for each loop, whatever `persistent_workers` says.
+        # A `TfmdDL` loads a batch here to learn its types.
+        self.has_loaded_here = isinstance(self.inner, type_if_imported("fastai.data.core", "TfmdDL"))
 
     @property
     def item_makers(self) -> list[Any]:
@@ -97,11 +93,7 @@ class FastaiView(TorchView):
         return [vars(self.inner).get(name) for name in steps]
 
     @property
-    def set_ups(self) -> list[Any]:
-        return [self.inner.wif]
-
-    @property
-    def unsent(self) -> dict[int, set[str]]:
+    def unsent(self) -> Omitted:
         "`after_batch` with its GPU tensors, unless the user's methods need it; and the generator left by a `break`."
         return {id(dl): (_PARENT_ONLY - _names_in_own_methods(dl)) | {"it"} for dl in self.chain}
 
@@ -134,10 +126,6 @@ class FastaiView(TorchView):
     def without_set_up(self, trial: Any) -> bool:
         trial.worker_init_fn = trial.worker_init_fn._replace(worker_init_fn=int)
         return any(map(is_user_code, functions_in(self.inner.wif)))
-
-    @property
-    def has_loaded_here(self) -> bool:
-        return isinstance(self.inner, type_if_imported("fastai.data.core", "TfmdDL"))
 
     @property
     def batches_alike_anywhere(self) -> bool:
@@ -194,10 +182,9 @@ class FastaiView(TorchView):
 
     def load_trial_here(self, trial: Any, seed_batch: Callable[[int], None]) -> Any:
         seed_batch(-1)
-        _begin_epoch(self.inner)
+        batches = self.batches_here(trial)
         seed_batch(0)
-        indices = iter(getattr(self.inner, EPOCH_INDICES))
-        return next(self.inner.create_batches(indices))
+        return next(batches)
 
     def batches_here(self, trial: Any) -> Iterator[Any]:
         _begin_epoch(self.inner)
@@ -209,10 +196,6 @@ class FastaiView(TorchView):
     @property
     def collates_lists(self) -> bool:
         return not self.inner.prebatched
-
-    @property
-    def own_loader(self) -> Any:
-        return self.inner
 
     def limit_batch_size(self, most_items: int, undo: Undo) -> None:
         if self.collates_lists and most_items < self.inner.bs:

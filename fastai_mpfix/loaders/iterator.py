@@ -6,8 +6,9 @@
 __all__ = ['LoaderWith', 'loop_of', 'patch_init', 'patch_serial_init', 'patch_reset', 'patch_next', 'patch_wait',
            'planned_iterator']
 
-# %% ../../nbs/source/loaders/iterator.ipynb #57357857
+# %% ../../nbs/source/loaders/iterator.ipynb #c40ef302
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -37,19 +38,17 @@ def loop_of(iterator: object) -> Loop | None:
     return None if context is None else context.loop
 
 # %% ../../nbs/source/loaders/iterator.ipynb #8f58b59a
-def _initialise(
-    init: Callable[..., None], iterator: Any, loader: Any, *args: Any, plan: Plan | None = None, **kwargs: Any
-) -> None:
+def _initialise(init: Callable[..., None], plan: Plan | None, iterator: Any, loader: Any, *args: Any) -> None:
     "Run the iterator's `init` with our context, unless the user gave the loader one of their own."
     if isinstance(loader, LoaderWith):  # A planned loop, on its way through the patch.
-        return init(iterator, loader, *args, **kwargs)
+        return init(iterator, loader, *args)
     context = context_of(loader)
     if not isinstance(context, WorkerContext):
         if options.same_batches:
             warn_of_irregularity("it was given a multiprocessing context that is not worker_context()")
         if context is not loader.multiprocessing_context:
             loader = LoaderWith(loader, multiprocessing_context=context)
-        return init(iterator, loader, *args, **kwargs)
+        return init(iterator, loader, *args)
     plan = plan or next_plans.pop(id(loader), None) or Plan()
     loop = Loop(context.get_start_method(), iterator, loader, plan)
     if plan.seed is None and isinstance(iterator, WorkerIterator):
@@ -60,7 +59,7 @@ def _initialise(
     iterator._mpfix_context = LoopContext(loop)
     seen_loader = LoaderWith(loader, multiprocessing_context=iterator._mpfix_context, **overrides)
     try:
-        init(iterator, seen_loader, *args, **kwargs)
+        init(iterator, seen_loader, *args)
     except BaseException:
         loop.abandon()
         raise
@@ -70,7 +69,7 @@ def patch_init(original: Callable[..., None]) -> Callable[..., None]:
     "An `__init__` for torch's iterator that gives it our context, and leaves the loader as it is."
 
     def __init__(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
-        _initialise(original, iterator, loader, *args, **kwargs)
+        _initialise(functools.partial(original, **kwargs), None, iterator, loader, *args)
 
     return __init__
 
@@ -113,13 +112,13 @@ def patch_next(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
     def next_data(iterator: Any) -> Any:
         loop = loop_of(iterator)
+        if loop is None:
+            return original(iterator)
         try:
-            if loop is not None:
-                loop.warn_of_edits()
+            loop.warn_of_edits()
             return original(iterator)
         except (KeyboardInterrupt, SystemExit):
-            if loop is not None:
-                loop.note_interruption()
+            loop.note_interruption()
             raise
 
     return next_data
@@ -154,7 +153,7 @@ def planned_iterator(loader: Any, plan: Plan) -> Iterator[Iterator[Any]]:
     "torch's iterator over `loader`, which follows `plan` with our workers, whether or not the patches are applied."
     iterator = WorkerIterator.__new__(WorkerIterator)
     try:
-        _initialise(WorkerIterator.__init__, iterator, loader, plan=plan)
+        _initialise(WorkerIterator.__init__, plan, iterator, loader)
         yield iterator
     finally:
         shut_down(iterator)

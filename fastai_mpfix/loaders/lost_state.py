@@ -27,9 +27,7 @@ class ChangeReporter:
 
     def __init__(self, view: TorchView, send: Callable[[Changed], None], is_thorough: bool = False) -> None:
         self.send, self._spacing = send, 0 if is_thorough else _SPACING
-        self._snapshot: Snapshot | None = Snapshot(
-            view.roots(_ROOT).items(), view.unsent, is_thorough, with_caches=False
-        )
+        self._snapshot: Snapshot | None = Snapshot(view.roots(_ROOT).items(), view.unsent, is_thorough, caches=False)
         self._next_look = 0.0
 
     def after_batch(self) -> None:

@@ -16,7 +16,7 @@ from ..core.fastai_internals import EPOCH_INDICES
 from ..core.functions import names_in
 from ..core.origins import is_user_code
 from ..core.random_state import generator_fingerprint, random_state_kept
-from .comparison import differences, fields, is_only_the_process
+from .comparison import differences, fields
 from .draws import Generators, LoopSeed
 from .fastai_view import FastaiView
 from .iterator import loop_of, planned_iterator
@@ -97,10 +97,6 @@ class Comparison:
         for finding in [*findings_of(plan), *plan.retirements]:
             return finding
         here = self._fields_here()
-        paths = [
-            each
-            for each in differences(here, there)
-            if not is_only_the_process(here.get(each), there.get(each), worker)
-        ]
+        paths = differences(here, there, worker)
         is_steady = paths and not set(paths).issubset(differences(here, self._fields_here()))
         return "a worker gives other values" if is_steady else ""

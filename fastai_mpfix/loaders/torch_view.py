@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['WorkerParts', 'shortened', 'TorchView']
 
-# %% ../../nbs/source/loaders/torch_view.ipynb #00410b3d
+# %% ../../nbs/source/loaders/torch_view.ipynb #25bd0ba9
 import copy
 import itertools
 import os
@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
+from ..core.objects import Omitted
 from ..core.torch_internals import fetch_by_index
 from ..core.undo import Undo
 from ..culprits.expressions import name_of
@@ -45,23 +46,13 @@ class TorchView:
     has_sampler = True  # Whether torch's iterator reads the order from the loader as the loop goes on.
 
     def __init__(self, loader: Any) -> None:
-        self.loader = loader
+        self.loader = self.own_loader = loader  # The second is the loader that the user made.
+        self.parts = WorkerParts(loader.dataset, loader.collate_fn, loader.worker_init_fn)
+        self.is_stream = isinstance(loader.dataset, IterableDataset)  # If so, its items have no index.
+        self.keeps_workers = bool(getattr(loader, "persistent_workers", False))  # With their copy of the dataset.
+        self.set_ups = [loader.worker_init_fn]  # What runs once in a worker, before its first item.
+        self.has_loaded_here = False  # If so, loading another item in the main process does no harm.
         self._most_items: int | None = None  # In a trial's batch.
-
-    @property
-    def parts(self) -> WorkerParts:
-        "What is sent to a worker."
-        return WorkerParts(self.loader.dataset, self.loader.collate_fn, self.loader.worker_init_fn)
-
-    @property
-    def is_stream(self) -> bool:
-        "Whether items come from an iterator rather than by index."
-        return isinstance(self.loader.dataset, IterableDataset)
-
-    @property
-    def keeps_workers(self) -> bool:
-        "Whether the workers, with their copy of the dataset, outlast a loop."
-        return bool(self.loader.persistent_workers)
 
     @property
     def item_makers(self) -> list[Any]:
@@ -69,12 +60,7 @@ class TorchView:
         return [self.loader.dataset, self.loader.collate_fn]
 
     @property
-    def set_ups(self) -> list[Any]:
-        "What runs once in a worker, before its first item."
-        return [self.loader.worker_init_fn]
-
-    @property
-    def unsent(self) -> dict[int, set[str]]:
+    def unsent(self) -> Omitted:
         "The attributes that workers never use, by their owner's `id`."
         return {}
 
@@ -108,11 +94,6 @@ class TorchView:
         "Take the user's `worker_init_fn` off what `trial_loader` gave. Returns whether there was one."
         had_one, trial.worker_init_fn = trial.worker_init_fn is not None, None
         return had_one
-
-    @property
-    def has_loaded_here(self) -> bool:
-        "Whether an item has surely been loaded in the main process, so that loading another there does no harm."
-        return False
 
     def track(self, tracker: Tracker) -> None:
         "In a worker, before its first item: have this copy of the loader tell `tracker` of its items."
@@ -148,9 +129,8 @@ class TorchView:
 
     def load_batch(self, samples: list[Any], is_batched: bool) -> Any:
         "In this process: the batch that a worker would make of `samples`."
-        return fetch_by_index(
-            self.loader.dataset, self.loader.collate_fn, samples if is_batched else samples[0], is_batched
-        )
+        index = samples if is_batched else samples[0]
+        return fetch_by_index(self.loader.dataset, self.loader.collate_fn, index, is_batched)
 
     def as_yielded(self, batch: Any) -> Any:
         "What a loop over the loader gives for a worker's `batch`."
@@ -184,11 +164,6 @@ class TorchView:
         except TypeError:
             return None
 
-    @property
-    def own_loader(self) -> Any:
-        "The user's loader."
-        return self.loader
-
     def limit_batch_size(self, most_items: int, undo: Undo) -> None:
         "Give the batches of later trials at most this many items, until `undo` is closed."
         undo.set(self, "_most_items", most_items)
@@ -203,24 +178,16 @@ class TorchView:
             size = loader.batch_size and min(loader.batch_size, self._most_items or loader.batch_size)
             order = {"batch_size": size, "drop_last": loader.drop_last}
         else:
-            sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+            sampler = loader.batch_sampler if self.collates_lists else loader.sampler
             try:
                 twin = copy.deepcopy(sampler, {id(loader.dataset): loader.dataset})
             except TypeError:  # It holds a generator, so it may be readable only once.
                 return None
             indices = list(itertools.islice(twin, batches or workers))
-            if loader.batch_sampler is not None and self._most_items:
+            if self.collates_lists and self._most_items:
                 indices = [list(itertools.islice(each, self._most_items)) for each in indices]
-            order = (
-                {"sampler": indices, "batch_size": None} if loader.batch_sampler is None else {"batch_sampler": indices}
-            )
-        read_ahead = 1 if batches is None else loader.prefetch_factor or 2
-        return DataLoader(
-            **vars(self.parts),
-            **order,
-            num_workers=workers,
-            timeout=loader.timeout if workers else 0,
-            generator=torch.Generator(),
-            prefetch_factor=read_ahead if workers else None,
-            multiprocessing_context=context if workers else None,
-        )
+            order = {"batch_sampler": indices} if self.collates_lists else {"sampler": indices, "batch_size": None}
+        if workers:
+            read_ahead = 1 if batches is None else loader.prefetch_factor or 2
+            order |= {"timeout": loader.timeout, "prefetch_factor": read_ahead, "multiprocessing_context": context}
+        return DataLoader(**vars(self.parts), **order, num_workers=workers, generator=torch.Generator())

@@ -26,6 +26,7 @@ from ..workers.progress import NO_NUMBER, Position, Stage
 STALL_SECONDS = 30
 _SUSPECT_SECONDS = 3  # Before a forked worker is looked at for a deadlock.
 _ITEMS_SHOWN = 64
+_NOT_BY_INDEX = "The last error did not come from items that can be found by index. Use `with no_workers():`."
 FORK_FIX = (
     "A forked worker does not inherit threads, so a library that this process has already used (such as polars, dask "
     'or OpenCV) can hang or crash in it. Pass multiprocessing_context="forkserver" to the loader, or make the object '
@@ -92,23 +93,19 @@ class Whereabouts:
     def annotate(self, error: WorkerError, loop_seed: LoopSeed | None) -> None:
         "Have a worker's `error` name its item, and be remembered for a replay when it is raised."
         position: Position | None = error.position
-        samples = None
-        if position is not None and position.stage > Stage.SETTING_UP and error.stop is not None:
-            error.before_raising = functools.partial(_end_epoch, error.stop)
-            return
+        failure: FailedBatch | str = _NOT_BY_INDEX
         if position is not None and position.stage > Stage.SETTING_UP:
-            samples = self._samples(position, error.samples)
+            if error.stop is not None:
+                error.before_raising = functools.partial(_end_epoch, error.stop)
+                return
             error.where += f", while {self.describe(position, error.samples)}"
             if error.transform:
                 error.where += f", in the transform {error.transform}"
-        if position is None or samples is None:
-            failure: FailedBatch | str = (
-                "The last error did not come from items that can be found by index. Use `with no_workers():`."
-            )
-        else:
-            sources = [weakref.ref(self.parts), self.loader]
-            failure = FailedBatch(sources, self.parts, samples, self.is_batched, position.batch, loop_seed)
-            error.advice = HOW_TO_REPLAY
+            samples = self._samples(position, error.samples)
+            if samples is not None:
+                sources = [weakref.ref(self.parts), self.loader]
+                failure = FailedBatch(sources, self.parts, samples, self.is_batched, position.batch, loop_seed)
+                error.advice = HOW_TO_REPLAY
         error.before_raising = functools.partial(remember, failure)
 
     def death(self, worker: Worker) -> RuntimeError:

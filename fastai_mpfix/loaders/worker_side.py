@@ -116,12 +116,8 @@ def loop_patches(module: str = worker_loop.__module__) -> list[Patch]:
     "What a worker changes, for one job, in the module of the loop that it runs."
     return [
         Patch(module, "ExceptionWrapper", always(WorkerError), "An error keeps its class and its arguments."),
-        Patch(
-            module,
-            "ManagerWatchdog",
-            always(_ParentIsAlive),
-            "The link ends the worker when the parent dies. torch's watchdog leaks a handle on Windows.",
-        ),
+        # The link ends the worker when the parent dies, so nothing is lost.
+        Patch(module, "ManagerWatchdog", always(_ParentIsAlive), "torch's watchdog leaks a handle on Windows."),
     ]
 
 # %% ../../nbs/source/loaders/worker_side.ipynb #9b28859e

@@ -109,11 +109,8 @@ def class_variables(cls: type) -> dict[str, Any]:
 
 # %% ../../nbs/source/parent_state/settings.ipynb #95c2c274
 def _is_from_main(definition: Any) -> bool:
-    authors = [
-        getattr(definition, "__module__", None),
-        *(each.__globals__.get("__name__") for each in functions_in(definition)),
-    ]
-    return any(author in MAIN for author in authors)
+    authors = [each.__globals__.get("__name__") for each in functions_in(definition)]
+    return any(author in MAIN for author in [getattr(definition, "__module__", None), *authors])
 
 # %% ../../nbs/source/parent_state/settings.ipynb #b487433c
 def _per_process_names(source: str) -> set[str]:
@@ -133,6 +130,8 @@ def _per_process_names(source: str) -> set[str]:
 @until_changed
 def own_names(module: ModuleType) -> list[str]:
     "The variables of a user's module, less its definitions, what it imported from libraries, and a process's own."
+    if "__file__" not in namespace(module):
+        return []
     code = code_on_disk(module.__name__)
     imported = [name for name in names_in(code, "IMPORT_NAME") if not is_user_module(name)]
     libraries = [namespace(sys.modules.get(name)) for name in imported]

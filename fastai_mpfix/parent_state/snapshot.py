@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['mark_reader', 'Footprint', 'Snapshot', 'leaving_no_trace']
 
-# %% ../../nbs/source/parent_state/snapshot.ipynb #201b9137
+# %% ../../nbs/source/parent_state/snapshot.ipynb #02cc18f5
 import contextlib
 import dis
 import functools
@@ -28,20 +28,20 @@ import xxhash
 
 from ..core.functions import CACHED_FUNCTION, changed_variables, functions_in, names_in, set_variable
 from ..core.libraries import type_if_imported
-from ..core.objects import IMMUTABLE, attributes_of, collector_paused, instance_variables, items_in, levels
+from fastai_mpfix.core.objects import (
+    IMMUTABLE,
+    Omitted,
+    attributes_of,
+    collector_paused,
+    instance_variables,
+    items_in,
+    levels,
+)
 from ..core.origins import is_user_code
 from ..core.random_state import GENERATOR_KINDS, generator_fingerprint
 from ..core.undo import ABSENT, Undo, assign, refill
-from fastai_mpfix.parent_state.user_state import (
-    MOST_ITEMS,
-    MOST_OBJECTS,
-    holds_state,
-    is_opened,
-    memory_digest,
-    own_memory,
-    user_objects,
-    variables_used_by,
-)
+from . import user_state
+from .user_state import holds_state, is_opened, memory_digest, own_memory, user_objects
 from ..pickling.handles import handle_rule
 
 # %% ../../nbs/source/parent_state/snapshot.ipynb #91afae2c
@@ -129,7 +129,7 @@ def _position(obj: Any) -> int | None:
 # %% ../../nbs/source/parent_state/snapshot.ipynb #bf68d914
 def _variables(obj: Any, opens: Callable[[type], bool]) -> dict[str, Any] | None:
     if type(obj) is FunctionType:
-        return variables_used_by(obj) if is_user_code(obj) else None
+        return user_state.variables_used_by(obj) if is_user_code(obj) else None
     if issubclass(type(obj), type):
         return dict(vars(obj)) if is_user_code(obj) else None
     return attributes_of(obj) if opens(type(obj)) else None
@@ -199,15 +199,10 @@ class Snapshot:
     """The state of all that the named `roots` lead to, now. `omit` is a view's `unsent`.
 
     One that `is_thorough` has no limit on size, looks inside other libraries' objects, and counts a file's position.
+    Without `caches`, it passes over those of `functools`.
     """
 
-    def __init__(
-        self,
-        roots: Iterable[tuple[str, Any]],
-        omit: dict[int, set[str]],
-        is_thorough: bool = False,
-        with_caches: bool = True,
-    ) -> None:
+    def __init__(self, roots: user_state.Roots, omit: Omitted, is_thorough: bool = False, caches: bool = True) -> None:
         self.is_thorough = is_thorough
         self._opens = functools.cache(holds_state) if is_thorough else is_opened
         self._scratch_of = functools.cache(_scratch_attributes)
@@ -215,16 +210,16 @@ class Snapshot:
         bulk, bytes_left = [], math.inf if is_thorough else _MOST_BYTES
         for count, (path, obj) in enumerate(user_objects(roots, omit, self._opens)):
             size = getattr(own_memory(obj), "nbytes", 0)
-            if count >= MOST_OBJECTS and not is_thorough:
+            if count >= user_state.MOST_OBJECTS and not is_thorough:
                 break
-            if count >= MOST_OBJECTS:
+            if count >= user_state.MOST_OBJECTS:
                 bulk.append(obj)
-            elif size <= bytes_left and (with_caches or type(obj) is not CACHED_FUNCTION):
+            elif size <= bytes_left and (caches or type(obj) is not CACHED_FUNCTION):
                 bytes_left -= size
                 kept = _Kept(path, obj, _contents(obj), _variables(obj, self._opens), _position(obj))
                 self.kept += [kept] * (kept[2:] != (None, None, None))
                 items = kept.contents.values() if isinstance(kept.contents, dict) else kept.contents or ()
-                bulk += itertools.islice(items, MOST_ITEMS, None) if is_thorough else ()
+                bulk += itertools.islice(items, user_state.MOST_ITEMS, None) if is_thorough else ()
         self._bulk = Footprint(bulk)
 
     def changes(self) -> list[str]:
@@ -255,10 +250,8 @@ def _put_back(kept: _Kept, memory: np.ndarray | None) -> None:
         if type(obj) is FunctionType:
             set_variable(obj, name, None if value is ABSENT and name in obj.__code__.co_freevars else value)
         else:
-            is_in_a_dict = not isinstance(obj, type) and (
-                name in instance_variables(obj) or not hasattr(type(obj), name)
-            )
-            assign(instance_variables(obj) if is_in_a_dict else obj, name, value)
+            is_in_a_slot = name not in instance_variables(obj) and hasattr(type(obj), name)
+            assign(obj if is_in_a_slot or isinstance(obj, type) else instance_variables(obj), name, value)
 
 # %% ../../nbs/source/parent_state/snapshot.ipynb #6360d0f7
 @contextlib.contextmanager

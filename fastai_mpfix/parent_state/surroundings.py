@@ -5,23 +5,23 @@
 # %% auto #0
 __all__ = ['added_collate_rules', 'Surroundings', 'import_quietly', 'enter']
 
-# %% ../../nbs/source/parent_state/surroundings.ipynb #916b7741
+# %% ../../nbs/source/parent_state/surroundings.ipynb #61cafdef
 import functools
 import importlib
 import operator
 import os
+import pkgutil
 import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..core.import_hook import ImportWatcher
 from ..core.origins import is_user_code
-from ..core.torch_internals import collate_module
+from ..core.torch_internals import COLLATE_TABLE
 from .settings import Change, is_literal
 from .user_modules import user_modules
 from ..pickling.by_value import Call
@@ -32,10 +32,6 @@ class _Setting(NamedTuple):
     read: Callable[[Any], Any]
     write: Callable[[Any, Any], Any]
 
-# %% ../../nbs/source/parent_state/surroundings.ipynb #a5bd59a7
-def _write_setting(setting: _Setting, value: Any, module: ModuleType) -> None:
-    setting.write(module, value)
-
 # %% ../../nbs/source/parent_state/surroundings.ipynb #92f5230d
 def _attribute(module: str, path: str) -> _Setting:
     "A setting that is an attribute, at the dotted `path` from its module."
@@ -43,13 +39,13 @@ def _attribute(module: str, path: str) -> _Setting:
     return _Setting(
         module,
         lambda module: getattr(functools.reduce(getattr, holders, module), name, None),
-        lambda module, value: setattr(functools.reduce(getattr, holders, module), name, value),
+        lambda value, module: setattr(functools.reduce(getattr, holders, module), name, value),
     )
 
 # %% ../../nbs/source/parent_state/surroundings.ipynb #82865958
 def _pair(module: str, read: str, write: str) -> _Setting:
     "A setting that has a function to read it and one to write it."
-    return _Setting(module, operator.methodcaller(read), lambda module, value: getattr(module, write)(value))
+    return _Setting(module, operator.methodcaller(read), lambda value, module: getattr(module, write)(value))
 
 # %% ../../nbs/source/parent_state/surroundings.ipynb #3bfec1f7
 def _read_defaults(module: Any) -> dict[str, Any]:
@@ -61,7 +57,7 @@ def _read_filters(module: Any) -> list[Any]:
     return [rule for rule in module.filters if rule[2].__module__ == "builtins"]
 
 # %% ../../nbs/source/parent_state/surroundings.ipynb #5f66c72c
-def _write_filters(module: Any, rules: list[Any]) -> None:
+def _write_filters(rules: list[Any], module: Any) -> None:
     if _read_filters(module) != rules:  # A reset would show each once-only warning again.
         others = [rule for rule in module.filters if rule[2].__module__ != "builtins"]
         module.resetwarnings()
@@ -81,19 +77,16 @@ _LIBRARY_SETTINGS = [
     _pair("torch", "is_grad_enabled", "set_grad_enabled"),
     _pair("cv2", "getNumThreads", "setNumThreads"),
     _pair("torchvision", "get_image_backend", "set_image_backend"),
-    _Setting("numpy", lambda _: np.geterr(), lambda _, value: np.seterr(**value)),
+    _Setting("numpy", lambda _: np.geterr(), lambda value, _: np.seterr(**value)),
     _Setting("warnings", _read_filters, _write_filters),
-    _Setting("fastcore.basics", _read_defaults, lambda module, value: vars(module.defaults).update(value)),
+    _Setting("fastcore.basics", _read_defaults, lambda value, module: vars(module.defaults).update(value)),
 ]
 
 # %% ../../nbs/source/parent_state/surroundings.ipynb #3d62df4d
 def added_collate_rules() -> list[Change]:
     "The entries that the user has added to torch's table of collate functions."
-    table, rules = (
-        Call(getattr, collate_module, "default_collate_fn_map"),
-        collate_module.default_collate_fn_map.items(),
-    )
-    return [(table, kind, rule) for kind, rule in rules if is_user_code(rule) or is_user_code(kind)]  # type: ignore[misc]
+    table, rules = Call(pkgutil.resolve_name, COLLATE_TABLE), pkgutil.resolve_name(COLLATE_TABLE).items()
+    return [(table, kind, rule) for kind, rule in rules if is_user_code(rule) or is_user_code(kind)]
 
 # %% ../../nbs/source/parent_state/surroundings.ipynb #ff7c4359
 @dataclass
@@ -135,4 +128,4 @@ def enter(surroundings: Surroundings, watcher: ImportWatcher) -> None:
     import_quietly(surroundings.imports)
     for row, value in surroundings.library_settings.items():
         setting = _LIBRARY_SETTINGS[row]
-        watcher.when_imported(setting.module, functools.partial(_write_setting, setting, value))
+        watcher.when_imported(setting.module, functools.partial(setting.write, value))

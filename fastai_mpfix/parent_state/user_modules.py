@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['user_modules', 'code_on_disk', 'source_names', 'own_functions', 'warn_of_edits', 'code_version']
 
-# %% ../../nbs/source/parent_state/user_modules.ipynb #946abca4
+# %% ../../nbs/source/parent_state/user_modules.ipynb #1fc6e4df
 import functools
 import os
 import sys
@@ -17,7 +17,12 @@ from typing import Any
 
 import psutil
 
-from ..core.functions import functions_in, nested_code, until_changed, values_and_methods
+from fastai_mpfix.core.functions import (
+    functions_in,
+    nested_code,
+    own_classes,
+    until_changed,
+)
 from ..core.libraries import namespace
 from ..core.locks import fork_safe_lock
 from ..core.origins import MAIN, is_importable, is_user_module, until_next_import
@@ -31,10 +36,8 @@ def _user_module_names() -> list[str]:
 # %% ../../nbs/source/parent_state/user_modules.ipynb #684a8fe0
 def user_modules() -> dict[str, ModuleType]:
     "The imported modules that are the user's own files."
-    modules = {
-        name: sys.modules[name] for name in _user_module_names() if "__file__" in namespace(sys.modules.get(name))
-    }
-    return {name: module for name, module in modules.items() if module is not sys.modules["__main__"]}
+    names = [name for name in _user_module_names() if "__file__" in namespace(sys.modules.get(name))]
+    return {name: sys.modules[name] for name in names if sys.modules[name] is not sys.modules["__main__"]}
 
 # %% ../../nbs/source/parent_state/user_modules.ipynb #2e9afd32
 def _stamp(path: str) -> tuple[int, int]:
@@ -82,7 +85,8 @@ _version = 0
 @until_changed
 def own_functions(module: ModuleType) -> list[FunctionType]:
     "The functions and methods that the file of `module` defines."
-    functions = [function for value in values_and_methods(module) for function in functions_in(value)]
+    values = [*namespace(module).values(), *(each for cls in own_classes(module) for each in vars(cls).values())]
+    functions = [function for value in values for function in functions_in(value)]
     return [function for function in functions if function.__code__.co_filename == module.__file__]
 
 # %% ../../nbs/source/parent_state/user_modules.ipynb #2c56ca50

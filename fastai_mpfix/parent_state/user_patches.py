@@ -162,9 +162,8 @@ class ChangeFinder:
         new = {base for cls in classes for base in cls.__mro__} - self._gave_settings
         self._gave_settings.update(new)
         wanted = [cls for cls in new if package_of(cls.__module__) in FASTAI and is_importable_by_name(cls)]
-        return [
-            (cls, name, value) for cls in wanted for name, value in class_variables(cls).items() if is_literal(value)
-        ]
+        variables = [(cls, name, value) for cls in wanted for name, value in class_variables(cls).items()]
+        return [change for change in variables if is_literal(change[2])]
 
     def find(self, modules: set[str], classes: set[type], names: set[str]) -> list[Change]:
         "The changes not yet found, given the `modules` and `classes` that a job names and the `names` in its code."

@@ -69,22 +69,17 @@ class HandleRule(NamedTuple):
     reduce: Reducer
     outcome: Outcome | None = None
 
-# %% ../../nbs/source/pickling/handles.ipynb #e7172565
+# %% ../../nbs/source/pickling/handles.ipynb #e2106035
+_FILE_CLASSES = ("FileIO", "BufferedReader", "BufferedWriter", "BufferedRandom", "TextIOWrapper")
 HANDLE_RULES = [
-    HandleRule("io", "FileIO", reduce_file, Outcome.REOPENED),
-    HandleRule("io", "BufferedReader", reduce_file, Outcome.REOPENED),
-    HandleRule("io", "BufferedWriter", reduce_file, Outcome.REOPENED),
-    HandleRule("io", "BufferedRandom", reduce_file, Outcome.REOPENED),
-    HandleRule("io", "TextIOWrapper", reduce_file, Outcome.REOPENED),
+    *(HandleRule("io", name, reduce_file, Outcome.REOPENED) for name in _FILE_CLASSES),
     HandleRule("gzip", "GzipFile", reduce_compressed, Outcome.REOPENED),
     HandleRule("bz2", "BZ2File", reduce_compressed, Outcome.REOPENED),
     HandleRule("lzma", "LZMAFile", reduce_compressed, Outcome.REOPENED),
     HandleRule("numpy.lib.npyio", "NpzFile", reduce_npz),
     HandleRule("h5py", "HLObject", reduce_h5py, Outcome.REOPENED),
     HandleRule("lmdb", "Environment", reduce_lmdb, Outcome.REOPENED),
-    HandleRule("lmdb", "Transaction", refuse_lmdb_part),
-    HandleRule("lmdb", "Cursor", refuse_lmdb_part),
-    HandleRule("lmdb", "_Database", refuse_lmdb_part),
+    *(HandleRule("lmdb", name, refuse_lmdb_part) for name in ("Transaction", "Cursor", "_Database")),
     HandleRule("sqlite3", "Connection", reduce_connection, Outcome.REOPENED),
     HandleRule("sqlite3", "Cursor", reduce_cursor),
     HandleRule("ipykernel.iostream", "OutStream", lambda stream: (getattr, (sys, stream.name))),

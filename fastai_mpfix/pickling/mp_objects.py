@@ -85,15 +85,11 @@ def is_shared_type(kind: type) -> bool:
 # %% ../../nbs/source/pickling/mp_objects.ipynb #d2bb9923
 def reduce_shared(obj: Any) -> Any:
     "What multiprocessing itself does with `obj`."
-    if (
-        isinstance(obj, type_if_imported("multiprocessing.synchronize", "SemLock"))
-        and os.name != "nt"
-        and not obj._semlock.name
-    ):
-        raise Refused(
-            "a multiprocessing lock, value or queue made in the fork context cannot go to a spawned worker",
-            "make it with the workers' context, as in worker_context('spawn').Lock() or .Value('i', 0)",
-        )
+    is_a_lock = isinstance(obj, type_if_imported("multiprocessing.synchronize", "SemLock"))
+    if is_a_lock and os.name != "nt" and not obj._semlock.name:  # The fork context gives its semaphores no name.
+        fix = "make it with the workers' context, as in worker_context('spawn').Lock() or .Value('i', 0)"
+        reason = "a multiprocessing lock, value or queue made in the fork context cannot go to a spawned worker"
+        raise Refused(reason, fix)
     if os.name != "nt" and type(obj) is heap.Arena and isinstance(context.get_spawning_popen(), Handover):
         return _rebuild_arena, (obj.size, reduction.DupFd(obj.fd))
     kind = torch.Tensor if isinstance(obj, torch.Tensor) else type(obj)

@@ -112,9 +112,8 @@ def _pragmas(cursor: Any) -> dict[str, int]:
 # %% ../../nbs/source/pickling/sqlite.ipynb #5319cbc3
 def _refuse_replaced_functions(cursor: Any) -> None:
     "A function cannot be read back. A missing one is an error in the worker, but a built-in one would quietly differ."
-    rows = [
-        (os.fsdecode(name), is_builtin) for name, is_builtin, *_ in cursor.execute("pragma function_list").fetchall()
-    ]
+    listed = cursor.execute("pragma function_list").fetchall()
+    rows = [(os.fsdecode(name), is_builtin) for name, is_builtin, *_ in listed]
     builtin = {name for name, is_builtin in rows if is_builtin}
     for name in {name for name, is_builtin in rows if not is_builtin} & builtin - {"like"}:  # The pragma replaces that.
         raise Refused(f"this SQLite connection has its own {name}(), which a new connection would lack")

@@ -9,7 +9,7 @@ __all__ = ['BATCH_GOAL', 'BatchPickler', 'dumps', 'dump_batch', 'load_batch']
 import io
 import pickle
 from types import FunctionType
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -74,10 +74,8 @@ def _reduce_error(error: BaseException) -> Any:
 class BatchPickler(DefinitionPickler):
     "Pickles for the parent, which has the classes already. Tensors in one of the `blocks` keep sharing its memory."
 
-    def __init__(
-        self, file: IO[bytes], protocol: int = PROTOCOL, blocks: dict[Extent, range] | None = None, **options: Any
-    ) -> None:
-        super().__init__(file, protocol, **options)
+    def __init__(self, *args: Any, blocks: dict[Extent, range] | None = None, **options: Any) -> None:
+        super().__init__(*args, **options)
         self.blocks = blocks or {}
         self.extents: list[tuple[Extent, object]] = []  # Each with its owner, so that no address is used twice.
         self._block_storages: dict[range, Call] = {}

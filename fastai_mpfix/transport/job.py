@@ -237,9 +237,8 @@ def pack(
         mentioned.update(names_in_use([sys.modules[name] for name in finder.user_modules], pickler.needs.names))
         if pickler.globals.taken_for_unmentioned & mentioned:
             return dump(skip_optional)
-        return Packing(
-            file.getvalue(), pickler, handover, finder, list(variables.values()), _retirement(pickler.needs, set_ups)
-        )
+        retires_because = _retirement(pickler.needs, set_ups)
+        return Packing(file.getvalue(), pickler, handover, finder, list(variables.values()), retires_because)
 
     large_data.begin_job()
     if not is_tolerant:

@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = ['Tensors', 'Needs', 'as_stub', 'SmallFile', 'JobPickler']
 
-# %% ../../nbs/source/transport/job_pickler.ipynb #54db38e3
+# %% ../../nbs/source/transport/job_pickler.ipynb #bcdcf31e
 import ctypes
 import enum
 import functools
 import importlib
 import io
 import random
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
 from typing import IO, Any
@@ -22,35 +21,21 @@ import torch
 from torch import Tensor
 
 from ..closures import Carried, reduce_carried
+from ..core import torch_internals
 from ..core.cloudpickle_internals import Definition
 from ..core.descriptors import descriptor_limit
 from ..core.functions import names_in
+from ..core.objects import Omitted
 from ..core.origins import MAIN, is_user_module, look_up
 from ..core.random_state import GLOBAL_GENERATORS
 from ..core.shared_memory import address_of, bytes_at
 from ..core.tensor_memory import is_simple, storage_from, storage_over, tensor_over
-from fastai_mpfix.core.torch_internals import (
-    DataPipeWrapper,
-    sharing_by_name,
-    typed_storage,
-    untyped_storage,
-    without_subclasses,
-    wrapped_datapipe,
-)
+from ..core.torch_internals import sharing_by_name, typed_storage, untyped_storage, without_subclasses
 from ..culprits.tolerant import PROTOCOL, Placeholder
 from ..parent_state.settings import class_variables
 from ..parent_state.top_level_handles import own_or_new, top_level_handles
 from ..parent_state.user_modules import source_names
-from fastai_mpfix.pickling.by_value import (
-    Call,
-    DefinitionPickler,
-    Reducer,
-    ReducerMethod,
-    as_method,
-    reduce_module,
-    reduce_structure,
-    same_as,
-)
+from ..pickling.by_value import Call, DefinitionPickler, ReducerMethod, as_method, reduce_structure, same_as
 from ..pickling.finalizers import has_borrowed_finalizer
 from ..pickling.handles import Outcome, handle_rule
 from ..pickling.memory_maps import MappedFiles, WholeMap
@@ -158,16 +143,16 @@ class JobPickler(DefinitionPickler):
         file: IO[bytes],
         protocol: int = PROTOCOL,
         *,
-        omit: dict[int, set[str]] | None = None,
+        omit: Omitted | None = None,
         replayed: frozenset[str] | None = None,
         skip_optional: bool = False,
         apart: bool = False,
         tensors: Tensors = Tensors.COPY,
         dry_run: bool = False,
         mentioned: set[str] | None = None,
-        overrides: Mapping[type, Reducer] | None = None,
+        **options: Any,
     ) -> None:
-        super().__init__(file, protocol, overrides=overrides)
+        super().__init__(file, protocol, **options)
         self.omit = omit or {}
         self.replayed = replayed or frozenset()
         self.skip_optional, self.apart, self.tensors, self.dry_run = skip_optional, apart, tensors, dry_run
@@ -224,8 +209,8 @@ class JobPickler(DefinitionPickler):
 
     def reducer_for(self, kind: Any) -> ReducerMethod | None:
         self.needs.has_finalizers |= has_borrowed_finalizer(kind)
-        if issubclass(kind, DataPipeWrapper):  # Its `__getstate__` would call the standard pickler.
-            return as_method(lambda wrapper: (kind, (wrapped_datapipe(wrapper),)))
+        if issubclass(kind, torch_internals.DataPipeWrapper):  # Its `__getstate__` would call the standard pickler.
+            return as_method(lambda wrapper: (kind, (torch_internals.wrapped_datapipe(wrapper),)))
         if issubclass(kind, Tensor):
             return JobPickler.reduce_tensor
         if kind in (torch.UntypedStorage, torch.storage.TypedStorage):
@@ -234,8 +219,6 @@ class JobPickler(DefinitionPickler):
             return JobPickler.reduce_array
         if kind in (random.Random, np.random.RandomState, torch.Generator):
             return JobPickler.reduce_random_generator
-        if issubclass(kind, ModuleType):
-            return JobPickler.reduce_module
         if kind is CodeType:
             return JobPickler.reduce_code
         if kind is SentDescriptor:
@@ -287,7 +270,7 @@ class JobPickler(DefinitionPickler):
 
     def reduce_module(self, module: ModuleType) -> Any:
         self.needs.modules.add(module.__name__)
-        return reduce_module(module)
+        return super().reduce_module(module)
 
     def reduce_code(self, code: CodeType) -> Any:
         "cloudpickle drops the name of the file, which tracebacks and warnings need."

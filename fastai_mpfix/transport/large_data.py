@@ -138,9 +138,8 @@ class LargeDataCache:
     def home_of(self, address: int) -> Segment | None:
         "The segment into which the tensor at `address` was moved, if it was."
         with self._lock:
-            return next(
-                (each for each in list(self._homes) if 0 <= address - address_of(each.memory) < each.size), None
-            )
+            homes = [each for each in list(self._homes) if 0 <= address - address_of(each.memory) < each.size]
+        return homes[0] if homes else None
 
     def add_storage(self, storage: torch.UntypedStorage, may_move: bool) -> Buffer:
         "The buffer for a CPU storage."
@@ -171,11 +170,9 @@ class LargeDataCache:
         in_use: Counter[Segment] = Counter()
         for buffer, segment in kept:
             in_use[segment] += buffer.size
-        return [
-            buffer
-            for buffer, segment in kept
-            if in_use[segment] < segment.size // 2 or (is_adding and segment.size < _SMALL_SEGMENT)
-        ]
+        stale = {segment for segment, size in in_use.items() if size < segment.size // 2}
+        small = {segment for segment in in_use if is_adding and segment.size < _SMALL_SEGMENT}
+        return [buffer for buffer, segment in kept if segment in stale or segment in small]
 
     def place(self, buffers: list[Buffer]) -> list[tuple[Segment, int] | None]:
         "Put a job's buffers in shared memory. Gives each one's segment and offset, or `None` if there was no room."

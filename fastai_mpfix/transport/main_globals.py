@@ -75,9 +75,8 @@ class GlobalsChooser:
         texts = " ".join(each for inner in nested_code(code) for each in inner.co_consts if type(each) is str)
         named = set(re.findall(r"\w+", texts))
         for name, value in list(main_variables().items()):
-            is_the_user_s = (
-                name[0] != "_" and name not in ("In", "Out") and (is_user_code(value) or not callable(value))
-            )
+            is_ipython_s = name.startswith("_") or name in ("In", "Out")
+            is_the_user_s = not is_ipython_s and (is_user_code(value) or not callable(value))
             is_wanted = name in named or (is_the_user_s and is_plain(value, _MOST_PARTS))
             if is_wanted and self.pickles(value, name not in named, False):
                 yield name, value

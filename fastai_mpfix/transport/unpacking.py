@@ -66,14 +66,14 @@ class _JobReader:
             maps.append(map_segment(own_handle, size, private=True))
             session.expect_gone(maps[-1])
 
-        def memory(span: Span) -> np.ndarray:
-            return maps[span.segment][span.offset : span.offset + span.size]
+        def memory(span: Span | bytearray) -> np.ndarray:
+            if isinstance(span, Span):
+                return maps[span.segment][span.offset : span.offset + span.size]
+            return np.frombuffer(span, np.uint8)
 
         stream = job.stream
         self.file = io.BufferedReader(_MemoryReader(memory(stream))) if isinstance(stream, Span) else io.BytesIO(stream)
-        self.buffers = [
-            memory(each) if isinstance(each, Span) else np.frombuffer(each, np.uint8) for each in job.buffers
-        ]
+        self.buffers = list(map(memory, job.buffers))
         self.containers: dict[int, Any] = {}
 
     def look_up(self, key: Any) -> Any:

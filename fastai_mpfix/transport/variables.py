@@ -88,9 +88,8 @@ def _variable(module: str, owner: str, name: str, value: Any, pickler: JobPickle
     try:
         own_pickler.dump(value)
     except Exception as error:
-        return Variable(
-            module, owner, name, digest(value, opens_libraries=False), None, describe_error(error), is_plain=False
-        )
+        by_class = digest(value, opens_libraries=False)
+        return Variable(module, owner, name, by_class, None, describe_error(error), is_plain=False)
     return Variable(module, owner, name, digest(value), file.getvalue(), is_plain=pickler is None or is_plain(value))
 
 # %% ../../nbs/source/transport/variables.ipynb #6beebabf
@@ -105,9 +104,8 @@ def add_variables(found: dict[Any, Variable], pickler: JobPickler, named_modules
             key, is_within_reach = (module_name, owner, name), module_name in named_modules
             is_used = is_within_reach and (name in used or not used.isdisjoint(_LOOK_UP_BY_TEXT))
             if key not in found and (is_used or (is_last and is_plain(value, _MOST_SMALL_PARTS))):
-                found[key] = _variable(*key, value, pickler if is_used else None)._replace(
-                    is_mentioned=is_within_reach and name in used
-                )
+                variable = _variable(*key, value, pickler if is_used else None)
+                found[key] = variable._replace(is_mentioned=is_within_reach and name in used)
         for name, value in list(namespace(module).items()) if module_name in named_modules else ():
             if type(value) is CACHED_FUNCTION and is_user_code(value) and not value.cache_info().currsize:
                 found[module_name, name] = Variable(module_name, name, EMPTY_CACHE, b"", None)

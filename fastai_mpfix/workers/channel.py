@@ -29,7 +29,7 @@ class Channel:
 
     def __init__(self, connection: Any) -> None:
         self.connection = connection
-        self._is_sending = self._is_receiving = False
+        self._is_sending = self.is_half_read = False  # Each stays true if Ctrl-C cuts its message short.
         self._socket: socket.socket | None = None
         if os.name == "posix":
             os.set_inheritable(connection.fileno(), False)  # A program that the dataset runs must not hold it open.
@@ -41,12 +41,7 @@ class Channel:
     @property
     def is_sound(self) -> bool:
         "False once it is closed, or an error or Ctrl-C has left half a message in it."
-        return self.can_send and not self._is_receiving
-
-    @property
-    def is_half_read(self) -> bool:
-        "For the thread that receives: whether its last receive was cut short."
-        return self._is_receiving
+        return self.can_send and not self.is_half_read
 
     @property
     def can_send(self) -> bool:
@@ -82,7 +77,7 @@ class Channel:
 
     def receive(self, handle: Callable[[Any, list[int]], Received]) -> Received:
         "What `handle` makes of the next message and its descriptors. The channel is sound only once that is done."
-        self._is_receiving = True
+        self.is_half_read = True
         message, count = pickle.loads(self.connection.recv_bytes())
         descriptors: list[int] = []
         while len(descriptors) < count:
@@ -94,7 +89,7 @@ class Channel:
                 raise OSError(errno.EMFILE, "Too many open files: raise the limit with `ulimit -n`")
             descriptors += arrived
         result = handle(message, descriptors)
-        self._is_receiving = False
+        self.is_half_read = False
         return result
 
 # %% ../../nbs/source/workers/channel.ipynb #e6bb53d6

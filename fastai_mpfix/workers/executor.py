@@ -64,19 +64,15 @@ class _Target:
 class ByValueProcess(multiprocessing.process.BaseProcess):
     "A spawned `Process` whose target and arguments go by value."
 
-    def __init__(
-        self,
-        method: str,
-        group: None = None,
-        target: Callable[..., Any] | None = None,
-        name: str | None = None,
-        args: Any = (),
-        kwargs: dict[str, Any] | None = None,
-        **options: Any,
-    ) -> None:
-        replayed = replayed_names()
-        call = functools.partial(target or int, *args, **(kwargs or {}))
-        super().__init__(group, _Target(call, replayed), name, **options)  # type: ignore[arg-type]
+    _target: Any
+    _args: Any
+    _kwargs: Any
+
+    def __init__(self, method: str, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # `BaseProcess.run` calls `_target(*_args, **_kwargs)`, so the whole call goes in the first of these.
+        call, replayed = functools.partial(self._target or int, *self._args, **self._kwargs), replayed_names()
+        self._target, self._args, self._kwargs = _Target(call, replayed), (), {}
         self._start_method, self._replays_script = method, replayed is not None
 
     def _Popen(self, process: Any) -> Any:

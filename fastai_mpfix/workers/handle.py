@@ -20,23 +20,11 @@ from ..transport.batch_buffers import Inbox
 from ..transport.batches import load_batch
 from ..transport.errors import with_cell_names
 from ..transport.job import Packing
+from . import messages
 from .channel import Channel, pickle_message, wait_for_any
 from .children import descendants, kill_all, orphans
 from .launch import launching
-from fastai_mpfix.workers.messages import (
-    Changed,
-    Done,
-    Envelope,
-    Exit,
-    FromWorker,
-    Loaded,
-    Mode,
-    Output,
-    ShowStack,
-    State,
-    ToWorker,
-    Work,
-)
+from .messages import Envelope, FromWorker, Mode, Output, State, ToWorker
 from .output import output_settings, show
 from .progress import STACK_SIGNAL, Progress
 
@@ -100,11 +88,6 @@ class Worker:
         "Whether it has a job that it has not finished."
         return self.state in (State.LOADING, State.RUNNING)
 
-    @property
-    def is_retired(self) -> bool:
-        "Whether it could have served again, had its job left it clean."
-        return bool(self.exits_because) and not self.is_forked
-
     def is_alive(self) -> bool:
         "Whether the process is running."
         return self.process is not None and self.process.is_alive()
@@ -157,7 +140,7 @@ class Worker:
         job, descriptors, segments = packing.delivery(self._held_items)
         self.state = State.SENDING
         self._held_items, self._job_segments, self.imports = job.kept_items, segments, job.surroundings.imports
-        self.tell(Work(mode, job, argument, output_settings()), descriptors)
+        self.tell(messages.Work(mode, job, argument, output_settings()), descriptors)
         self.state = State.LOADING
 
     def _open(self, envelope: Envelope | Output, descriptors: list[int]) -> Received:
@@ -166,11 +149,11 @@ class Worker:
         message, stream, manifest = envelope
         parts = self.inbox.collect(manifest, descriptors)
         self.is_ready = True
-        if isinstance(message, Loaded):
+        if isinstance(message, messages.Loaded):
             self.state, self._job_segments = State.RUNNING, []
-        elif isinstance(message, Changed):
+        elif isinstance(message, messages.Changed):
             self.changes += [path for path in message.paths if path not in self.changes]
-        elif isinstance(message, Done):
+        elif isinstance(message, messages.Done):
             self.exits_because = message.exits_because
             self.state = State.EXITING if message.exits_because else State.IDLE
         return Received(message, lambda: load_batch(stream, parts))
@@ -198,7 +181,7 @@ class Worker:
     def stack(self) -> str:
         "Where its main thread is now."
         self.progress.clear_stack()
-        self.tell(ShowStack())
+        self.tell(messages.ShowStack())
         text = self.progress.wait_for_stack(1)
         if not text and isinstance(self.progress.handle, int) and self.is_alive():
             os.kill(self.process.pid, STACK_SIGNAL)
@@ -235,7 +218,7 @@ class Worker:
         if self.state is State.EXITING:
             return
         if self.state is State.IDLE and self.channel.is_sound and self.has_spoken():
-            self.tell(Exit())
+            self.tell(messages.Exit())
             self.state = State.EXITING
         elif self.is_alive():
             self._kill()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['spawning_method', 'diagnose_job', 'diagnose_pickle']
 
-# %% ../../nbs/source/workers/remote_load.ipynb #e39e4c74
+# %% ../../nbs/source/workers/remote_load.ipynb #3926206d
 import contextlib
 import functools
 import io
@@ -13,7 +13,7 @@ import pickle
 from collections.abc import Iterator
 from typing import Any
 
-from ..core.objects import IMMUTABLE
+from ..core.objects import IMMUTABLE, Omitted
 from ..culprits.problems import problems_in
 from ..culprits.tolerant import Placeholder, TolerantUnpickler
 from ..parent_state import start_hooks
@@ -66,9 +66,7 @@ def _unplaced(roots: dict[str, Any], failure: str) -> list[Problem]:
     return [Problem(next(iter(roots)), reason, fix)] if failure else []
 
 # %% ../../nbs/source/workers/remote_load.ipynb #2d996451
-def diagnose_job(
-    payload: Any, roots: dict[str, Any], method: str, omit: dict[int, set[str]]
-) -> tuple[list[Problem], Packing]:
+def diagnose_job(payload: Any, roots: dict[str, Any], method: str, omit: Omitted) -> tuple[list[Problem], Packing]:
     "Why `payload` cannot reach a spawned worker, with paths from `roots`; and the tolerant packing that was tried."
     replayed = replayed_names()
     roots = roots | {getattr(hook, "__name__", "hook"): hook for hook in list(start_hooks.hooks.values())}
@@ -104,12 +102,7 @@ def _try_loading(data: bytes, link: Link, _: None) -> None:
         raise
 
 # %% ../../nbs/source/workers/remote_load.ipynb #a3226084
-def diagnose_pickle(
-    pickler: Any,
-    file: io.BytesIO,
-    roots: dict[str, Any],
-    replay: bool = False,
-) -> list[Problem]:
+def diagnose_pickle(pickler: Any, file: io.BytesIO, roots: dict[str, Any], replay: bool = False) -> list[Problem]:
     "The problems of what a tolerant `pickler` has dumped to `file`, which another process then tries to load."
     unloadable, failure = None, ""
     names = [obj for obj, reduction in pickler.reductions.values() if reduction is NotImplemented]

@@ -152,13 +152,7 @@ class RestingState:
     def _add_footprints(self, owner: ModuleType | type, variables: dict[str, Any]) -> None:
         "What a module has imported from a library is not the user's, and a star import brings thousands of names."
         with guessing(f"`{owner.__name__}` could not be inspected", self.doubts.append):
-            names = (
-                class_variables(owner)
-                if isinstance(owner, type)
-                else own_names(owner)
-                if "__file__" in variables
-                else []
-            )
+            names = class_variables(owner) if isinstance(owner, type) else own_names(owner)
             functions = [name for name, value in variables.items() if any(map(is_user_code, functions_in(value)))]
             for name in [*names, *functions]:
                 self._footprints[f"{owner.__name__}.{name}"] = Footprint([variables[name]])
@@ -168,12 +162,10 @@ class RestingState:
 
     def changed_names(self) -> list[str]:
         "The variables of the user's that have another value, or other contents."
-        changed = [
-            f"{owner.__name__}.{name}"
-            for owner, resting in self.variables.values()
-            for name in changed_variables(resting, variables_in(owner))
-            if not name.startswith("__")  # Python keeps notes of its own.
-        ]
+        changed: list[str] = []
+        for owner, resting in self.variables.values():
+            names = changed_variables(resting, variables_in(owner))
+            changed += [f"{owner.__name__}.{name}" for name in names if not name.startswith("__")]  # Python's own.
         # A package keeps a submodule that another thread has imported.
         return [name for name in changed if name not in sys.modules] or sorted(self._changed_contents())
 

@@ -76,13 +76,9 @@ class _Growth:
 # %% ../../nbs/source/workers/serve.ipynb #ab9fee3e
 def watching_patches(cleaner: Cleaner) -> list[Patch]:
     "What a spawned worker changes for as long as it lives."
+    load = functools.partial(patch_import, cleaner.resting)
     return [
-        Patch(
-            "importlib._bootstrap",
-            "_load_unlocked",
-            functools.partial(patch_import, cleaner.resting),
-            "Tells what an import leaves behind from what a job does.",
-        ),
+        Patch("importlib._bootstrap", "_load_unlocked", load, "Tells what an import leaves from what a job does."),
         Patch("atexit", "register", cleaner.patch_atexit, "A job that adds an exit handler ends its worker."),
     ]
 
