@@ -8,7 +8,7 @@ __all__ = ['PATCHES', 'passing_patches', 'enable_mpfix', 'disable_mpfix']
 # %% ../nbs/source/patches.ipynb #e915fa00
 import functools
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from . import shadows, tensors
 from .checks.profiling import profile_loader
@@ -16,7 +16,7 @@ from .checks.targets import check_pickle
 from .closures import picklable
 from .core.import_hook import ImportWatcher
 from .core.patching import Patch, always
-from .core.plum_internals import patch_binding, patch_resolve, reduce_dispatcher
+from .core.plum_internals import reduce_dispatcher
 from .core.torch_internals import COLLATE_TABLE, SerialIterator, WorkerIterator
 from .core.undo import Undo
 from .exports.load import patch_load_learner
@@ -88,8 +88,6 @@ _FASTAI_LOADER_PATCHES = [
 _COPYREG = "copyreg:dispatch_table"
 _FASTAI_PATCHES = [
     Patch("plum", "Function", always(reduce_dispatcher), "A `Transform` pickles as its rules.", _COPYREG, is_new=True),
-    Patch("plum._function", "_BoundFunction.__init__", patch_binding, "Binds a rule to a transform in less time."),
-    Patch("plum", "Function.resolve_method", patch_resolve, "Remembers that a type has no rule, for speed."),
     Patch("fastai.learner", "Learner.export", always(export), "Writes atomically, and makes the file travel."),
     Patch("fastai.learner", "load_learner.__code__", patch_load_learner, "Opens files from other systems and Pythons."),
     Patch.new("fastai.learner", "Learner.check_pickle", check_pickle, "Adds `learn.check_pickle()`."),
@@ -133,7 +131,7 @@ def passing_patches() -> dict[str, list[Patch]]:
         "In a spawned worker": watching_patches(cleaner),
         "In a spawned worker, for one job": forwarder.patches(),
         "In every worker, for one job": loop_patches(),
-        "In a forked worker": InheritedSockets(TorchView(DataLoader([])), print).patches(),
+        "In a forked worker": InheritedSockets(TorchView(DataLoader(TensorDataset())), print).patches(),
     }
 
 # %% ../nbs/source/patches.ipynb #645eabdc

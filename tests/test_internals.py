@@ -135,22 +135,6 @@ def test_plum_s_names():
     assert Double.encodes in plum_internals.dispatcher_type()._instances
 
 
-def test_a_bound_rule_is_what_plum_makes():
-    class Scale(Transform):
-        def encodes(self, x: int):
-            return self.factor * x
-
-    first, second = Scale(), Scale()
-    first.factor, second.factor = 2, 3
-    assert [each.encodes(5) for each in (first, second, first)] == [10, 15, 10]
-    ours = vars(second.encodes.__func__)
-    disable_mpfix()
-    try:
-        assert ours == vars(second.encodes.__func__)
-    finally:
-        enable_mpfix()
-
-
 def test_cloudpickle_s_names():
     function = cloudpickle_internals.function_by_value(DefinitionPickler(io.BytesIO()), lambda: TREES)
     assert function.make is cloudpickle_internals.MAKE_FUNCTION and list(function.slots["__globals__"]) == ["TREES"]
@@ -164,13 +148,11 @@ def test_cloudpickle_s_names():
 @pytest.mark.parametrize("row", patches.PATCHES, ids=operator.attrgetter("name"))
 def test_a_patch_is_applied_and_undone(row):
     place = row.place(imported(row.module))
-    patched = own_value(*place)
     disable_mpfix()
     try:
         original = own_value(*place)
         enable_mpfix()
-        is_skipped = row.module.startswith("plum") and not row.table and patched is original  # Where plum is compiled.
-        assert is_skipped or own_value(*place) is not original
+        assert own_value(*place) is not original
         disable_mpfix()
         assert own_value(*place) is original
         authors = str(getattr(original, "__module__", "")), str(getattr(original, "co_filename", ""))
