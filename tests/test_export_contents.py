@@ -10,11 +10,11 @@ from fastai.data.block import CategoryBlock, DataBlock, TransformBlock
 from fastai.data.transforms import IndexSplitter
 from fastai.learner import Learner, Metric, load_learner
 from fastai.metrics import RocAucBinary
+from fastcore.basics import defaults
 from torch import nn
 from torch.nn.utils import parametrizations
 
 from fastai_mpfix import PickleCheckCallback, disable_mpfix, enable_mpfix, picklable
-from fastai_mpfix.loaders import worker_count
 
 from support import Items, values
 
@@ -44,8 +44,9 @@ def test_the_worker_count_is_the_one_that_stock_stores(spawn, tmp_path, monkeypa
         return [dl.fake_l.num_workers for dl in exported(learner(tmp_path, loading=loading)).dls.loaders]
 
     monkeypatch.setattr(sys, "platform", platform)
-    monkeypatch.setattr(worker_count, "free_memory", lambda: -(1 << 40))
-    assert learner(tmp_path, loading=loading).dls.train.fake_l.num_workers == loading.get("num_workers", 1)
+    assert learner(tmp_path, loading=loading).dls.train.fake_l.num_workers == loading.get(
+        "num_workers", min(16, defaults.cpus)
+    )
     ours = stored()
     disable_mpfix()
     try:

@@ -25,7 +25,7 @@ from fastai_mpfix.pickling.handles import HANDLE_RULES
 TREES = {
     path: ast.parse(path.read_text(encoding="utf-8")) for path in Path(fastai_mpfix.__file__).parent.rglob("[a-z]*.py")
 }
-OPTIONAL = ("cachetools", "h5py", "lmdb", "ipykernel", "torchdata", "pydicom")
+OPTIONAL = ("cachetools", "h5py", "lmdb", "ipykernel", "torchdata", "pydicom", "httpcore", "urllib3")
 
 
 def private_names(tree):

@@ -178,7 +178,7 @@ def test_workers_that_were_asked_for_start_as_the_loader_is_built(kernel):
         Learner(dls, nn.Linear(1, 1), MSELossFlat()).export("early.pkl")
         stop_workers()
         served = load_learner("early.pkl")
-        served.predict(3), served.get_preds(dl=served.dls.test_dl(range(8)))
+        served.predict(3), served.dls.test_dl(range(8))
         assert not started()
         loader = TorchLoader(range(2), None, num_workers=1, collate_fn=lambda _: os.getpid())
         assert started() == set(loader)

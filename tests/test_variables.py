@@ -213,7 +213,7 @@ def test_a_module_that_only_gave_the_dataset_its_items_is_not_imported(helper):
     assert first(lambda i: (names, name in sys.modules)) == (["a"], False)
 
 
-def test_an_object_that_cannot_be_inspected_fails_no_loop(helper):
+def test_an_object_that_cannot_be_inspected_fails_no_loop(helper, soonest):
     module = helper("""
         class Unbound(list):
             def __iter__(self): raise RuntimeError("working outside of a context")

@@ -8,11 +8,13 @@ __all__ = ['CACHED_FUNCTION', 'Owner', 'Found', 'nested_code', 'names_in', 'glob
            'until_changed']
 
 # %% ../../nbs/source/core/functions.ipynb #9339d49f
+import atexit
 import contextlib
 import dis
 import functools
 import itertools
 import operator
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
@@ -129,9 +131,12 @@ def until_changed(search: Callable[[Owner], Found]) -> Callable[[Owner], Found]:
     only repeat a search.
     """
     results: dict[int, tuple[Owner, Mapping[str, Any], Found]] = {}
+    atexit.register(results.clear)  # Or the `__del__` of a module's objects might never run.
 
     @functools.wraps(search)
     def cached(owner: Owner) -> Found:
+        if owner is sys.modules["__main__"]:
+            return search(owner)  # A cache would keep what the script has deleted, such as a model.
         known = results.get(id(owner))
         if known is None or not holds_the_same(known[1], variables_in(owner)):
             known = results[id(owner)] = owner, dict(variables_in(owner)), search(owner)

@@ -62,8 +62,8 @@ class Handover:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        "While this is entered, shared objects can be pickled."
-        previous = context.get_spawning_popen()
+        "While this is entered, shared objects can be pickled. Each entry starts a new list of descriptors."
+        previous, self.descriptors = context.get_spawning_popen(), []
         try:
             context.set_spawning_popen(self)  # type: ignore[arg-type]
             yield

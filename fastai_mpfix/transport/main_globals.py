@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['GlobalsChooser']
 
-# %% ../../nbs/source/transport/main_globals.ipynb #297217f7
+# %% ../../nbs/source/transport/main_globals.ipynb #37fdfffd
+import functools
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
@@ -42,6 +43,10 @@ class GlobalsChooser:
         self.taken_for_unmentioned: set[str] = set()
         self._called_as: dict[FunctionType, set[str]] = {}  # For a method: the names by which code would call it.
 
+    @functools.cached_property
+    def _own_names(self) -> list[str]:
+        return own_names(sys.modules["__main__"])
+
     def note_methods(self, cls: type, has_instance: bool) -> None:
         "Note the methods that neither Python nor a base class calls. A class with no instance is there to make some."
         is_rebuilt = cls.__reduce__ is not object.__reduce__ or issubclass(cls, (Mapping, Sequence, Tensor))
@@ -62,7 +67,7 @@ class GlobalsChooser:
     def _is_sent(self, name: str, value: Any, callers: set[str] | None, is_constructor: bool) -> bool:
         if name in self.replayed:
             is_data = not callable(value) and not issubclass(type(value), ModuleType)
-            if (is_data and name not in own_names(sys.modules["__main__"])) or self.is_left_to_replay(name, value):
+            if (is_data and name not in self._own_names) or self.is_left_to_replay(name, value):
                 return False
         # A library may call any method, so only a constructor goes without what is merely large.
         if callers is None or not (is_constructor or self.skip_optional) or self.pickles(value, is_constructor, False):

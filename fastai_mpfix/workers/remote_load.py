@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['spawning_method', 'diagnose_job', 'diagnose_pickle']
 
-# %% ../../nbs/source/workers/remote_load.ipynb #3926206d
+# %% ../../nbs/source/workers/remote_load.ipynb #b3a890ec
 import contextlib
 import functools
 import io
@@ -21,7 +21,7 @@ from ..parent_state.main_script import replayed_names
 from ..pickling.finalizers import disarm_finalizers
 from ..pickling.mp_objects import Handover
 from ..report import Problem
-from ..transport.job import Packing, pack
+from ..transport.job import Packing, pack, pack_bare
 from .handle import Worker
 from .launch import default_method
 from .link import Link
@@ -110,5 +110,5 @@ def diagnose_pickle(pickler: Any, file: io.BytesIO, roots: dict[str, Any], repla
     if pickler.fatal_error is None and not is_plain_data:
         with _a_worker(spawning_method(), replay) as worker:
             task = functools.partial(_try_loading, file.getvalue())
-            unloadable, failure = _ask(worker, Mode.RUN, pack(task, with_changes=False, with_hooks=False))
+            unloadable, failure = _ask(worker, Mode.RUN, pack_bare(task))
     return problems_in(pickler, roots, unloadable) or _unplaced(roots, failure)
