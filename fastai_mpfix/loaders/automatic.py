@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = ['may_move', 'AutomaticLoop']
 
-# %% ../../nbs/source/loaders/automatic.ipynb #674c2e45
+# %% ../../nbs/source/loaders/automatic.ipynb #56130aa2
 import contextlib
 import functools
 import itertools
 import math
 import time
 import timeit
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..core.fastai_internals import EPOCH_INDICES
-from ..core.notices import warn_once
 from ..core.undo import Undo
 from .context import context_of
 from .fastai_view import FastaiView
@@ -173,8 +173,9 @@ class AutomaticLoop:
         self.pace.note_workers(self.done, waited)
 
     def _load_in_workers(self) -> Iterator[Any]:
-        if self.draws and not options.same_batches:
-            warn_once(_DRAWS_NOTICE)
+        if self.draws and not options.same_batches and not self.pace.has_warned:
+            self.pace.has_warned = True
+            warnings.warn(_DRAWS_NOTICE, stacklevel=3)
         seeded = SeededLoop(self.view)
         seeded.begin(seeded.draw_seed())
         with self._staying_on_error():

@@ -29,6 +29,7 @@ class Pace:
     seconds_to_beat: float = _LEAST_BATCH_SECONDS  # Workers pay only for a batch that takes longer here.
     is_watched: bool = False  # Whether a loop here has shown that loading changes nothing.
     has_moved: bool = False  # Whether any loop has gone to workers.
+    has_warned: bool = False  # That its random items draw other numbers there.
     stays_because: str = ""  # Why it will not use workers.
 
     @property
