@@ -5,12 +5,11 @@
 # %% auto #0
 __all__ = ['PickleCheckCallback']
 
-# %% ../nbs/source/callback.ipynb #0cdfc8dc
+# %% ../nbs/source/callback.ipynb #4cd99541
 import importlib
 import inspect
 import sys
 import warnings
-import weakref
 from types import ModuleType
 from typing import Any
 
@@ -19,7 +18,7 @@ from .core.functions import functions_in
 from .core.origins import is_user_code
 from .loaders.in_process import workers_are_off
 from .loaders.lost_state import describe_loss
-from .loaders.plan import Plan, next_plans
+from .loaders.plan import NEXT_PLAN, Plan
 from .loaders.torch_view import TorchView
 from .loaders.worker_count import is_automatic
 
@@ -55,10 +54,6 @@ def _callbacks_of_this_fit() -> list[Any] | None:
         frame = frame.f_back
     return []
 
-# %% ../nbs/source/callback.ipynb #a4573c48
-# For each callback in a fit: the plan of each loader's first loop, by its path. Kept apart, so that no pickle has them.
-_watched: weakref.WeakKeyDictionary[Any, dict[str, Plan]] = weakref.WeakKeyDictionary()
-
 # %% ../nbs/source/callback.ipynb #43a43b83
 class _UntilFastaiIsImported:
     "Python lets a class change its bases only if they are not `object` itself."
@@ -69,6 +64,7 @@ class PickleCheckCallback(_UntilFastaiIsImported):
 
     learn: Any
     _must_check_again = False
+    _watched: tuple[tuple[str, object, Plan], ...] = ()  # During a fit: each loader's path, the loader, and its plan.
     _said_lost: frozenset[str] = frozenset()
     order = -100  # Before any other callback has changed the Learner.
     _is_left_out_of_exports = True  # So that the file loads where this package is not installed.
@@ -89,8 +85,8 @@ class PickleCheckCallback(_UntilFastaiIsImported):
         if not trial.report.ok:
             return (PickleReport() if stays_serial(view.loader, trial.report) else trial.report), []
         if watches_state:
-            plan = next_plans[id(view.loader)] = Plan(watches_state=True)
-            _watched.setdefault(self, {})[path] = plan
+            plan = vars(view.loader)[NEXT_PLAN] = Plan(watches_state=True)
+            self._watched += ((path, view.loader, plan),)
             if trial.loop is not None:
                 self._warn_of_lost_state(path, trial.loop.plan)
         lesser = [check_devices(view, path), check_stream(view, path, trial.batches)]
@@ -146,6 +142,7 @@ class PickleCheckCallback(_UntilFastaiIsImported):
         passing = _callbacks_of_this_fit()
         if passing is None:
             return
+        self._stop_watching()  # A fit that raised had no `after_fit`.
         name = name_of(self.learn, "learn")
         reports = [*self._check_loaders(name, is_last_chance=False), self._check_export(name, passing)]
         reports = [report for report in reports if not report.ok]
@@ -165,13 +162,18 @@ class PickleCheckCallback(_UntilFastaiIsImported):
 
     def after_epoch(self) -> None:
         "Warn of what loading has changed in workers. A rare item can show that only now."
-        for path, plan in _watched.get(self, {}).items():
-            self._warn_of_lost_state(path, plan)
+        for path, _, plan in self._watched:
+            if plan is not None:  # It is `None` in a Learner that was pickled during a fit.
+                self._warn_of_lost_state(path, plan)
 
     def after_fit(self) -> None:
         "The same for a fit that was cut short, as `lr_find` is."
         self.after_epoch()
-        _watched.pop(self, None)
+        self._stop_watching()
+
+    def _stop_watching(self) -> None:
+        for _, loader, _ in vars(self).pop("_watched", ()):
+            vars(loader).pop(NEXT_PLAN, None)
 
 # %% ../nbs/source/callback.ipynb #431106a5
 def _become_a_callback(module: ModuleType) -> None:

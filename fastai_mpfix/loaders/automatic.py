@@ -27,7 +27,7 @@ from .suitability import Comparison, findings_of, in_workers, why_it_cannot_go
 from .worker_count import count_that_fits
 from ..parent_state.fastai_modules import fastai_data_modules
 from ..parent_state.snapshot import Snapshot
-from ..parent_state.user_modules import code_version
+from ..parent_state.user_modules import code_watch
 from ..report import PickleCheckError, describe_error
 from ..workers.handle import Origin
 from ..workers.launch import may_start_unasked, usable_cores
@@ -92,7 +92,7 @@ class AutomaticLoop:
 
     def _have_workers(self, count: int) -> bool:
         "Whether `count` workers are ready, or worth waiting for. If a later loop will want them, they start now."
-        origin = Origin(context_of(self.view.loader).get_start_method(), False, code_version())
+        origin = Origin(context_of(self.view.loader).get_start_method(), False, code_watch.version())
         if pool.ready_count(origin) >= count:
             return True
         if self.pace.starting_pays(self.batch_count):

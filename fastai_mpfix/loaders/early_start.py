@@ -17,7 +17,7 @@ from .context import WorkerContext, context_of
 from .in_process import workers_are_off
 from .worker_count import count_that_fits, has_default_count
 from ..parent_state.fastai_modules import fastai_data_modules
-from ..parent_state.user_modules import code_version
+from ..parent_state.user_modules import code_watch
 from ..workers.handle import Origin
 from ..workers.launch import may_start_unasked
 from ..workers.pool import pool
@@ -44,7 +44,7 @@ def start_early(loader: Any, imports: Callable[[], list[str]] = fastai_data_modu
         return
     count = count_that_fits(loader.num_workers)
     with contextlib.suppress(Exception):  # An earlier start failed. The loop starts its own, and raises if that fails.
-        pool.warm_up(Origin(context.get_start_method(), False, code_version()), imports(), count)
+        pool.warm_up(Origin(context.get_start_method(), False, code_watch.version()), imports(), count)
 
 # %% ../../nbs/source/loaders/early_start.ipynb #c589995a
 def patch_torch_init(original: Callable[..., None]) -> Callable[..., None]:

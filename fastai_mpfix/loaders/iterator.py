@@ -6,7 +6,7 @@
 __all__ = ['LoaderWith', 'loop_of', 'patch_init', 'patch_serial_init', 'patch_reset', 'patch_next', 'patch_wait',
            'planned_iterator']
 
-# %% ../../nbs/source/loaders/iterator.ipynb #c40ef302
+# %% ../../nbs/source/loaders/iterator.ipynb #aeb6cec9
 import contextlib
 import functools
 import time
@@ -16,7 +16,7 @@ from typing import Any
 from ..core.torch_internals import STATUS_SECONDS, WorkerIterator, base_seed, shut_down
 from .context import WorkerContext, context_of
 from .loop import Loop
-from .plan import Plan, next_plans
+from .plan import NEXT_PLAN, Plan
 from .queues import LoopContext
 from .same_batches import SeededLoop, is_loading_a_batch, warn_of_irregularity
 from ..workers.options import options
@@ -49,7 +49,7 @@ def _initialise(init: Callable[..., None], plan: Plan | None, iterator: Any, loa
         if context is not loader.multiprocessing_context:
             loader = LoaderWith(loader, multiprocessing_context=context)
         return init(iterator, loader, *args)
-    plan = plan or next_plans.pop(id(loader), None) or Plan()
+    plan = plan or vars(loader).pop(NEXT_PLAN, None) or Plan()
     loop = Loop(context.get_start_method(), iterator, loader, plan)
     if plan.seed is None and isinstance(iterator, WorkerIterator):
         loop.seeded = SeededLoop.for_loader(loader)

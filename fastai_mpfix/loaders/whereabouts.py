@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['STALL_SECONDS', 'FORK_FIX', 'Whereabouts']
 
-# %% ../../nbs/source/loaders/whereabouts.ipynb #57b622d0
+# %% ../../nbs/source/loaders/whereabouts.ipynb #fda2e27b
 import functools
 import time
 import warnings
 import weakref
 from typing import Any
 
+from ..core.notices import is_first_time
 from ..core.torch_internals import is_batched
 from .draws import LoopSeed
 from .replay import HOW_TO_REPLAY, FailedBatch, let_go_of_dataset, remember
@@ -32,7 +33,6 @@ FORK_FIX = (
     'or OpenCV) can hang or crash in it. Pass multiprocessing_context="forkserver" to the loader, or make the object '
     "in each worker with per_worker(...)."
 )
-_has_stalled: weakref.WeakSet[Any] = weakref.WeakSet()  # Loaders. A race between threads only gives a warning twice.
 
 # %% ../../nbs/source/loaders/whereabouts.ipynb #fd012002
 def _end_epoch(notice: str) -> None:
@@ -143,8 +143,7 @@ class Whereabouts:
 
     def warn_of_stall(self, workers: list[Worker]) -> None:
         "Warn, once for a loader, of a worker that has long been on one item."
-        loader = self.parts if self.loader() is None else self.loader()
         stalled = [worker for worker in workers if self._stuck_for(worker) >= STALL_SECONDS]
-        if stalled and loader not in _has_stalled:
-            _has_stalled.add(loader)
+        loader = self.loader if self.loader() is not None else weakref.ref(self)  # References to one object are equal.
+        if stalled and is_first_time(("stall", loader)):
             warnings.warn(f"{self._report(stalled[0])}\nThe loop goes on waiting for it.", stacklevel=2)

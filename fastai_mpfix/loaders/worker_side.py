@@ -27,7 +27,6 @@ from .tracking import Tracker
 from .view import view_of
 from ..pickling.handles import handle_rule
 from ..transport.errors import WorkerError, or_its_repr
-from ..transport.session import Session
 from ..workers.link import Link
 from ..workers.messages import Batch, Index, Skipped
 from ..workers.progress import Stage
@@ -140,12 +139,12 @@ class Epoch:
         worker_init_fn = self.arguments[INITIALISE]
         view = indices.view = view_of(WorkerParts(info.dataset, self.arguments[COLLATE], worker_init_fn))
         if handle_rule(type(info.dataset)) is None:  # A handle may be one that the worker's own imports made.
-            Session.current.expect_gone(info.dataset)
+            indices.link.session.expect_gone(info.dataset)
         if self.must_reseed:
             reseed(view.generators_to_reseed(), info.seed)
         if self.is_forked:
             patches = InheritedSockets(view, indices.link.warn).patches(is_alone=info.num_workers == 1)
-            apply_all([each for each in patches if each.module in sys.modules], Session.current.undo)
+            apply_all([each for each in patches if each.module in sys.modules], indices.link.session.undo)
         view.track(indices.tracker)
         indices.link.progress.note(Stage.SETTING_UP)
         if worker_init_fn is not None:
@@ -159,7 +158,7 @@ class Epoch:
 
     def __call__(self, link: Link, pickled_own_arguments: bytes) -> None:
         worker_id, own_arguments = pickle.loads(pickled_own_arguments)
-        apply_all(loop_patches(self.loop.__module__), Session.current.undo)
+        apply_all(loop_patches(self.loop.__module__), link.session.undo)
         arguments = [*self.arguments, *own_arguments]
         indices = _Indices(link, arguments[IS_BATCHED] if self.loop is worker_loop else None)
         arguments[INDEX_QUEUE], arguments[DATA_QUEUE] = indices, _Batches(link, indices, worker_id)

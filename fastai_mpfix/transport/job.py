@@ -30,7 +30,7 @@ from ..parent_state.fastai_modules import fastai_data_modules
 from ..parent_state.flags import lasting_set_up
 from ..parent_state.settings import Change
 from ..parent_state.surroundings import Surroundings, added_collate_rules
-from ..parent_state.user_modules import warn_of_edits
+from ..parent_state.user_modules import code_watch
 from ..parent_state.user_patches import ChangeFinder
 from ..pickling.mp_objects import Handover
 from ..report import Kind, PickleCheckError, PickleReport
@@ -95,7 +95,7 @@ class Packing:
     @functools.cached_property
     def surroundings(self) -> Surroundings:
         "Captured after the dump, which shows what the worker must import."
-        warn_of_edits(self.finder.user_modules)
+        code_watch.warn_of_edits(self.finder.user_modules)
         imports = fastai_data_modules() if self.finder.needs_fastai else []
         return Surroundings.capture(imports)
 

@@ -5,13 +5,12 @@
 # %% auto #0
 __all__ = ['keep_snapshots', 'load_payload', 'find_unloadable']
 
-# %% ../../nbs/source/transport/unpacking.ipynb #28a569a6
+# %% ../../nbs/source/transport/unpacking.ipynb #f3e86c6f
 import functools
 import io
 import linecache
 import pickle
 import pkgutil
-from collections.abc import Callable
 from typing import IO, Any
 
 import numpy as np
@@ -21,23 +20,19 @@ from ..culprits.tolerant import TolerantUnpickler
 from ..pickling.finalizers import disarm_finalizers
 from .job import Job, Span
 from .large_containers import load_items, unpack_items
-from .session import Session
+from .session import Session, Snapshots
 from .variables import adopt_variables
 
-# %% ../../nbs/source/transport/unpacking.ipynb #6c58dab7
-# The snapshots of large containers: all that a worker keeps from job to job. Only its main thread uses them.
-_snapshots: dict[int, Callable[[], list[tuple[Any, ...]]]] = {}
-
 # %% ../../nbs/source/transport/unpacking.ipynb #7e2da1d8
-def keep_snapshots(job: Job) -> None:
+def keep_snapshots(job: Job, snapshots: Snapshots) -> None:
     "Bring this worker's snapshots to what the parent believes them to be."
-    for key in _snapshots.keys() - job.kept_items:
-        del _snapshots[key]
+    for key in snapshots.keys() - job.kept_items:
+        del snapshots[key]
     while job.new_items:
         key, dumped = job.new_items.popitem()
-        _snapshots[key] = functools.cache(functools.partial(load_items, dumped))
+        snapshots[key] = functools.cache(functools.partial(load_items, dumped))
     for key in job.used_items:
-        _snapshots[key]()
+        snapshots[key]()
 
 # %% ../../nbs/source/transport/unpacking.ipynb #f42d8f8f
 class _MemoryReader(io.RawIOBase):
@@ -84,7 +79,7 @@ class _JobReader:
             return pkgutil.resolve_name(key)
         snapshot, kind, shape = key
         if snapshot not in self.containers:
-            self.containers[snapshot] = unpack_items(_snapshots[snapshot](), kind, shape)
+            self.containers[snapshot] = unpack_items(Session.current.snapshots[snapshot](), kind, shape)
         return self.containers[snapshot]
 
     def unpickler(self, file: IO[bytes], base: Any = pickle.Unpickler) -> Any:

@@ -46,8 +46,7 @@ def _job_for(content: object, name: str, replayed: frozenset[str] | None, with_h
 
 # %% ../../nbs/source/workers/executor.ipynb #c271a321
 def _begin(job: Job) -> Callable[[], Any]:
-    Session.current = Session()
-    enter(job.surroundings, Session.current.watcher)
+    enter(job.surroundings, Session().begin().watcher)
     return load_payload(job)
 
 # %% ../../nbs/source/workers/executor.ipynb #0051325e

@@ -18,6 +18,7 @@ import numpy as np
 
 from ..transport.batch_buffers import Outbox
 from ..transport.batches import dump_batch
+from ..transport.session import Session
 from .channel import Channel, pickle_message
 from .children import descendants, kill_all
 from .messages import Envelope, FromWorker, Notice, Output, ShowStack, Stop, ToWorker, Work
@@ -37,6 +38,7 @@ class Link:
 
     def __init__(self, connection: Any, progress: Progress, buffers: dict[int, np.ndarray]) -> None:
         self.progress = progress
+        self.session = Session(warn=self.warn).begin()  # A warm worker puts a new one here for each job.
         self._sending = threading.RLock()
         self.channel = Channel(connection)
         self.outbox = Outbox.current = Outbox(buffers)

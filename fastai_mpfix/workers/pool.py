@@ -20,7 +20,7 @@ from multiprocessing import util
 from typing import Any
 
 from ..core.locks import fork_safe_lock
-from ..parent_state.user_modules import code_version
+from ..parent_state.user_modules import code_watch
 from ..transport.batch_buffers import Inbox
 from ..transport.large_data import large_data
 from .channel import wait_for_any
@@ -137,7 +137,7 @@ class Pool:
 
     def borrow(self, loan: Loan, method: str, replays_script: bool, count: int) -> None:
         "Fill `loan` with `count` spawned workers. New ones import side by side while the caller pickles their job."
-        origin = Origin(method, replays_script, code_version())
+        origin = Origin(method, replays_script, code_watch.version())
         self._wait_for_starter()
         if self.on_loan and len([each for each in self.idle if each.origin == origin]) < count:
             gc.collect()  # An abandoned loop may be waiting in a cycle, and this costs less than a new process.

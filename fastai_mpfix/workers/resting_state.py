@@ -147,6 +147,7 @@ class RestingState:
         for owner, variables in self.variables.values():
             self._add_footprints(owner, variables)
         self.is_importing = False
+        self.session = Session()  # That of the job at hand.
         self._importers: list[FrameType] = []
 
     def _add_footprints(self, owner: ModuleType | type, variables: dict[str, Any]) -> None:
@@ -232,9 +233,9 @@ def patch_import(resting: RestingState, original: Callable[[Any], Any]) -> Calla
     def load(spec: Any) -> Any:
         if resting.is_importing or threading.current_thread() is not threading.main_thread():
             return original(spec)
-        session, deferred = Session.current, list[Callable[[], None]]()
+        deferred: list[Callable[[], None]] = []
         with Undo() as undo, resting.importing(is_the_user_s=not is_library_file(spec.origin or os.__file__)):
-            undo.set(session, "deferred", deferred)
+            undo.set(resting.session, "deferred", deferred)
             module = original(spec)
         for action in deferred:
             action()

@@ -27,7 +27,6 @@ from ..core.shared_memory import keep_freed_memory, release_free_memory
 from ..core.undo import Undo
 from ..parent_state import start_hooks
 from ..parent_state.surroundings import enter, import_quietly
-from ..transport import tokens
 from ..transport.errors import WorkerError
 from ..transport.session import Session
 from ..transport.unpacking import find_unloadable, keep_snapshots, load_payload
@@ -139,14 +138,14 @@ class _WarmWorker:
 
     def _load(self, work: Work) -> Any:
         job, modules, has_new_items = work.job, len(sys.modules), bool(work.job.new_items)
-        keep_snapshots(job)
+        keep_snapshots(job, self.link.session.snapshots)
         if has_new_items:  # They stay, and are no leak.
             self.growth.expected += max(_private_memory() - self.growth.last, 0)
         if self.link.stopped.is_set():
             return None  # The loop ended while this worker was starting.
         lacks_imports = any(name not in sys.modules for name in job.surroundings.imports)
         with self.cleaner.resting.importing() if lacks_imports else contextlib.nullcontext():  # As one, for speed.
-            enter(job.surroundings, Session.current.watcher)
+            enter(job.surroundings, self.link.session.watcher)
         if has_new_items or len(sys.modules) > modules:
             gc.freeze()
         forwarder = Forwarder(self.link.notify, work.output, self.cleaner.resting)
@@ -173,7 +172,9 @@ class _WarmWorker:
 
     def do(self, work: Work, descriptors: list[int]) -> str:
         "Run one job and clean up. Returns why the worker must exit, or nothing if it need not."
-        session = Session.current = Session(descriptors, self.link.warn)
+        session = Session(descriptors, self.link.warn).begin()
+        session.snapshots = self.link.session.snapshots
+        self.link.session = self.cleaner.resting.session = session
         with self._output_patches:
             payload = [self._run(work)]
             _flush_streams()
@@ -226,8 +227,9 @@ def serve_forked(
     connection: Any, progress: Progress, buffers: dict[int, np.ndarray], inherited: Inherited, task: Task, argument: Any
 ) -> None:
     "The life of a forked worker, which has its task already."
-    tokens.freeze_inherited_objects()
-    link, Session.current = _link_up(connection, progress, buffers), Session()
+    gc.freeze()  # The collector then leaves the inherited pages uncopied, and `tokens` can tell what is inherited.
+    link = _link_up(connection, progress, buffers)
+    link.session.is_forked = True
 
     def prepare_and_run(link: Link, argument: Any) -> None:
         detach_files(inherited.positions)
