@@ -17,8 +17,8 @@ from contender import epoch_seconds, family, megabytes
 from fastai.vision.all import Learner, TensorImage
 
 from fastai_mpfix import PickleCheckCallback, check_pickle, disable_mpfix, enable_mpfix, stop_workers
-from fastai_mpfix.loaders.tracking import Tracker
-from fastai_mpfix.workers.progress import Progress
+from fastai_mpfix.loaders.views.tracking import Tracker
+from fastai_mpfix.workers.watching.progress import Progress
 
 IMPORT = """
 from time import perf_counter as now

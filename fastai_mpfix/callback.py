@@ -16,11 +16,11 @@ from typing import Any
 from .checks.loader_checks import check_differences, check_failure
 from .core.functions import functions_in
 from .core.origins import is_user_code
-from .loaders.in_process import workers_are_off
-from .loaders.lost_state import describe_loss
-from .loaders.plan import NEXT_PLAN, Plan
-from .loaders.torch_view import TorchView
-from .loaders.worker_count import is_automatic
+from .loaders.count.worker_count import is_automatic
+from .loaders.debugging.in_process import workers_are_off
+from .loaders.debugging.lost_state import describe_loss
+from .loaders.loop.plan import NEXT_PLAN, Plan
+from .loaders.views.torch_view import TorchView
 
 # %% ../nbs/source/callback.ipynb #e5ee6d40
 from .checks.loader_checks import check_devices, check_stream, try_loader
@@ -29,9 +29,9 @@ from .core.import_hook import ImportWatcher
 from .culprits.expressions import name_of
 from .exports.save import export_problems
 from .exports.stripping import as_exported, missing_new_empty
-from .loaders.context import WorkerContext, context_of
-from .loaders.fastai_options import stays_serial
-from .loaders.loop import diagnose_loader
+from .loaders.count.fastai_options import stays_serial
+from .loaders.loop.context import WorkerContext, context_of
+from .loaders.loop.loop import diagnose_loader
 from .report import PickleCheckError, PickleReport, Problem
 
 # %% ../nbs/source/callback.ipynb #014921f3

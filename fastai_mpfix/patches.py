@@ -11,7 +11,7 @@ import functools
 from torch.utils.data import DataLoader, TensorDataset
 
 from . import shadows, tensors
-from .checks.profiling import profile_loader
+from .checks.profiler.profiling import profile_loader
 from .checks.targets import check_pickle
 from .closures import picklable
 from .core.import_hook import ImportWatcher
@@ -21,21 +21,23 @@ from .core.torch_internals import COLLATE_TABLE, SerialIterator, WorkerIterator
 from .core.undo import Undo
 from .exports.load import patch_load_learner
 from .exports.save import export
-from .loaders import context, default_pools, iterator, worker_count
-from .loaders import fastai_options as loaders
-from .loaders.connections import InheritedSockets
-from .loaders.early_start import patch_torch_init
-from .loaders.in_process import patch_iter
-from .loaders.torch_view import TorchView
-from .loaders.worker_side import loop_patches
-from .transport.collation import patch_collate
+from .loaders import pools
+from .loaders.count import fastai_options as loaders
+from .loaders.count import worker_count
+from .loaders.count.early_start import patch_torch_init
+from .loaders.debugging.connections import InheritedSockets
+from .loaders.debugging.in_process import patch_iter
+from .loaders.loop import context, iterator
+from .loaders.loop.worker_side import loop_patches
+from .loaders.views.torch_view import TorchView
+from .transport.results.collation import patch_collate
+from .workers.cleanup.leftovers import Cleaner
 from .workers.launch import launch_patches
-from .workers.leftovers import Cleaner
 from .workers.options import options
 from .workers.output import Forwarder, output_settings
 from .workers.pool import stop_workers
-from .workers.progress import Progress
 from .workers.serve import lasting_patches, watching_patches
+from .workers.watching.progress import Progress
 
 # %% ../nbs/source/patches.ipynb #00c873a1
 _WEIGHTS_ONLY = "torch._weights_only_unpickler"
@@ -104,13 +106,13 @@ _ALWAYS_PARALLEL = (lambda param_name, num_workers, f=None: True).__code__
 # fastcore 2.3.34 has no pool of its own. Its `parallel` then uses Python's, and must stay off in Windows notebooks.
 _pool_patch = functools.partial(Patch, only_with="ProcessPoolExecutor")
 _POOL_PATCHES = [
-    _pool_patch(_PARALLEL, "ProcessPoolExecutor.__init__", context.patch_executor, "Pools take notebook definitions."),
-    _pool_patch(_PARALLEL, "ProcessPoolExecutor.submit", context.patch_submit, "So does each call, and its result."),
+    _pool_patch(_PARALLEL, "ProcessPoolExecutor.__init__", pools.patch_executor, "Pools take notebook definitions."),
+    _pool_patch(_PARALLEL, "ProcessPoolExecutor.submit", pools.patch_submit, "So does each call, and its result."),
     _pool_patch(_PARALLEL, "parallelable.__code__", always(_ALWAYS_PARALLEL), "Pools stay on in Windows notebooks."),
-    _pool_patch(_PARALLEL, "ProcessPoolExecutor.map", default_pools.patch_map, "There, only if they are asked for."),
-    _pool_patch(_TEXT, "parallel_tokenize.__code__", default_pools.patch_tokenize, "A few texts start no pool."),
-    _pool_patch(_PARALLEL, "parallel.__kwdefaults__", default_pools.patch_defaults, "Marks the default count."),
-    *(_pool_patch(_TEXT, f"{name}.__defaults__", default_pools.patch_defaults, "The same.") for name in _TOKENIZERS),
+    _pool_patch(_PARALLEL, "ProcessPoolExecutor.map", pools.patch_map, "There, only if they are asked for."),
+    _pool_patch(_TEXT, "parallel_tokenize.__code__", pools.patch_tokenize, "A few texts start no pool."),
+    _pool_patch(_PARALLEL, "parallel.__kwdefaults__", pools.patch_defaults, "Marks the default count."),
+    *(_pool_patch(_TEXT, f"{name}.__defaults__", pools.patch_defaults, "The same.") for name in _TOKENIZERS),
 ]
 
 # %% ../nbs/source/patches.ipynb #050f7a13

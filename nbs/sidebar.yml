@@ -17,7 +17,11 @@ website:
         contents:
           - section: core
             href: source/core/index.ipynb
-            contents: "source/core/*.ipynb"
+            contents:
+              - section: memory
+                href: source/core/memory/index.ipynb
+                contents: "source/core/memory/*.ipynb"
+              - auto: "source/core/*.ipynb"
           - source/report.ipynb
           - source/shadows.ipynb
           - source/tensors.ipynb
@@ -34,19 +38,50 @@ website:
             contents: "source/parent_state/*.ipynb"
           - section: transport
             href: source/transport/index.ipynb
-            contents: "source/transport/*.ipynb"
+            contents:
+              - section: results
+                href: source/transport/results/index.ipynb
+                contents: "source/transport/results/*.ipynb"
+              - auto: "source/transport/*.ipynb"
           - section: workers
             href: source/workers/index.ipynb
-            contents: "source/workers/*.ipynb"
+            contents:
+              - section: watching
+                href: source/workers/watching/index.ipynb
+                contents: "source/workers/watching/*.ipynb"
+              - section: cleanup
+                href: source/workers/cleanup/index.ipynb
+                contents: "source/workers/cleanup/*.ipynb"
+              - auto: "source/workers/*.ipynb"
           - section: loaders
             href: source/loaders/index.ipynb
-            contents: "source/loaders/*.ipynb"
+            contents:
+              - section: items
+                href: source/loaders/items/index.ipynb
+                contents: "source/loaders/items/*.ipynb"
+              - section: views
+                href: source/loaders/views/index.ipynb
+                contents: "source/loaders/views/*.ipynb"
+              - section: debugging
+                href: source/loaders/debugging/index.ipynb
+                contents: "source/loaders/debugging/*.ipynb"
+              - section: loop
+                href: source/loaders/loop/index.ipynb
+                contents: "source/loaders/loop/*.ipynb"
+              - section: count
+                href: source/loaders/count/index.ipynb
+                contents: "source/loaders/count/*.ipynb"
+              - auto: "source/loaders/*.ipynb"
           - section: exports
             href: source/exports/index.ipynb
             contents: "source/exports/*.ipynb"
           - section: checks
             href: source/checks/index.ipynb
-            contents: "source/checks/*.ipynb"
+            contents:
+              - section: profiler
+                href: source/checks/profiler/index.ipynb
+                contents: "source/checks/profiler/*.ipynb"
+              - auto: "source/checks/*.ipynb"
           - source/callback.ipynb
           - source/patches.ipynb
           - source/demo.ipynb

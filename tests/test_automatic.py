@@ -25,8 +25,8 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from fastai_mpfix import PickleCheckError, enable_mpfix, no_workers, stop_workers
 from fastai_mpfix.core import notices
-from fastai_mpfix.loaders import automatic, worker_count
-from fastai_mpfix.loaders.pace import pace_of
+from fastai_mpfix.loaders.count import automatic, worker_count
+from fastai_mpfix.loaders.count.pace import pace_of
 from fastai_mpfix.parent_state.snapshot import Snapshot
 from fastai_mpfix.workers import launch
 from fastai_mpfix.workers.pool import pool

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from fastai_mpfix import PickleCheckCallback, PickleCheckError, worker_context
 from fastai_mpfix.core import notices
-from fastai_mpfix.loaders import fastai_options
+from fastai_mpfix.loaders.count import fastai_options
 
 from support import Items
 

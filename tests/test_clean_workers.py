@@ -25,7 +25,7 @@ import tqdm
 from torch.utils.data import DataLoader
 
 from fastai_mpfix import enable_mpfix, profile_loader, stop_workers, worker_context
-from fastai_mpfix.checks import profiling
+from fastai_mpfix.checks.profiler import profiling
 from fastai_mpfix.workers.pool import pool
 
 from support import METHODS, Items, is_running, run_script

@@ -23,7 +23,7 @@ from fasttransform import Transform
 from torch.utils import data
 
 from fastai_mpfix import disable_mpfix, enable_mpfix, no_workers, replay_failure
-from fastai_mpfix.loaders import replay, whereabouts
+from fastai_mpfix.loaders.debugging import replay, whereabouts
 
 from support import METHODS, Items, eventually, is_running, posix_only, values
 

@@ -69,10 +69,10 @@ def test_a_tokenizer_that_cannot_travel_goes_on_here(spawn, quick_starts, monkey
 
 def in_a_windows_notebook(function, monkeypatch):
     """Only fastcore and the pools' module are told so, since the rest of the process must go on working."""
-    from fastai_mpfix.loaders import default_pools
+    from fastai_mpfix.loaders import pools
 
     on_windows = type("OnWindows", (), {"platform": "win32", "__getattr__": lambda _, name: getattr(sys, name)})()
-    for module in (default_pools, sys.modules["fastcore.parallel"]):
+    for module in (pools, sys.modules["fastcore.parallel"]):
         monkeypatch.setattr(module, "sys", on_windows)
     monkeypatch.setattr(sys.modules["fastcore.parallel"], "IN_NOTEBOOK", True)
     function.__module__ = "__main__"

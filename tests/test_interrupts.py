@@ -19,7 +19,7 @@ from fastai.data.load import DataLoader as FastaiLoader
 from torch.utils.data import DataLoader
 
 from fastai_mpfix import stop_workers
-from fastai_mpfix.loaders.iterator import loop_of
+from fastai_mpfix.loaders.loop.iterator import loop_of
 from fastai_mpfix.workers.channel import wait_for_any
 from fastai_mpfix.workers.pool import pool
 
@@ -115,7 +115,7 @@ def test_an_iterator_goes_on_after_ctrl_c_while_it_waited(method, monkeypatch):
 
     batches = iter(DataLoader(range(4), None, num_workers=1))
     with monkeypatch.context() as change, pytest.raises(KeyboardInterrupt):
-        change.setattr("fastai_mpfix.loaders.loop.wait_for_any", interrupted)
+        change.setattr("fastai_mpfix.loaders.loop.loop.wait_for_any", interrupted)
         next(batches)
     assert list(batches) == [0, 1, 2, 3]
 

@@ -15,9 +15,9 @@ from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 from fastai_mpfix import check_pickle, stop_workers
 from fastai_mpfix.core.torch_internals import CAN_SWAP_MEMORY
-from fastai_mpfix.loaders import search
-from fastai_mpfix.loaders.draws import find_generators
-from fastai_mpfix.loaders.indices import dump_indices
+from fastai_mpfix.loaders.items import search
+from fastai_mpfix.loaders.items.draws import find_generators
+from fastai_mpfix.loaders.loop.indices import dump_indices
 from fastai_mpfix.transport.large_data import large_data
 
 from support import Items, posix_only, values

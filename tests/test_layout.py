@@ -4,6 +4,7 @@ import ast
 import graphlib
 import importlib
 import importlib.util
+import pickle
 import shutil
 import subprocess
 import sys
@@ -14,10 +15,13 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGE = ROOT / "fastai_mpfix"
-LAYERS = (
-    "core report shadows tensors lazy culprits pickling closures parent_state transport workers loaders exports checks "
-    "callback patches demo"
-).split()
+# Each of these may import only from itself and those before it.
+LAYERS = """
+    core.memory core report shadows tensors lazy culprits pickling closures parent_state transport transport.results
+    workers.watching workers.cleanup workers loaders.items loaders.views loaders.debugging loaders.loop loaders.count
+    loaders exports checks checks.profiler callback patches demo
+""".split()
+FOLDERS = [path.parent for path in PACKAGE.rglob("__init__.py") if path.parent != PACKAGE]
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path
     for path in PACKAGE.rglob("*.py")
@@ -40,7 +44,8 @@ def imports_in(text, module):
 
 
 def layer_of(module):
-    return LAYERS.index(module.split(".")[1])
+    name = module.partition(".")[2]
+    return LAYERS.index(name.rpartition(".")[0] or name)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +64,7 @@ def test_each_form_of_import_is_seen(line):
 
 
 def test_imports_run_one_way():
-    assert {module.split(".")[1] for module in MODULES} == set(LAYERS)
+    assert set(map(layer_of, MODULES)) == set(range(len(LAYERS)))
     graph = {module: imports_in(path.read_text(encoding="utf-8"), module) for module, path in MODULES.items()}
     assert [(module, used) for module in graph for used in graph[module] if layer_of(used) > layer_of(module)] == []
     graphlib.TopologicalSorter(graph).prepare()  # Raises for a cycle within a layer.
@@ -68,11 +73,22 @@ def test_imports_run_one_way():
 def test_the_notebooks_mirror_the_package():
     source = ROOT / "nbs" / "source"
     modules = {path.relative_to(PACKAGE).with_suffix(".ipynb") for path in MODULES.values()}
-    overviews = {Path(layer, "index.ipynb") for layer in LAYERS if (PACKAGE / layer).is_dir()}
+    overviews = {folder.relative_to(PACKAGE) / "index.ipynb" for folder in FOLDERS}
     assert {path.relative_to(source) for path in source.rglob("[a-z]*.ipynb") if "checkpoint" not in path.name} == (
         modules | overviews
     )
-    assert len(LAYERS) + len(list(PACKAGE.glob("_*.py"))) <= 20
+
+
+def test_no_folder_is_crowded():
+    assert len([path for path in PACKAGE.iterdir() if path.name != "__pycache__"]) <= 20
+    assert [folder for folder in FOLDERS if len(list(folder.glob("*.py"))) > 17] == []
+
+
+def test_each_module_and_folder_explains_itself():
+    def docstring(path):
+        return ast.get_docstring(ast.parse(path.read_text(encoding="utf-8"))) or ""
+
+    assert [folder for folder in FOLDERS if "It may import" not in docstring(folder / "__init__.py")] == []
 
 
 def test_the_wheel_holds_every_module(tmp_path):
@@ -98,3 +114,8 @@ RELEASED = """
 def test_a_name_that_a_released_pickle_can_hold_is_importable(address):
     module, name = address.split(".")
     assert getattr(importlib.import_module(f"fastai_mpfix.{module}"), name).__name__ == name
+
+
+def test_a_profile_of_format_2_loads():
+    profile = pickle.loads((ROOT / "tests" / "formats" / "v2-profile.pkl").read_bytes())
+    assert profile.best_workers == 2 and "decode" in str(profile)

@@ -33,7 +33,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fastai_mpfix import PickleCheckError, worker_context
-from fastai_mpfix.loaders import worker_side as epoch
+from fastai_mpfix.loaders.loop import worker_side as epoch
 
 from support import Items, assert_same
 

@@ -27,8 +27,8 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from fastai_mpfix import profile_loader
-from fastai_mpfix.checks import profiling
-from fastai_mpfix.checks.profile_report import LoaderProfile
+from fastai_mpfix.checks.profiler import profiling
+from fastai_mpfix.checks.profiler.profile_report import LoaderProfile
 
 from support import Items
 
@@ -153,7 +153,7 @@ def test_what_loads_only_in_workers_is_measured_there():
 
 
 def test_the_counts_stay_within_memory(spawn, monkeypatch):
-    monkeypatch.setattr("fastai_mpfix.loaders.worker_count.free_memory", lambda: -(1 << 40))
+    monkeypatch.setattr("fastai_mpfix.loaders.count.worker_count.free_memory", lambda: -(1 << 40))
     assert sorted(profile_loader(DataLoader(range(8), 2)).throughput) == [0, 1]
 
 

@@ -8,7 +8,7 @@ from fastai.torch_core import set_seed
 from torch.utils.data import IterableDataset
 
 from fastai_mpfix import enable_mpfix
-from fastai_mpfix.loaders.draws import find_generators
+from fastai_mpfix.loaders.items.draws import find_generators
 
 from support import Items, values
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from fastai.data.core import DataLoaders, TfmdDL
 
-from fastai_mpfix.core.system_memory import free_memory
+from fastai_mpfix.core.memory.system_memory import free_memory
 
 
 def counts(dls):

@@ -23,20 +23,20 @@ from ..core.random_state import random_state_kept
 from ..core.torch_internals import pretend_to_be_worker
 from ..culprits.locate import locate
 from ..culprits.tolerant import tolerant
-from ..loaders.comparison import differences, fields
-from ..loaders.context import worker_context
-from ..loaders.draws import Generators, LoopSeed
-from ..loaders.iterator import loop_of, planned_iterator
-from ..loaders.loop import diagnose_loader, workers_goal
-from ..loaders.plan import Plan
-from ..loaders.search import find_held
-from ..loaders.torch_view import TorchView
-from ..loaders.worker_count import spawns_unasked
+from ..loaders.count.worker_count import spawns_unasked
+from ..loaders.items.comparison import differences, fields
+from ..loaders.items.draws import Generators, LoopSeed
+from ..loaders.items.search import find_held
+from ..loaders.loop.context import worker_context
+from ..loaders.loop.iterator import loop_of, planned_iterator
+from ..loaders.loop.loop import diagnose_loader, workers_goal
+from ..loaders.loop.plan import Plan
+from ..loaders.views.torch_view import TorchView
 from ..parent_state.snapshot import leaving_no_trace
 from ..report import Kind, PickleCheckError, PickleReport, Problem, describe_error
-from ..transport.batches import dumps
-from ..transport.errors import WorkerTraceback
 from ..transport.job_pickler import JobPickler, as_stub
+from ..transport.results.batches import dumps
+from ..transport.results.errors import WorkerTraceback
 
 # %% ../../nbs/source/checks/loader_checks.ipynb #3055bb31
 def could_be_used_up(view: TorchView) -> bool:

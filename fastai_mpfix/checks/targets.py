@@ -18,11 +18,11 @@ from ..culprits.expressions import name_of
 from ..culprits.tolerant import PROTOCOL, tolerant
 from ..exports.save import export_problems
 from ..exports.stripping import as_exported, empty_loaders, missing_new_empty
-from ..loaders.context import context_of
-from ..loaders.draws import find_generators
-from ..loaders.loop import diagnose_loader, workers_goal
-from ..loaders.torch_view import TorchView
-from ..loaders.view import is_loader, view_of
+from ..loaders.items.draws import find_generators
+from ..loaders.loop.context import context_of
+from ..loaders.loop.loop import diagnose_loader, workers_goal
+from ..loaders.views.torch_view import TorchView
+from ..loaders.views.view import is_loader, view_of
 from ..parent_state.main_script import replayed_names
 from ..report import PickleReport, Problem, describe_error
 from ..transport.large_data import large_data

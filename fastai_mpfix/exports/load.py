@@ -15,7 +15,7 @@ from types import FunctionType, SimpleNamespace
 from typing import Any
 
 from ..core.fastai_internals import is_fastai_loader, stand_in_of
-from ..loaders.worker_count import set_count
+from ..loaders.count.worker_count import set_count
 from ..pickling.portable import PortableLoading
 
 # %% ../../nbs/source/exports/load.ipynb #34d05649

@@ -27,9 +27,9 @@ import torch
 from ..closures import Carried, without_carried
 from ..core.functions import functions_in
 from ..core.libraries import FASTAI, library_name, package_of, type_if_imported
+from ..core.memory.tensor_memory import storage_from
 from ..core.origins import home_of, is_importable_by_name, is_user_code
 from ..core.plum_internals import is_dispatcher
-from ..core.tensor_memory import storage_from
 from ..core.torch_internals import typed_storage, untyped_storage
 from ..culprits.advice import in_an_export
 from ..culprits.expressions import name_of

@@ -16,7 +16,7 @@ from ..core.libraries import type_if_imported
 from ..core.origins import is_user_code
 from ..core.random_state import random_state_kept
 from ..core.undo import Undo, refill
-from ..loaders.worker_count import restore_stock_count
+from ..loaders.count.worker_count import restore_stock_count
 from ..report import Problem
 
 # %% ../../nbs/source/exports/stripping.ipynb #953392a2

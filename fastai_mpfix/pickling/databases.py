@@ -11,7 +11,7 @@ import os
 import sys
 from typing import Any
 
-from ..core.descriptors import KnownFile, is_still_at, path_of
+from ..core.memory.descriptors import KnownFile, is_still_at, path_of
 from ..report import Refused
 
 # %% ../../nbs/source/pickling/databases.ipynb #df12f62d

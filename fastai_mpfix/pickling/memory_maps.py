@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.descriptors import KnownFile, is_still_at
+from ..core.memory.descriptors import KnownFile, is_still_at
 
 # %% ../../nbs/source/pickling/memory_maps.ipynb #34e86dff
 class MappedFiles:

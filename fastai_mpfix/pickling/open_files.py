@@ -15,8 +15,8 @@ import stat
 import sys
 from typing import IO, Any
 
-from ..core.descriptors import KnownFile, path_of
 from ..core.libraries import type_if_imported
+from ..core.memory.descriptors import KnownFile, path_of
 from ..report import Refused
 
 # %% ../../nbs/source/pickling/open_files.ipynb #7eb1dd7f

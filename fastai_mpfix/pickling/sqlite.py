@@ -14,7 +14,7 @@ import threading
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..core.descriptors import KnownFile, is_still_at
+from ..core.memory.descriptors import KnownFile, is_still_at
 from ..core.undo import Undo
 from ..report import Refused
 

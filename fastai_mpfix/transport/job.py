@@ -18,11 +18,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.functions import functions_in
+from ..core.memory.shared_memory import Handle, Segment
 from ..core.notices import guessing
 from ..core.objects import collector_paused
 from ..core.origins import is_user_code
 from ..core.plum_internals import is_dispatcher, reduce_dispatcher
-from ..core.shared_memory import Handle, Segment
 from ..culprits.problems import find_problems
 from ..culprits.tolerant import tolerant
 from ..parent_state import start_hooks

@@ -23,13 +23,13 @@ from torch import Tensor
 from ..closures import Carried, reduce_carried
 from ..core import torch_internals
 from ..core.cloudpickle_internals import Definition
-from ..core.descriptors import descriptor_limit
 from ..core.functions import names_in
+from ..core.memory.descriptors import descriptor_limit
+from ..core.memory.shared_memory import address_of, bytes_at
+from ..core.memory.tensor_memory import is_simple, storage_from, storage_over, tensor_over
 from ..core.objects import Omitted
 from ..core.origins import MAIN, is_user_module, look_up
 from ..core.random_state import GLOBAL_GENERATORS
-from ..core.shared_memory import address_of, bytes_at
-from ..core.tensor_memory import is_simple, storage_from, storage_over, tensor_over
 from ..core.torch_internals import sharing_by_name, typed_storage, untyped_storage, without_subclasses
 from ..culprits.tolerant import PROTOCOL, Placeholder
 from ..parent_state.settings import class_variables

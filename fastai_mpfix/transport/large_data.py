@@ -18,8 +18,8 @@ import torch
 import xxhash
 
 from ..core.locks import fork_safe_lock
-from ..core.shared_memory import Segment, address_of, aligned, bytes_at
-from ..core.tensor_memory import tensor_over
+from ..core.memory.shared_memory import Segment, address_of, aligned, bytes_at
+from ..core.memory.tensor_memory import tensor_over
 from ..core.torch_internals import CAN_SWAP_MEMORY, swap_memory
 from .large_containers import Items, columns_of
 

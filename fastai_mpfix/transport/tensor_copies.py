@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 import torch
 
-from ..core.shared_memory import address_of
+from ..core.memory.shared_memory import address_of
 from ..core.torch_internals import edit_count
 from ..parent_state.user_state import memory_digest, own_memory
 from .large_data import MANY_BYTES, large_data

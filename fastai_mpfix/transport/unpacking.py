@@ -15,7 +15,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from ..core.shared_memory import map_segment
+from ..core.memory.shared_memory import map_segment
 from ..culprits.tolerant import TolerantUnpickler
 from ..pickling.finalizers import disarm_finalizers
 from .job import Job, Span

@@ -21,10 +21,10 @@ from ..culprits.expressions import name_of
 from ..culprits.problems import find_problems, naming_culprits
 from ..parent_state.main_script import replayed_names
 from ..parent_state.surroundings import enter, import_quietly
-from ..transport.batches import dumps
-from ..transport.errors import WorkerError
 from ..transport.job import Job, pack
 from ..transport.job_pickler import JobPickler
+from ..transport.results.batches import dumps
+from ..transport.results.errors import WorkerError
 from ..transport.session import Session
 from ..transport.unpacking import load_payload
 from .launch import launching

@@ -15,18 +15,18 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..core.shared_memory import Segment
-from ..transport.batch_buffers import Inbox
-from ..transport.batches import load_batch
-from ..transport.errors import with_cell_names
+from ..core.memory.shared_memory import Segment
 from ..transport.job import Packing
+from ..transport.results.batch_buffers import Inbox
+from ..transport.results.batches import load_batch
+from ..transport.results.errors import with_cell_names
 from . import messages
 from .channel import Channel, pickle_message, wait_for_any
-from .children import descendants, kill_all, orphans
 from .launch import launching
 from .messages import Envelope, FromWorker, Mode, Output, State, ToWorker
 from .output import output_settings, show
-from .progress import STACK_SIGNAL, Progress
+from .watching.children import descendants, kill_all, orphans
+from .watching.progress import STACK_SIGNAL, Progress
 
 # %% ../../nbs/source/workers/handle.ipynb #eac93c1c
 LOOK_EVERY = 0.25  # Seconds between looks at whether a silent worker is alive.

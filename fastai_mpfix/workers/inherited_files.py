@@ -14,7 +14,7 @@ import sys
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from ..core.descriptors import open_descriptors, path_of
+from ..core.memory.descriptors import open_descriptors, path_of
 
 # %% ../../nbs/source/workers/inherited_files.ipynb #84732fa4
 if sys.platform != "win32":

@@ -16,13 +16,13 @@ from typing import Any
 
 import numpy as np
 
-from ..transport.batch_buffers import Outbox
-from ..transport.batches import dump_batch
+from ..transport.results.batch_buffers import Outbox
+from ..transport.results.batches import dump_batch
 from ..transport.session import Session
 from .channel import Channel, pickle_message
-from .children import descendants, kill_all
 from .messages import Envelope, FromWorker, Notice, Output, ShowStack, Stop, ToWorker, Work
-from .progress import Progress
+from .watching.children import descendants, kill_all
+from .watching.progress import Progress
 
 # %% ../../nbs/source/workers/link.ipynb #4a3a7c2b
 _NONE = pickle.dumps(None)

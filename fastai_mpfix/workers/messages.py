@@ -11,8 +11,8 @@ __all__ = ['ToWorker', 'FromWorker', 'Output', 'State', 'Mode', 'OutputSettings'
 import enum
 from typing import Any, NamedTuple
 
-from ..transport.batch_buffers import Manifest
 from ..transport.job import Job
+from ..transport.results.batch_buffers import Manifest
 
 # %% ../../nbs/source/workers/messages.ipynb #ce81fc81
 class State(enum.Enum):

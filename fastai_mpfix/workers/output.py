@@ -21,10 +21,10 @@ from ..core.libraries import namespace
 from ..core.notices import warn_once
 from ..core.objects import IMMUTABLE
 from ..core.patching import Patch
-from ..transport.batches import dumps
-from ..transport.errors import or_its_repr, with_cell_names
+from ..transport.results.batches import dumps
+from ..transport.results.errors import or_its_repr, with_cell_names
+from .cleanup.resting_state import LOG_PARTS, RestingState, all_loggers
 from .messages import Logged, Notice, Output, OutputSettings, Printed, Warned
-from .resting_state import LOG_PARTS, RestingState, all_loggers
 
 # %% ../../nbs/source/workers/output.ipynb #6469a51b
 _EVERYWHERE = "a queue"  # The program sends records to the main process itself.

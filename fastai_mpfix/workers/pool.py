@@ -21,8 +21,8 @@ from typing import Any
 
 from ..core.locks import fork_safe_lock
 from ..parent_state.user_modules import code_watch
-from ..transport.batch_buffers import Inbox
 from ..transport.large_data import large_data
+from ..transport.results.batch_buffers import Inbox
 from .channel import wait_for_any
 from .handle import EXIT_SECONDS, LOOK_EVERY, Origin, Worker, end_all
 from .launch import has_server, starting, stop_server

@@ -21,24 +21,24 @@ from typing import Any
 import numpy as np
 import psutil
 
+from ..core.memory.shared_memory import keep_freed_memory, release_free_memory
 from ..core.objects import collector_paused
 from ..core.patching import Patch, apply_all
-from ..core.shared_memory import keep_freed_memory, release_free_memory
 from ..core.undo import Undo
 from ..parent_state import start_hooks
 from ..parent_state.surroundings import enter, import_quietly
-from ..transport.errors import WorkerError
+from ..transport.results.errors import WorkerError
 from ..transport.session import Session
 from ..transport.unpacking import find_unloadable, keep_snapshots, load_payload
-from .children import end_descendants, patch_start
+from .cleanup.leftovers import Cleaner
+from .cleanup.resting_state import DESCRIPTORS, patch_import
+from .cleanup.written_files import close_all, flush_all, written_files
 from .inherited_files import Inherited, detach_files
-from .leftovers import Cleaner
 from .link import Link
 from .messages import Done, Exit, Failed, Loaded, Mode, Ready, Result, Work
 from .output import Forwarder
-from .progress import Progress, Stage
-from .resting_state import DESCRIPTORS, patch_import
-from .written_files import close_all, flush_all, written_files
+from .watching.children import end_descendants, patch_start
+from .watching.progress import Progress, Stage
 
 # %% ../../nbs/source/workers/serve.ipynb #498464fc
 Task = Callable[[Link, Any], None]
