@@ -1,4 +1,133 @@
-"""DataLoader workers that give what num_workers=0 gives, faster, under every start method."""
+"""DataLoader workers that give what num_workers=0 gives, faster, under every start method
+
+Modules:
+
+- `fastai_mpfix.callback`: Check a Learner before it trains
+- `fastai_mpfix.checks.loader_checks`: What can be wrong with one loader
+- `fastai_mpfix.checks.profiler.profile_report`: Where the time goes, as text and as tables with bars
+- `fastai_mpfix.checks.profiler.profiling`: Is the loader the bottleneck, which transform is slow, and how many workers?
+- `fastai_mpfix.checks.profiler.stage_times`: The seconds that each transform takes, less those of any transform inside it
+- `fastai_mpfix.checks.profiler.step_time`: How long a Learner's training step takes, and how long it waits for data, with no weight changed
+- `fastai_mpfix.checks.profiler.throughput`: A loader's batches at any worker count, timed, with the loader left as it was
+- `fastai_mpfix.checks.summary`: How much a worker is sent, what is largest, and what is reopened or reseeded
+- `fastai_mpfix.checks.targets`: Every culprit, with its path, the reason and the fix
+- `fastai_mpfix.closures`: Lambdas, closures and notebook functions as partials that the standard pickler carries
+- `fastai_mpfix.core.cloudpickle_internals`: The one place that takes cloudpickle's reductions apart
+- `fastai_mpfix.core.fastai_internals`: The one place that uses the private names of fastai and fastcore
+- `fastai_mpfix.core.functions`: What a function uses, and what a module or a class holds
+- `fastai_mpfix.core.import_hook`: Act on a module when it is imported, without importing it
+- `fastai_mpfix.core.libraries`: Recognising another library's objects without importing it
+- `fastai_mpfix.core.locks`: A lock for the package's global state
+- `fastai_mpfix.core.memory.descriptors`: Which file is this, and what opens it again?
+- `fastai_mpfix.core.memory.shared_memory`: Memory with no name, which cannot outlive its users
+- `fastai_mpfix.core.memory.system_memory`: How much memory is left for workers, inside a container or a cluster's job too
+- `fastai_mpfix.core.memory.tensor_memory`: Tensors over bytes, and the bytes under a tensor
+- `fastai_mpfix.core.notices`: Warnings that are given once, and guesses that end in one
+- `fastai_mpfix.core.objects`: Looking into objects without running their code
+- `fastai_mpfix.core.origins`: Whose code is this, and can a new process import it?
+- `fastai_mpfix.core.patching`: One change to another library, with its reason and its way back
+- `fastai_mpfix.core.plum_internals`: The one place that uses plum's private names
+- `fastai_mpfix.core.random_state`: The process-wide generators of `random`, numpy and torch
+- `fastai_mpfix.core.torch_internals`: The one place that uses torch's private names, apart from the table of patches
+- `fastai_mpfix.core.undo`: Changes to other people's objects, and the way back
+- `fastai_mpfix.culprits.advice`: The reason and the fix for each kind of culprit
+- `fastai_mpfix.culprits.expressions`: Expressions that lead to an object, in the user's own names
+- `fastai_mpfix.culprits.locate`: The path from what the user holds to an object inside it
+- `fastai_mpfix.culprits.problems`: From a pickler's failures to a report
+- `fastai_mpfix.culprits.tolerant`: A pickler and an unpickler that note their failures and go on
+- `fastai_mpfix.demo`: What `python -m fastai_mpfix` runs
+- `fastai_mpfix.exports.load`: `load_learner` for files from other systems and Pythons, with clear errors
+- `fastai_mpfix.exports.save`: A file that travels, written without risk to the Learner or to the previous file
+- `fastai_mpfix.exports.stripping`: What a Learner leaves behind when it is exported
+- `fastai_mpfix.lazy`: For video readers, clients and other handles that each process must make for itself
+- `fastai_mpfix.loaders.count.automatic`: Where stock has no workers and the user gave no number: load here, and decide between loops
+- `fastai_mpfix.loaders.count.early_start`: In a notebook, workers that were asked for import while the user builds the model
+- `fastai_mpfix.loaders.count.fastai_options`: The worker options that fastai overrules or drops
+- `fastai_mpfix.loaders.count.pace`: Whether workers would pay, from the time that a loader takes without them
+- `fastai_mpfix.loaders.count.suitability`: Whether a loader that stock runs in this process would give the same in workers
+- `fastai_mpfix.loaders.count.worker_count`: How many workers a fastai loader has, and who chose the number
+- `fastai_mpfix.loaders.debugging.connections`: Forked workers that inherit one socket would read each other's replies
+- `fastai_mpfix.loaders.debugging.in_process`: Every loader in this process, for a debugger
+- `fastai_mpfix.loaders.debugging.lost_state`: A worker says when loading changes the user's objects, which the main process will never see
+- `fastai_mpfix.loaders.debugging.replay`: The batch that failed in a worker, loaded again where a debugger can see it
+- `fastai_mpfix.loaders.debugging.whereabouts`: Which item a worker failed on, died on or is stuck on
+- `fastai_mpfix.loaders.items.comparison`: The fields in which two batches differ
+- `fastai_mpfix.loaders.items.draws`: One seed, one run, at any worker count
+- `fastai_mpfix.loaders.items.search`: A cheap search for the random generators, files and GPU tensors that a dataset holds
+- `fastai_mpfix.loaders.loop.context`: The multiprocessing context that loaders get
+- `fastai_mpfix.loaders.loop.indices`: What a sampler yields, on its way to a worker
+- `fastai_mpfix.loaders.loop.iterator`: Giving torch's iterator a loop, and ending it when Ctrl-C leaves the iterator in doubt
+- `fastai_mpfix.loaders.loop.loop`: The parent's side of one of torch's iterators: its workers, from the first job to the last batch
+- `fastai_mpfix.loaders.loop.plan`: What the package asks of one loop, beyond what its loader says
+- `fastai_mpfix.loaders.loop.queues`: What torch's iterator takes for its queues, its event and its processes
+- `fastai_mpfix.loaders.loop.same_batches`: Applying `draws` to torch's iterators, with workers and without
+- `fastai_mpfix.loaders.loop.worker_side`: torch's own worker loop, given our queues
+- `fastai_mpfix.loaders.pools`: They take notebook definitions, and with no count given, are spawned only for work that is long enough
+- `fastai_mpfix.loaders.views.fastai_view`: The same questions, answered for fastai's loaders
+- `fastai_mpfix.loaders.views.torch_view`: All that the package asks of a loader, answered for torch's
+- `fastai_mpfix.loaders.views.tracking`: Which item a worker is loading
+- `fastai_mpfix.loaders.views.view`: One way to look at a loader, whether it is torch's or fastai's
+- `fastai_mpfix.parent_state.fastai_modules`: Which of them a worker must import
+- `fastai_mpfix.parent_state.flags`: The variables that a program fills on first use, and the set-up that they guard
+- `fastai_mpfix.parent_state.main_script`: When a worker runs the script's top level, as in stock, and when it does not
+- `fastai_mpfix.parent_state.settings`: Which variables a module or a class has, and which values are plain data
+- `fastai_mpfix.parent_state.snapshot`: Whether loading has changed the user's own objects, and the way to put them back
+- `fastai_mpfix.parent_state.start_hooks`: Set-up that the package cannot see, run in every worker
+- `fastai_mpfix.parent_state.surroundings`: The process-wide state that a warm worker is given before each job
+- `fastai_mpfix.parent_state.top_level_handles`: A file or database that the worker has opened already
+- `fastai_mpfix.parent_state.user_modules`: Which they are, and whether a new import would give the code that is running
+- `fastai_mpfix.parent_state.user_patches`: Patches, added rules and settings, which importing a module again would not repeat
+- `fastai_mpfix.parent_state.user_state`: The objects of the user's that loading an item can reach, each with its path
+- `fastai_mpfix.patches`: The one table of what this package changes in other libraries
+- `fastai_mpfix.pickling.by_value`: cloudpickle, with what fastai and notebooks need added
+- `fastai_mpfix.pickling.databases`: HDF5 files and LMDB environments, opened again with their options
+- `fastai_mpfix.pickling.finalizers`: A copy's `__del__` never runs
+- `fastai_mpfix.pickling.handles`: Files, connections, locks and generators that can be made again
+- `fastai_mpfix.pickling.memory_maps`: A numpy `memmap`, mapped again and not copied
+- `fastai_mpfix.pickling.mp_objects`: `mp.Value`, `mp.Lock`, queues, sockets and shared tensors, for a worker that is already running
+- `fastai_mpfix.pickling.open_files`: A read position that no other process shares
+- `fastai_mpfix.pickling.portable`: Pickles that load on another Python version and another operating system
+- `fastai_mpfix.pickling.source`: Bytecode holds for one Python version; source holds for all
+- `fastai_mpfix.pickling.sqlite`: A connection, opened again with its options
+- `fastai_mpfix.report`: What is wrong, where it is, and what to do
+- `fastai_mpfix.shadows`: `t.size = 8` without `'int' object is not callable`
+- `fastai_mpfix.tensors`: Subclasses that keep their class, attributes, values and leaf status
+- `fastai_mpfix.transport.digests`: A hash that is equal in two processes if a variable holds the same in both
+- `fastai_mpfix.transport.image_plugins`: The formats that the program has registered with Pillow
+- `fastai_mpfix.transport.job`: A payload, pickled with all that it needs
+- `fastai_mpfix.transport.job_pickler`: One pickler for everything that goes to a spawned worker
+- `fastai_mpfix.transport.large_containers`: A million paths are handed over once, until they change
+- `fastai_mpfix.transport.large_data`: Arrays and tensors reach workers through shared memory, which each maps copy-on-write
+- `fastai_mpfix.transport.main_globals`: Which of them go to a worker with a function
+- `fastai_mpfix.transport.main_module`: A notebook's functions and classes, rebuilt in the worker's own `__main__`
+- `fastai_mpfix.transport.results.batch_buffers`: Shared memory that batches are collated into, again and again
+- `fastai_mpfix.transport.results.batches`: A batch, from worker to parent
+- `fastai_mpfix.transport.results.collation`: Stacking a batch once, into a buffer that is used again
+- `fastai_mpfix.transport.results.errors`: An exception, from worker to parent
+- `fastai_mpfix.transport.results.overlaps`: Views in one batch that share memory
+- `fastai_mpfix.transport.session`: All that a worker holds for one job, and the way to undo it
+- `fastai_mpfix.transport.tensor_copies`: An edit during a loop that the workers' copies will not follow
+- `fastai_mpfix.transport.tokens`: How a batch comes back as the user's own classes
+- `fastai_mpfix.transport.unpacking`: The worker's side of `job`
+- `fastai_mpfix.transport.variables`: What the program has changed in its own modules, on its way to a worker
+- `fastai_mpfix.workers.channel`: One two-way pipe between the parent and each worker
+- `fastai_mpfix.workers.cleanup.leftovers`: Is this worker clean enough for another job?
+- `fastai_mpfix.workers.cleanup.resting_state`: What a worker looks like between jobs, and putting it back so
+- `fastai_mpfix.workers.cleanup.written_files`: Nothing that a job writes is left in a buffer
+- `fastai_mpfix.workers.executor`: Notebook functions and classes for fastcore's `ProcessPoolExecutor`
+- `fastai_mpfix.workers.handle`: The parent's hold on one worker process
+- `fastai_mpfix.workers.inherited_files`: A read position of its own for each forked worker
+- `fastai_mpfix.workers.launch`: Which start method, and how to start a process without running the script again
+- `fastai_mpfix.workers.link`: The worker's end of its channel
+- `fastai_mpfix.workers.messages`: All that the parent and a worker say to each other, and the states that follow
+- `fastai_mpfix.workers.options`: What `enable_mpfix` was last told
+- `fastai_mpfix.workers.output`: A spawned worker's log records, warnings and prints, shown by the main process
+- `fastai_mpfix.workers.pool`: Warm processes: start, lend, take back, end
+- `fastai_mpfix.workers.remote_load`: Dump here, load in another process, and name whatever failed
+- `fastai_mpfix.workers.serve`: A worker's life: wait for a job, run it, clean up, and wait again
+- `fastai_mpfix.workers.watching.children`: An item may start a process, which does not outlive the worker
+- `fastai_mpfix.workers.watching.deadlock`: A forked worker that provably cannot wake
+- `fastai_mpfix.workers.watching.progress`: What a worker is doing, where the parent can read it even after a crash"""
 
 __version__ = "0.1.0"
 

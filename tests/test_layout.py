@@ -89,6 +89,7 @@ def test_each_module_and_folder_explains_itself():
         return ast.get_docstring(ast.parse(path.read_text(encoding="utf-8"))) or ""
 
     assert [folder for folder in FOLDERS if "It may import" not in docstring(folder / "__init__.py")] == []
+    assert [module for module, path in MODULES.items() if len(docstring(path).partition("\n\n")[2].split()) < 20] == []
 
 
 def test_the_wheel_holds_every_module(tmp_path):
