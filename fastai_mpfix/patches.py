@@ -13,7 +13,7 @@ where it was imported by name before this package."""
 # %% auto #0
 __all__ = ['PATCHES', 'passing_patches', 'enable_mpfix', 'disable_mpfix']
 
-# %% ../nbs/source/patches.ipynb #e915fa00
+# %% ../nbs/source/patches.ipynb #117daa69
 import functools
 
 from torch.utils.data import DataLoader, TensorDataset
@@ -37,7 +37,7 @@ from .loaders.debugging.connections import InheritedSockets
 from .loaders.debugging.in_process import patch_iter
 from .loaders.loop import context, iterator
 from .loaders.loop.worker_side import loop_patches
-from .loaders.views.torch_view import TorchView
+from .loaders.views.view import view_of
 from .transport.results.collation import patch_collate
 from .workers.cleanup.leftovers import Cleaner
 from .workers.launch import launch_patches
@@ -141,7 +141,7 @@ def passing_patches() -> dict[str, list[Patch]]:
         "In a spawned worker": watching_patches(cleaner),
         "In a spawned worker, for one job": forwarder.patches(),
         "In every worker, for one job": loop_patches(),
-        "In a forked worker": InheritedSockets(TorchView(DataLoader(TensorDataset())), print).patches(),
+        "In a forked worker": InheritedSockets(view_of(DataLoader(TensorDataset())), print).patches(),
     }
 
 # %% ../nbs/source/patches.ipynb #645eabdc

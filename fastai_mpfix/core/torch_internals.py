@@ -11,17 +11,17 @@ its iterator."""
 __all__ = ['without_subclasses', 'make_subclass', 'object_state', 'rebuild_parameter', 'rebuild_from_type', 'CAN_SWAP_MEMORY',
            'CHILD_MODULES', 'give_parametrized_class', 'give_parametrized_property', 'ExceptionWrapper',
            'WorkerIterator', 'SerialIterator', 'INDEX_SAMPLER', 'DataPipeWrapper', 'STATUS_SECONDS', 'COLLATE_TABLE',
-           'worker_loop', 'swap_memory', 'edit_count', 'sharing_by_name', 'typed_storage', 'untyped_storage',
-           'wrapped_datapipe', 'forget_worker_info', 'base_seed', 'wrap_fetcher', 'fetch_by_index', 'is_batched',
-           'pretend_to_be_worker', 'detach_persistent_iterator', 'is_pinning', 'shut_down', 'is_watched_by_sigchld',
-           'disable_sigchld_handler', 'forget_persistent_iterator']
+           'worker_loop', 'swap_memory', 'edit_count', 'sharing_by_name', 'typed_storage', 'untyped_storage', 'Loader',
+           'LoaderIterator', 'wrapped_datapipe', 'forget_worker_info', 'base_seed', 'wrap_fetcher', 'fetch_by_index',
+           'is_batched', 'pretend_to_be_worker', 'detach_persistent_iterator', 'is_pinning', 'shut_down',
+           'is_watched_by_sigchld', 'disable_sigchld_handler', 'forget_persistent_iterator']
 
-# %% ../../nbs/source/core/torch_internals.ipynb #8da47b1d
+# %% ../../nbs/source/core/torch_internals.ipynb #bcc39a92
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.nn.utils import parametrize
@@ -83,6 +83,33 @@ STATUS_SECONDS = _utils.MP_STATUS_CHECK_INTERVAL  # How long the iterator waits 
 COLLATE_TABLE = f"{_utils.collate.__name__}:default_collate_fn_map"
 worker_loop = _utils.worker._worker_loop
 
+# %% ../../nbs/source/core/torch_internals.ipynb #43f329a1
+class Loader(Protocol):
+    "What torch's iterator reads from a loader. fastai's stand-in has the same, without being a `DataLoader`."
+
+    dataset: Any
+    collate_fn: Callable[[object], object]
+    worker_init_fn: Callable[[int], object] | None
+    num_workers: int
+    prefetch_factor: int | None
+    persistent_workers: bool
+    pin_memory: bool
+    timeout: float
+    generator: torch.Generator | None
+    multiprocessing_context: object
+    _auto_collation: bool
+
+# %% ../../nbs/source/core/torch_internals.ipynb #8d760d47
+class LoaderIterator(Protocol):
+    "The private attributes of torch's iterators that the package uses. The first two are those of every iterator."
+
+    _base_seed: Any  # An `int`, which torch declares as any number.
+    _pin_memory: bool
+    _shutdown: bool
+    _worker_pids_set: bool
+
+    def _shutdown_workers(self) -> None: ...
+
 # %% ../../nbs/source/core/torch_internals.ipynb #c0528cb5
 def wrapped_datapipe(wrapper: Any) -> Any:
     "The DataPipe inside the wrapper that a loader puts around it."
@@ -94,7 +121,7 @@ def forget_worker_info() -> None:
     _utils.worker._worker_info = None
 
 # %% ../../nbs/source/core/torch_internals.ipynb #827a7ff7
-def base_seed(iterator: Any) -> int:
+def base_seed(iterator: LoaderIterator) -> int:
     "The seed that `iterator` drew, as it was made, from the loader's generator or the global one."
     return iterator._base_seed
 
@@ -109,7 +136,7 @@ def fetch_by_index(dataset: Any, collate_fn: Callable[[Any], Any], index: Any, i
     return _utils.fetch._MapDatasetFetcher(dataset, is_batched, collate_fn, False).fetch(index)
 
 # %% ../../nbs/source/core/torch_internals.ipynb #b99ea6e5
-def is_batched(loader: Any) -> bool:
+def is_batched(loader: Loader) -> bool:
     "Whether each index from the sampler of `loader` is a batch of them."
     return loader._auto_collation
 
@@ -119,17 +146,17 @@ def pretend_to_be_worker(undo: Undo, **info: Any) -> None:
     undo.set(_utils.worker, "_worker_info", _utils.worker.WorkerInfo(**info))
 
 # %% ../../nbs/source/core/torch_internals.ipynb #10f502e1
-def detach_persistent_iterator(loader: Any, undo: Undo) -> None:
+def detach_persistent_iterator(loader: Loader, undo: Undo) -> None:
     "Make a loader with `persistent_workers` forget its iterator, until `undo` is closed."
     undo.set(vars(loader), "_iterator", None)
 
 # %% ../../nbs/source/core/torch_internals.ipynb #2bcc353d
-def is_pinning(iterator: Any) -> bool:
+def is_pinning(iterator: LoaderIterator | None) -> bool:
     "Whether a thread of `iterator`, and not the caller of `next`, reads the workers' results."
-    return iterator._pin_memory
+    return iterator is not None and iterator._pin_memory
 
 # %% ../../nbs/source/core/torch_internals.ipynb #3ad7c1c1
-def shut_down(iterator: Any) -> None:
+def shut_down(iterator: LoaderIterator) -> None:
     "End the loop of `iterator` now, as its `__del__` would, even if its `__init__` was cut short."
     disable_sigchld_handler(iterator)
     if hasattr(iterator, "_workers_status"):  # The last of the attributes that `_shutdown_workers` needs.
@@ -140,19 +167,19 @@ def shut_down(iterator: Any) -> None:
         iterator._pin_memory_thread_done_event.set()
 
 # %% ../../nbs/source/core/torch_internals.ipynb #48223785
-def is_watched_by_sigchld(iterator: Any) -> bool:
+def is_watched_by_sigchld(iterator: LoaderIterator) -> bool:
     "Whether torch watches the workers of `iterator` with a handler, which raises wherever the main thread is."
     return iterator._worker_pids_set
 
 # %% ../../nbs/source/core/torch_internals.ipynb #b27cc151
-def disable_sigchld_handler(iterator: Any) -> None:
+def disable_sigchld_handler(iterator: LoaderIterator) -> None:
     "Stop that watch. torch keeps it by `id`, so one left behind would fail the next iterator at the same address."
     iterator._worker_pids_set = False
     with contextlib.suppress(ValueError):  # There was none.
         _utils.signal_handling._remove_worker_pids(id(iterator))
 
 # %% ../../nbs/source/core/torch_internals.ipynb #fca4148c
-def forget_persistent_iterator(loader: Any, iterator: Any) -> None:
+def forget_persistent_iterator(loader: Loader | None, iterator: LoaderIterator | None) -> None:
     "Make a loader with `persistent_workers` start anew for its next loop, if `iterator` is the one that it keeps."
     if loader is not None and vars(loader).get("_iterator") is iterator:
-        loader._iterator = None
+        vars(loader)["_iterator"] = None

@@ -12,13 +12,14 @@ holds the inner ones back with `no_early_start`."""
 # %% auto #0
 __all__ = ['no_early_start', 'start_early', 'patch_torch_init']
 
-# %% ../../../nbs/source/loaders/count/early_start.ipynb #516f8c7d
+# %% ../../../nbs/source/loaders/count/early_start.ipynb #9118bf1d
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from ...core.libraries import is_in_notebook
+from ...core.torch_internals import Loader
 from ...core.undo import Undo
 from .worker_count import count_that_fits, has_default_count
 from ..debugging.in_process import workers_are_off
@@ -41,7 +42,7 @@ def no_early_start() -> Iterator[None]:
         yield
 
 # %% ../../../nbs/source/loaders/count/early_start.ipynb #30783339
-def start_early(loader: Any, imports: Callable[[], list[str]] = fastai_data_modules) -> None:
+def start_early(loader: Loader, imports: Callable[[], list[str]] = fastai_data_modules) -> None:
     "Start the workers of a torch loader, or of fastai's stand-in, if this is a notebook and the user asked for them."
     if not loader.num_workers or not is_in_notebook() or getattr(_this_thread, "is_held_back", False):
         return

@@ -17,7 +17,7 @@ its loops are [automatic](automatic.ipynb)."""
 # %% auto #0
 __all__ = ['patch_loader_init', 'patch_default_count', 'patch_new', 'stays_serial', 'patch_iterators', 'patch_from_name_func']
 
-# %% ../../../nbs/source/loaders/count/fastai_options.ipynb #25838fb2
+# %% ../../../nbs/source/loaders/count/fastai_options.ipynb #cfb2cf15
 import contextlib
 import functools
 import sys
@@ -26,10 +26,10 @@ from typing import Any
 
 import torch
 
-from ...core.fastai_internals import stand_in_of
+from ...core.fastai_internals import StandIn, is_stand_in, stand_in_of
 from ...core.libraries import library_name
 from ...core.notices import warn_once
-from ...core.torch_internals import shut_down
+from ...core.torch_internals import Loader, shut_down
 from . import worker_count
 from .automatic import AutomaticLoop, may_move
 from .early_start import no_early_start, start_early
@@ -109,7 +109,7 @@ def patch_new(original: Callable[..., Any]) -> Callable[..., Any]:
     return new
 
 # %% ../../../nbs/source/loaders/count/fastai_options.ipynb #eca8cacf
-def _turn_workers_off(stand_in: Any, error: Exception) -> None:
+def _turn_workers_off(stand_in: StandIn, error: Exception) -> None:
     set_count(stand_in, 0, is_default=True)
     if isinstance(error, PickleCheckError):
         culprits = tuple(problem.culprit(by_identity=False) for problem in error.report.problems)
@@ -118,9 +118,9 @@ def _turn_workers_off(stand_in: Any, error: Exception) -> None:
         warn_once(f"This loader stays at num_workers=0, since its workers failed with {describe_error(error)}")
 
 # %% ../../../nbs/source/loaders/count/fastai_options.ipynb #d498ca9c
-def stays_serial(stand_in: Any, report: PickleReport) -> bool:
+def stays_serial(stand_in: Loader, report: PickleReport) -> bool:
     "For the callback on Windows and macOS, if the user gave no number: turn the workers off and say why, once."
-    if sys.platform not in ("win32", "darwin") or not has_default_count(stand_in):
+    if sys.platform not in ("win32", "darwin") or not is_stand_in(stand_in) or not has_default_count(stand_in):
         return False
     _turn_workers_off(stand_in, PickleCheckError(report))
     return True
@@ -130,7 +130,7 @@ def patch_iterators(original: tuple[Any, Any]) -> tuple[Any, Any]:
     "fastai's pair of iterators, with workers and without."
     with_workers, without_workers = original
 
-    def batches(stand_in: Any) -> Iterator[Any]:
+    def batches(stand_in: StandIn) -> Iterator[Any]:
         here = serial_batches(without_workers, stand_in)
         # A loader inside a dataset is part of its item, and draws from the streams of that item's batch.
         has_no_room = spawns_unasked(stand_in) and (is_loading_a_batch() or not may_start_unasked())
@@ -141,7 +141,7 @@ def patch_iterators(original: tuple[Any, Any]) -> tuple[Any, Any]:
         view = FastaiView(stand_in)
         return iter(AutomaticLoop(view, here)) if not pace_of(stand_in).stays_because and may_move(view) else here
 
-    def from_workers(stand_in: Any, here: Iterator[Any]) -> Iterator[Any]:
+    def from_workers(stand_in: StandIn, here: Iterator[Any]) -> Iterator[Any]:
         iterator, loop, has_begun, draws = None, None, False, torch.get_rng_state()
         try:
             iterator = with_workers(stand_in)

@@ -12,11 +12,12 @@ as starting them takes. Whatever happens next, little is lost by having started 
 # %% auto #0
 __all__ = ['Pace', 'pace_of']
 
-# %% ../../../nbs/source/loaders/count/pace.ipynb #deaad961
+# %% ../../../nbs/source/loaders/count/pace.ipynb #1743f509
 import weakref
 from dataclasses import dataclass
 from typing import Any
 
+from ...core.torch_internals import Loader
 from ...workers import launch
 
 # %% ../../../nbs/source/loaders/count/pace.ipynb #f6c79e37
@@ -75,6 +76,6 @@ class Pace:
 _paces: weakref.WeakKeyDictionary[Any, Pace] = weakref.WeakKeyDictionary()  # Kept apart, so that no pickle has them.
 
 # %% ../../../nbs/source/loaders/count/pace.ipynb #0176520a
-def pace_of(loader: Any) -> Pace:
+def pace_of(loader: Loader) -> Pace:
     "What is known of `loader`."
     return _paces.setdefault(loader, Pace())

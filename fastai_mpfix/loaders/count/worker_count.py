@@ -20,12 +20,13 @@ which saves the value and later writes it back gets the loader that it had."""
 __all__ = ['loader_property', 'loaders_property', 'check_count', 'has_default_count', 'spawns_unasked', 'is_automatic',
            'stock_count', 'set_count', 'restore_stock_count', 'count_that_fits']
 
-# %% ../../../nbs/source/loaders/count/worker_count.ipynb #96f9394e
+# %% ../../../nbs/source/loaders/count/worker_count.ipynb #ee9037f8
 import functools
 from typing import Any
 
-from ...core.fastai_internals import has_stand_in, is_fastai_loader, stand_in_of
+from ...core.fastai_internals import FastaiLoader, StandIn, has_stand_in, is_fastai_loader, stand_in_of
 from ...core.memory.system_memory import free_memory
+from ...core.torch_internals import Loader
 from ..loop.context import WorkerContext, context_of
 from ...workers.pool import pool
 
@@ -40,12 +41,12 @@ def check_count(count: int) -> int:
     return int(count) if isinstance(count, _Reading) else count
 
 # %% ../../../nbs/source/loaders/count/worker_count.ipynb #65f474e6
-def has_default_count(stand_in: Any) -> bool:
+def has_default_count(stand_in: Loader) -> bool:
     "Whether the user left the number of workers to fastai."
     return vars(stand_in).get("default_count") == stand_in.num_workers
 
 # %% ../../../nbs/source/loaders/count/worker_count.ipynb #47840a80
-def spawns_unasked(loader: Any) -> bool:
+def spawns_unasked(loader: Loader) -> bool:
     "Whether the user gave no number, and the workers of `loader` would be spawned."
     if not loader.num_workers or not has_default_count(loader):
         return False
@@ -53,25 +54,25 @@ def spawns_unasked(loader: Any) -> bool:
     return isinstance(context, WorkerContext) and context.get_start_method() != "fork"
 
 # %% ../../../nbs/source/loaders/count/worker_count.ipynb #ed183085
-def is_automatic(loader: Any) -> bool:
+def is_automatic(loader: Loader) -> bool:
     "Whether the package decides when `loader` uses workers, since stock would give it none."
     return spawns_unasked(loader) and not stock_count(loader)
 
 # %% ../../../nbs/source/loaders/count/worker_count.ipynb #9941c942
-def stock_count(stand_in: Any) -> int:
+def stock_count(stand_in: Loader) -> int:
     "The number of workers that the loader would have without this package."
     ours, in_stock = vars(stand_in).get("stock_counts", (None, None))
     return in_stock if ours == stand_in.num_workers else stand_in.num_workers
 
 # %% ../../../nbs/source/loaders/count/worker_count.ipynb #63be7c18
-def set_count(stand_in: Any, count: int, is_default: bool = False, in_stock: int | None = None) -> None:
+def set_count(stand_in: StandIn, count: int, is_default: bool = False, in_stock: int | None = None) -> None:
     "Set the number of worker processes."
     stand_in.stock_counts = count, stock_count(stand_in) if in_stock is None else in_stock
     stand_in.num_workers = count
     stand_in.default_count = count if is_default else None
 
 # %% ../../../nbs/source/loaders/count/worker_count.ipynb #c77e62b3
-def restore_stock_count(dl: Any) -> None:
+def restore_stock_count(dl: FastaiLoader) -> None:
     "For an export, which may be served where this package is not installed and stock's workers would fail."
     stand_in = stand_in_of(dl)
     stand_in.num_workers = stock_count(stand_in)
@@ -102,7 +103,7 @@ def _reading(shards: int, workers: int, is_default: bool) -> _Reading:
     return reading
 
 # %% ../../../nbs/source/loaders/count/worker_count.ipynb #4c06b96b
-def _read(dl: Any) -> int:
+def _read(dl: FastaiLoader) -> int:
     variables = vars(dl)
     if "num_workers" not in variables:
         raise AttributeError("num_workers")
@@ -112,7 +113,7 @@ def _read(dl: Any) -> int:
     return _reading(variables["num_workers"], stand_in.num_workers, has_default_count(stand_in))
 
 # %% ../../../nbs/source/loaders/count/worker_count.ipynb #f7e2aa02
-def _write(dl: Any, count: int) -> None:
+def _write(dl: FastaiLoader, count: int) -> None:
     shards = workers = check_count(count)
     is_default = False
     if isinstance(count, _Reading):

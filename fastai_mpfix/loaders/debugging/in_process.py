@@ -13,12 +13,13 @@ threads, since a framework may iterate on one of its own.
 # %% auto #0
 __all__ = ['no_workers', 'workers_are_off', 'as_serial', 'patch_iter', 'serial_batches']
 
-# %% ../../../nbs/source/loaders/debugging/in_process.ipynb #1595fc38
+# %% ../../../nbs/source/loaders/debugging/in_process.ipynb #1f7110d3
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ...core.torch_internals import detach_persistent_iterator
+from ...core.fastai_internals import StandIn
+from ...core.torch_internals import Loader, detach_persistent_iterator
 from ...core.undo import Undo
 from ...workers.options import options
 
@@ -42,7 +43,7 @@ def workers_are_off() -> bool:
 
 # %% ../../../nbs/source/loaders/debugging/in_process.ipynb #97a88da5
 @contextlib.contextmanager
-def as_serial(loader: Any) -> Iterator[Undo]:
+def as_serial(loader: Loader) -> Iterator[Undo]:
     "Give a torch loader, or fastai's stand-in, the settings that torch's iterator with no workers insists on."
     with Undo() as undo:
         undo.set(vars(loader), "num_workers", 0)
@@ -53,7 +54,7 @@ def as_serial(loader: Any) -> Iterator[Undo]:
 def patch_iter(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
     "An `__iter__` for torch's loader that heeds `no_workers`."
 
-    def __iter__(loader: Any) -> Any:
+    def __iter__(loader: Loader) -> Any:
         if not workers_are_off() or not loader.num_workers:
             return original(loader)
         with as_serial(loader) as undo:
@@ -64,7 +65,7 @@ def patch_iter(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return __iter__
 
 # %% ../../../nbs/source/loaders/debugging/in_process.ipynb #35803f0e
-def serial_batches(make_iterator: Callable[[Any], Iterator[Any]], stand_in: Any) -> Iterator[Any]:
+def serial_batches(make_iterator: Callable[[Any], Iterator[Any]], stand_in: StandIn) -> Iterator[Any]:
     "The batches of a fastai loader that has workers, loaded here. It reads its count of shards as it goes."
     with as_serial(stand_in):
         iterator = make_iterator(stand_in)

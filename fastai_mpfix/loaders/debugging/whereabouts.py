@@ -10,7 +10,7 @@ It also remembers the failed batch for `replay_failure`."""
 # %% auto #0
 __all__ = ['STALL_SECONDS', 'FORK_FIX', 'Whereabouts']
 
-# %% ../../../nbs/source/loaders/debugging/whereabouts.ipynb #fda2e27b
+# %% ../../../nbs/source/loaders/debugging/whereabouts.ipynb #bea18332
 import functools
 import time
 import warnings
@@ -18,7 +18,7 @@ import weakref
 from typing import Any
 
 from ...core.notices import is_first_time
-from ...core.torch_internals import is_batched
+from ...core.torch_internals import Loader, is_batched
 from .replay import HOW_TO_REPLAY, FailedBatch, let_go_of_dataset, remember
 from ..items.draws import LoopSeed
 from ..views.view import view_of
@@ -50,7 +50,7 @@ def _end_epoch(notice: str) -> None:
 class Whereabouts:
     "Follows the batches of one loop. The thread that iterates adds them, and the thread that reads removes them."
 
-    def __init__(self, loader: Any, is_torch_s_loop: bool) -> None:
+    def __init__(self, loader: Loader, is_torch_s_loop: bool) -> None:
         self.loader, self.parts = weakref.ref(loader), view_of(loader).parts
         self.is_batched, self.is_torch_s_loop = is_batched(loader), is_torch_s_loop
         self._sent: dict[int, Any] = {}
@@ -108,7 +108,7 @@ class Whereabouts:
                 error.where += f", in the transform {error.transform}"
             samples = self._samples(position, error.samples)
             if samples is not None:
-                sources = [weakref.ref(self.parts), self.loader]
+                sources: list[weakref.ref[Any]] = [weakref.ref(self.parts), self.loader]
                 failure = FailedBatch(sources, self.parts, samples, self.is_batched, position.batch, loop_seed)
                 error.advice = HOW_TO_REPLAY
         error.before_raising = functools.partial(remember, failure)

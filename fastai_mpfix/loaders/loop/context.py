@@ -14,7 +14,7 @@ A context object from the user is left alone. A method's name gets ours."""
 # %% auto #0
 __all__ = ['WorkerContext', 'worker_context', 'context_of', 'patch_choice']
 
-# %% ../../../nbs/source/loaders/loop/context.ipynb #dc37c811
+# %% ../../../nbs/source/loaders/loop/context.ipynb #48f5bdde
 import multiprocessing
 import multiprocessing.context
 import sys
@@ -22,7 +22,7 @@ from typing import Any
 
 import torch
 
-from ...core.torch_internals import WorkerIterator
+from ...core.torch_internals import Loader, WorkerIterator
 from .loop import Loop
 from .plan import Plan
 from .queues import LoopContext
@@ -84,7 +84,7 @@ def worker_context(method: str | None = None) -> WorkerContext:
     return WorkerContext(method)
 
 # %% ../../../nbs/source/loaders/loop/context.ipynb #c32ce8dc
-def context_of(loader: Any) -> Any:
+def context_of(loader: Loader) -> Any:
     "The context that one of torch's loaders, or fastai's stand-in, should use."
     chosen = vars(loader).get("chosen_context") or loader.multiprocessing_context
     if chosen is None or chosen is torch.multiprocessing or chosen is multiprocessing:
@@ -95,7 +95,7 @@ def context_of(loader: Any) -> Any:
 def patch_choice(original: property) -> property:
     "torch turns a method's name into a context, after which it could not be told from the user's own."
 
-    def choose(loader: Any, context: Any) -> None:
+    def choose(loader: Loader, context: Any) -> None:
         original.__set__(loader, context)
         if isinstance(context, str):
             original.__set__(loader, worker_context(context))

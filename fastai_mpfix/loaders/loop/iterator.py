@@ -16,14 +16,21 @@ So an interrupted loop is ended."""
 __all__ = ['LoaderWith', 'loop_of', 'patch_init', 'patch_serial_init', 'patch_reset', 'patch_next', 'patch_wait',
            'planned_iterator']
 
-# %% ../../../nbs/source/loaders/loop/iterator.ipynb #aeb6cec9
+# %% ../../../nbs/source/loaders/loop/iterator.ipynb #35a13dd5
 import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ...core.torch_internals import STATUS_SECONDS, WorkerIterator, base_seed, shut_down
+from fastai_mpfix.core.torch_internals import (
+    STATUS_SECONDS,
+    Loader,
+    LoaderIterator,
+    WorkerIterator,
+    base_seed,
+    shut_down,
+)
 from .context import WorkerContext, context_of
 from .loop import Loop
 from .plan import NEXT_PLAN, Plan
@@ -35,7 +42,7 @@ from ...workers.options import options
 class LoaderWith:
     "A loader as torch's iterator sees it: the same, but for some attributes."
 
-    def __init__(self, loader: Any, **attributes: Any) -> None:
+    def __init__(self, loader: Loader, **attributes: Any) -> None:
         self.__dict__.update(attributes, original=loader)
 
     def __getattr__(self, name: str) -> Any:
@@ -48,7 +55,9 @@ def loop_of(iterator: object) -> Loop | None:
     return None if context is None else context.loop
 
 # %% ../../../nbs/source/loaders/loop/iterator.ipynb #8f58b59a
-def _initialise(init: Callable[..., None], plan: Plan | None, iterator: Any, loader: Any, *args: Any) -> None:
+def _initialise(
+    init: Callable[..., None], plan: Plan | None, iterator: LoaderIterator, loader: Loader, *args: Any
+) -> None:
     "Run the iterator's `init` with our context, unless the user gave the loader one of their own."
     if isinstance(loader, LoaderWith):  # A planned loop, on its way through the patch.
         return init(iterator, loader, *args)
@@ -66,8 +75,8 @@ def _initialise(init: Callable[..., None], plan: Plan | None, iterator: Any, loa
     elif plan.seed is None and options.same_batches:
         warn_of_irregularity("it keeps a state of its own for each worker")
     overrides = loop.seeded.loader_overrides if loop.seeded else {}
-    iterator._mpfix_context = LoopContext(loop)
-    seen_loader = LoaderWith(loader, multiprocessing_context=iterator._mpfix_context, **overrides)
+    context = vars(iterator)["_mpfix_context"] = LoopContext(loop)
+    seen_loader = LoaderWith(loader, multiprocessing_context=context, **overrides)
     try:
         init(iterator, seen_loader, *args)
     except BaseException:
@@ -78,7 +87,7 @@ def _initialise(init: Callable[..., None], plan: Plan | None, iterator: Any, loa
 def patch_init(original: Callable[..., None]) -> Callable[..., None]:
     "An `__init__` for torch's iterator that gives it our context, and leaves the loader as it is."
 
-    def __init__(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(iterator: LoaderIterator, loader: Loader, *args: Any, **kwargs: Any) -> None:
         _initialise(functools.partial(original, **kwargs), None, iterator, loader, *args)
 
     return __init__
@@ -87,7 +96,7 @@ def patch_init(original: Callable[..., None]) -> Callable[..., None]:
 def patch_serial_init(original: Callable[..., None]) -> Callable[..., None]:
     "An `__init__` for torch's iterator with no workers, which has nothing to add unless `same_batches` is on."
 
-    def __init__(iterator: Any, loader: Any) -> None:
+    def __init__(iterator: LoaderIterator, loader: Loader) -> None:
         # A loader inside a dataset is part of its item, and draws from the streams of that item's batch.
         seeded = None if is_loading_a_batch() else SeededLoop.for_loader(loader)
         if seeded is None:
@@ -102,7 +111,7 @@ def patch_serial_init(original: Callable[..., None]) -> Callable[..., None]:
 def patch_reset(original: Callable[..., None]) -> Callable[..., None]:
     "The start of an epoch. If it is cut short, persistent workers are between two epochs, and are not used again."
 
-    def reset(iterator: Any, loader: Any, first_iter: bool = False, *args: Any, **kwargs: Any) -> None:
+    def reset(iterator: LoaderIterator, loader: Loader, first_iter: bool = False, *args: Any, **kwargs: Any) -> None:
         loop = loop_of(iterator)
         try:
             if loop is not None and loop.seeded is not None:
@@ -120,7 +129,7 @@ def patch_reset(original: Callable[..., None]) -> Callable[..., None]:
 def patch_next(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
     "The step to the next batch."
 
-    def next_data(iterator: Any) -> Any:
+    def next_data(iterator: LoaderIterator) -> Any:
         loop = loop_of(iterator)
         if loop is None:
             return original(iterator)
@@ -137,7 +146,7 @@ def patch_next(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
 def patch_wait(original: Callable[..., tuple[bool, Any]]) -> Callable[..., tuple[bool, Any]]:
     "The wait for a batch, which gives (whether one came, the batch). It is cut into seconds, to look at the workers."
 
-    def try_get_data(iterator: Any, timeout: float = STATUS_SECONDS) -> tuple[bool, Any]:
+    def try_get_data(iterator: LoaderIterator, timeout: float = STATUS_SECONDS) -> tuple[bool, Any]:
         loop = loop_of(iterator)
         if loop is None:
             return original(iterator, timeout)
@@ -159,7 +168,7 @@ def patch_wait(original: Callable[..., tuple[bool, Any]]) -> Callable[..., tuple
 
 # %% ../../../nbs/source/loaders/loop/iterator.ipynb #962acaa8
 @contextlib.contextmanager
-def planned_iterator(loader: Any, plan: Plan) -> Iterator[Iterator[Any]]:
+def planned_iterator(loader: Loader, plan: Plan) -> Iterator[Iterator[Any]]:
     "torch's iterator over `loader`, which follows `plan` with our workers, whether or not the patches are applied."
     iterator = WorkerIterator.__new__(WorkerIterator)
     try:

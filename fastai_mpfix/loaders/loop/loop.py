@@ -13,7 +13,7 @@ results, and holds `_reading` while it does, so that closing never reads the sam
 # %% auto #0
 __all__ = ['workers_goal', 'diagnose_loader', 'Failure', 'Loop']
 
-# %% ../../../nbs/source/loaders/loop/loop.ipynb #f00c379e
+# %% ../../../nbs/source/loaders/loop/loop.ipynb #a519a224
 import os
 import threading
 import time
@@ -22,7 +22,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ...core.notices import warn_once
-from ...core.torch_internals import WorkerIterator, forget_persistent_iterator, shut_down
+from fastai_mpfix.core.torch_internals import (
+    Loader,
+    LoaderIterator,
+    WorkerIterator,
+    forget_persistent_iterator,
+    shut_down,
+)
 from ...culprits.expressions import name_of
 from ...culprits.problems import named_error
 from ..debugging.whereabouts import Whereabouts
@@ -87,7 +93,7 @@ class Failure(NamedTuple):
 class Loop:
     "The workers of one of torch's iterators. The iterator holds the loop, and the loop holds it and its loader weakly."
 
-    def __init__(self, method: str, iterator: Any, loader: Any, plan: Plan) -> None:
+    def __init__(self, method: str, iterator: LoaderIterator, loader: Loader, plan: Plan) -> None:
         self.method, self.plan = method, plan
         self.iterator, self.loader = weakref.ref(iterator), weakref.ref(loader)
         self.count: int = loader.num_workers
@@ -291,8 +297,9 @@ class Loop:
     def abandon(self) -> None:
         "End the loop at once, and make a loader with persistent workers start new ones for its next."
         self._in_a_hurry = True
-        forget_persistent_iterator(self.loader(), self.iterator())
-        shut_down(self.iterator())
+        if (iterator := self.iterator()) is not None:
+            forget_persistent_iterator(self.loader(), iterator)
+            shut_down(iterator)
         self.close()
 
     def note_interruption(self) -> None:

@@ -13,7 +13,7 @@ A loader whose batches depend on the worker count for some other reason, its *ir
 # %% auto #0
 __all__ = ['SKIPPED_ITEMS', 'is_loading_a_batch', 'warn_of_irregularity', 'SeededLoop']
 
-# %% ../../../nbs/source/loaders/loop/same_batches.ipynb #64b64334
+# %% ../../../nbs/source/loaders/loop/same_batches.ipynb #63e80608
 import itertools
 import threading
 from collections.abc import Callable
@@ -22,7 +22,7 @@ from typing import Any
 import torch
 
 from ...core.notices import warn_once
-from ...core.torch_internals import INDEX_SAMPLER, wrap_fetcher
+from ...core.torch_internals import INDEX_SAMPLER, Loader, LoaderIterator, wrap_fetcher
 from ...core.undo import Undo
 from ..items.draws import Generators, LoopSeed, PrivateSampler, current_rank
 from ..views.torch_view import TorchView
@@ -55,7 +55,7 @@ class SeededLoop:
         self.generators: Generators
 
     @classmethod
-    def for_loader(cls, loader: Any) -> "SeededLoop | None":
+    def for_loader(cls, loader: Loader) -> "SeededLoop | None":
         "`None` if the option is off, or the loader is a stream, whose draws are left as they are."
         if not options.same_batches:
             return None
@@ -80,7 +80,7 @@ class SeededLoop:
         if self.sampler is not None:
             self.sampler.begin()
 
-    def load_here(self, iterator: Any) -> None:
+    def load_here(self, iterator: LoaderIterator) -> None:
         "Have an iterator with no workers seed each batch."
         places = itertools.count()
 

@@ -13,7 +13,7 @@ loader."""
 # %% auto #0
 __all__ = ['FastaiView']
 
-# %% ../../../nbs/source/loaders/views/fastai_view.ipynb #3a593b65
+# %% ../../../nbs/source/loaders/views/fastai_view.ipynb #efa783ca
 import copy
 import functools
 import itertools
@@ -24,11 +24,19 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from ...core.fastai_internals import EPOCH_INDICES, is_fastai_loader, is_stand_in, loader_behind, stand_in_of
+from fastai_mpfix.core.fastai_internals import (
+    EPOCH_INDICES,
+    FastaiLoader,
+    is_fastai_loader,
+    is_stand_in,
+    loader_behind,
+    stand_in_of,
+)
 from ...core.functions import functions_in, names_in
 from ...core.libraries import library_name, type_if_imported
 from ...core.objects import Omitted, instance_variables
 from ...core.origins import is_user_code
+from ...core.torch_internals import Loader
 from ...core.undo import Undo
 from ...culprits.expressions import name_of
 from ..items.draws import Generators, LoopSeed
@@ -40,7 +48,7 @@ _PARENT_ONLY = {"after_batch", "before_iter", "after_iter", "it"}
 _BATCHING_STEPS = ("sample", "create_batches", "chunkify", "wif")  # The last runs only in workers.
 
 # %% ../../../nbs/source/loaders/views/fastai_view.ipynb #d4e70c30
-def _names_in_own_methods(dl: Any) -> set[str]:
+def _names_in_own_methods(dl: FastaiLoader) -> set[str]:
     "The names used by the user's methods of `dl` that may run in a worker."
     attributes = [pair for cls in type(dl).__mro__ if is_user_code(cls) for pair in vars(cls).items()]
     attributes += vars(dl).items()
@@ -60,7 +68,7 @@ def _handed_over(chunkify: Callable[[Any], Iterator[list[Any]]], items: Any) -> 
         yield holder.pop()
 
 # %% ../../../nbs/source/loaders/views/fastai_view.ipynb #36ab7fec
-def _begin_epoch(dl: Any) -> None:
+def _begin_epoch(dl: FastaiLoader) -> None:
     "What fastai's `__iter__` does before it asks for a batch."
     dl.before_iter()
     setattr(dl, EPOCH_INDICES, dl.get_idxs())
@@ -73,7 +81,7 @@ class _TrialSetUp(NamedTuple):
     loop_seed: LoopSeed
 
     def __call__(self, worker_id: int) -> None:
-        view = FastaiView(get_worker_info().dataset)  # type: ignore[union-attr]
+        view = FastaiView(get_worker_info().dataset)  # type: ignore[union-attr, arg-type]
         with Generators(view.drawers).for_batch(self.loop_seed, -1):
             _begin_epoch(view.inner)
         self.worker_init_fn(worker_id)
@@ -84,11 +92,11 @@ class FastaiView(TorchView):
 
     has_sampler = False
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
         self.chain = [loader_behind(loader.dataset)]  # The user's loader, then any it wraps, as `DistributedDL` does.
-        while is_fastai_loader(instance_variables(self.chain[-1]).get("dl")):
-            self.chain.append(self.chain[-1].dl)
+        while is_fastai_loader(wrapped := instance_variables(self.chain[-1]).get("dl")):
+            self.chain.append(wrapped)
         self.outer, self.inner = self.chain[0], self.chain[-1]
         self.own_loader, self.is_stream, self.set_ups = self.inner, not self.inner.indexed, [self.inner.wif]
         self.keeps_workers = False  # fastai makes a new iterator for each loop, whatever `persistent_workers` says.
@@ -159,7 +167,7 @@ class FastaiView(TorchView):
     def name_item(self, sample: Any) -> str:
         if self.is_stream:
             return "an item of the stream"
-        items = self.inner.dataset
+        items: Any = self.inner.dataset
         if isinstance(items, type_if_imported("fastai.data.core", "FilteredBase")):
             items = items.items
         text, is_frame = f"item {shortened(sample)}", isinstance(items, type_if_imported("pandas", "DataFrame"))
@@ -206,14 +214,14 @@ class FastaiView(TorchView):
         return not self.inner.prebatched
 
     def limit_batch_size(self, most_items: int, undo: Undo) -> None:
-        if self.collates_lists and most_items < self.inner.bs:
+        if self.collates_lists and most_items < (self.inner.bs or 0):
             undo.set(vars(self.inner), "bs", most_items)
 
     def trial_loader(self, workers: int, context: Any, loop_seed: LoopSeed, batches: int | None = None) -> Any:
         dl = self.inner  # `DistributedDL.get_idxs` talks to the other ranks.
         if workers and "before_iter" in vars(dl):
             return None  # It may prepare the dataset, and is not sent to workers.
-        trial = copy.copy(stand_in_of(dl))
+        trial: Any = copy.copy(stand_in_of(dl))
         trial.dataset, trial.num_workers, trial.chosen_context = trial, workers, context.method
         trial.generator, trial.pin_memory = torch.Generator(), False
         if batches is None:

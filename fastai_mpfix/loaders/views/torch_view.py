@@ -12,7 +12,7 @@ with no index. A *trial* is a copy of the loader that a check can run without ch
 # %% auto #0
 __all__ = ['WorkerParts', 'shortened', 'TorchView']
 
-# %% ../../../nbs/source/loaders/views/torch_view.ipynb #25bd0ba9
+# %% ../../../nbs/source/loaders/views/torch_view.ipynb #735b30aa
 import copy
 import itertools
 import os
@@ -25,7 +25,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from ...core.objects import Omitted
-from ...core.torch_internals import fetch_by_index
+from ...core.torch_internals import Loader, fetch_by_index
 from ...core.undo import Undo
 from ...culprits.expressions import name_of
 from ..items.draws import LoopSeed, find_generators
@@ -52,12 +52,13 @@ class TorchView:
 
     has_sampler = True  # Whether torch's iterator reads the order from the loader as the loop goes on.
 
-    def __init__(self, loader: Any) -> None:
-        self.loader = self.own_loader = loader  # The second is the loader that the user made.
+    def __init__(self, loader: Loader) -> None:
+        self.loader = loader
+        self.own_loader: Any = loader  # The one that the user made, which in a `FastaiView` is fastai's.
         self.parts = WorkerParts(loader.dataset, loader.collate_fn, loader.worker_init_fn)
         self.is_stream = isinstance(loader.dataset, IterableDataset)  # If so, its items have no index.
         self.keeps_workers = bool(getattr(loader, "persistent_workers", False))  # With their copy of the dataset.
-        self.set_ups = [loader.worker_init_fn]  # What runs once in a worker, before its first item.
+        self.set_ups: list[object] = [loader.worker_init_fn]  # What runs once in a worker, before its first item.
         self.has_loaded_here = False  # If so, loading another item in the main process does no harm.
         self._most_items: int | None = None  # In a trial's batch.
 
@@ -161,7 +162,7 @@ class TorchView:
     @property
     def collates_lists(self) -> bool:
         "Whether collation is given a list of items, and not one."
-        return self.loader.batch_sampler is not None
+        return self.own_loader.batch_sampler is not None
 
     @property
     def batch_count(self) -> int | None:
@@ -180,14 +181,14 @@ class TorchView:
 
         It has at least the first batch of each worker, or the first `batches` with the usual number read ahead.
         """
-        loader = self.loader
+        loader: DataLoader = self.own_loader
         if self.is_stream:
             size = loader.batch_size and min(loader.batch_size, self._most_items or loader.batch_size)
-            order = {"batch_size": size, "drop_last": loader.drop_last}
+            order: dict[str, Any] = {"batch_size": size, "drop_last": loader.drop_last}
         else:
             sampler = loader.batch_sampler if self.collates_lists else loader.sampler
             try:
-                twin = copy.deepcopy(sampler, {id(loader.dataset): loader.dataset})
+                twin: Any = copy.deepcopy(sampler, {id(loader.dataset): loader.dataset})
             except TypeError:  # It holds a generator, so it may be readable only once.
                 return None
             indices = list(itertools.islice(twin, batches or workers))

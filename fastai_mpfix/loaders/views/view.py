@@ -9,7 +9,7 @@ given as itself, or as the *stand-in* that it hands to torch."""
 # %% auto #0
 __all__ = ['is_loader', 'view_of']
 
-# %% ../../../nbs/source/loaders/views/view.ipynb #c03737fb
+# %% ../../../nbs/source/loaders/views/view.ipynb #feb085d1
 from typing import Any
 
 from torch.utils.data import DataLoader
