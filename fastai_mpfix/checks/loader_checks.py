@@ -86,11 +86,8 @@ class TrialLoop:
     def fields_here(self, as_a_worker: bool = False) -> dict[str, Any]:
         "The fields of the first batch, loaded in this process. The dataset and all generators are left as they were."
         generators = Generators(self.view.drawers)
-        with (
-            random_state_kept(generators.held) as undo,
-            leaving_no_trace(self.view.state_roots),
-            warnings.catch_warnings(),
-        ):
+        with random_state_kept(generators.held) as undo, leaving_no_trace(self.view.state_roots):
+            undo.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore")  # The loop itself will give them.
             if as_a_worker:
                 pretend_to_be_worker(undo, id=0, num_workers=self.workers, seed=0, dataset=self.loader.dataset)

@@ -55,10 +55,9 @@ def missing_name(module_name: str, name: str) -> ImportError:
 # %% ../../nbs/source/core/libraries.ipynb #840c3953
 def library_name(module_name: str, name: str) -> Any:
     "`name` from a module that the caller knows to be imported. Raises `ImportError` if it is not there."
-    try:
-        return namespace(sys.modules[module_name])[name]
-    except KeyError:
-        raise missing_name(module_name, name) from None
+    if name not in namespace(sys.modules.get(module_name)):
+        raise missing_name(module_name, name)
+    return namespace(sys.modules[module_name])[name]
 
 # %% ../../nbs/source/core/libraries.ipynb #75457702
 def type_if_imported(module_name: str, name: str) -> Any:

@@ -19,7 +19,7 @@ __all__ = ['without_subclasses', 'make_subclass', 'object_state', 'rebuild_param
 # %% ../../nbs/source/core/torch_internals.ipynb #bcc39a92
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, Protocol
 
@@ -49,14 +49,13 @@ def edit_count(tensor: torch.Tensor) -> int:
     with without_subclasses():
         return 0 if tensor.is_inference() else tensor._version
 
-# %% ../../nbs/source/core/torch_internals.ipynb #4042a4d7
-@contextlib.contextmanager
-def sharing_by_name(is_wanted: bool) -> Iterator[None]:
-    "If that `is_wanted`, torch shares a storage by a file's name, and holds no descriptor for it."
-    with Undo() as undo:
-        if is_wanted:
-            undo.set(torch.multiprocessing, "_sharing_strategy", "file_system")
-        yield
+# %% ../../nbs/source/core/torch_internals.ipynb #5c2fdaa2
+def sharing_by_name(is_wanted: bool) -> Undo:
+    "A context in which, if that `is_wanted`, torch shares a storage by a file's name and holds no descriptor for it."
+    undo = Undo()
+    if is_wanted:
+        undo.set(torch.multiprocessing, "_sharing_strategy", "file_system")
+    return undo
 
 # %% ../../nbs/source/core/torch_internals.ipynb #4ce49815
 def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:

@@ -77,12 +77,10 @@ def _effects(function: Any, statements: list[Any], functions: Mapping[str, Any])
     targets |= {node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr in _CHANGE_A_CONTAINER}
     written = {_name(node) for node in targets if not (isinstance(node, ast.Name) and node.id in local)}
     calls = [node.value.func for node in nodes if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)]
-    is_set_up = any(
-        _name(each) not in {*_HARMLESS, *functions} and _root(each) not in local | written for each in calls
-    )
-    values = [
-        part for node in nodes if isinstance(node, ast.Assign) for part in getattr(node.value, "elts", [node.value])
-    ]
+    foreign = [each for each in calls if _name(each) not in {*_HARMLESS, *functions}]
+    is_set_up = any(_root(each) not in local | written for each in foreign)
+    assigned = [node.value for node in nodes if isinstance(node, ast.Assign)]
+    values = [part for value in assigned for part in getattr(value, "elts", [value])]
     stores_a_bool = any(_name(each) in ("True", "False") for each in values)
     return Effects(function.name, written, is_set_up or "environ" in map(_name, nodes), stores_a_bool)
 

@@ -47,17 +47,10 @@ import numpy as np
 import torch
 import xxhash
 
+from ..core import objects
 from ..core.functions import CACHED_FUNCTION, changed_variables, functions_in, names_in, set_variable
 from ..core.libraries import type_if_imported
-from fastai_mpfix.core.objects import (
-    IMMUTABLE,
-    Omitted,
-    attributes_of,
-    collector_paused,
-    instance_variables,
-    items_in,
-    levels,
-)
+from ..core.objects import IMMUTABLE, Omitted, attributes_of, instance_variables, items_in
 from ..core.origins import is_user_code
 from ..core.random_state import GENERATOR_KINDS, generator_fingerprint
 from ..core.undo import ABSENT, Undo, assign, refill
@@ -91,8 +84,8 @@ class Footprint:
         self._holders: list[Any] = []
         self._marked: list[tuple[Callable[[Any], Any], Any]] = []
         self._holds_state, self._mark_reader = functools.cache(holds_state), functools.cache(mark_reader)
-        with collector_paused():
-            deque(levels(roots, self._open), maxlen=0)
+        with objects.collector_paused():
+            deque(objects.levels(roots, self._open), maxlen=0)
         self._referents, self._marks = self._read()
 
     def _open(self, objects: list[Any]) -> list[Any]:

@@ -24,12 +24,7 @@ from typing import NamedTuple
 
 import psutil
 
-from fastai_mpfix.core.functions import (
-    functions_in,
-    nested_code,
-    own_classes,
-    until_changed,
-)
+from ..core.functions import functions_in, nested_code, own_classes, until_changed
 from ..core.libraries import namespace
 from ..core.locks import fork_safe_lock
 from ..core.notices import warn_once

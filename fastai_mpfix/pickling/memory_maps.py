@@ -25,6 +25,15 @@ from ..core.memory.descriptors import KnownFile, is_still_at
 class MappedFiles:
     "Finds the file behind a map. Make one for each pickle, since it reads the list of mappings once."
 
+    def __init__(self) -> None:
+        self._whole_maps: dict[int, WholeMap] = {}
+
+    def whole_map(self, whole: np.memmap) -> "WholeMap | None":
+        "What stands for `whole` in the pickle: the same object each time. `None` if it must be copied."
+        if id(whole) not in self._whole_maps and (known := self.file_of(whole)) is not None:
+            self._whole_maps[id(whole)] = WholeMap(whole, known)
+        return self._whole_maps.get(id(whole))
+
     @functools.cached_property
     def _mappings(self) -> list[tuple[int, str]]:
         "Linux lists each mapping's start with the present path of its file, which ends in '(deleted)' if it is gone."

@@ -10,12 +10,14 @@ pickler notes in `Needs` which modules, names and buffers the worker will need."
 # %% auto #0
 __all__ = ['Tensors', 'Needs', 'as_stub', 'SmallFile', 'JobPickler']
 
-# %% ../../nbs/source/transport/job_pickler.ipynb #bcdcf31e
+# %% ../../nbs/source/transport/job_pickler.ipynb #1c392dce
+import contextlib
 import ctypes
 import enum
 import functools
 import importlib
 import io
+import operator
 import random
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
@@ -43,7 +45,7 @@ from ..parent_state.user_modules import source_names
 from ..pickling.by_value import Call, DefinitionPickler, ReducerMethod, as_method, reduce_structure, same_as
 from ..pickling.finalizers import has_borrowed_finalizer
 from ..pickling.handles import Outcome, handle_rule
-from ..pickling.memory_maps import MappedFiles, WholeMap
+from ..pickling.memory_maps import MappedFiles
 from ..pickling.mp_objects import ArrivedDescriptor, SentDescriptor, is_shared_type, reduce_shared
 from ..report import Refused
 from ..tensors import can_share_cuda
@@ -63,10 +65,6 @@ def _array_over(data: np.ndarray, dtype: np.dtype, shape: tuple[int, ...], order
     array = np.ndarray(shape, dtype, data, order=order)
     array.flags.writeable = writeable
     return array
-
-# %% ../../nbs/source/transport/job_pickler.ipynb #efc7ce1f
-def _in_file(code: CodeType, filename: str) -> CodeType:
-    return code.replace(co_filename=filename)
 
 # %% ../../nbs/source/transport/job_pickler.ipynb #1a642417
 def _arrived(position: int) -> ArrivedDescriptor:
@@ -166,7 +164,6 @@ class JobPickler(DefinitionPickler):
         self._shared_storages = 0
         self.needs = Needs()
         self._mapped_files = MappedFiles()
-        self._whole_maps: dict[int, WholeMap | None] = {}
         self._container_keys: dict[int, tuple[Any, Any]] = {}
 
     def twin(self, file: IO[bytes]) -> "JobPickler":
@@ -252,12 +249,6 @@ class JobPickler(DefinitionPickler):
             return own_or_new, (self._paths[id(handle)], self.replayed, make, arguments), *state
         return reduction
 
-    def _whole_map(self, whole: np.memmap) -> WholeMap | None:
-        if id(whole) not in self._whole_maps:
-            known = self._mapped_files.file_of(whole)
-            self._whole_maps[id(whole)] = None if known is None else WholeMap(whole, known)
-        return self._whole_maps[id(whole)]
-
     def reduce_shared(self, obj: Any) -> Any:
         if isinstance(obj, (ctypes.Structure, ctypes.Union, ctypes.Array, ctypes._SimpleCData)):
             if not hasattr(obj, "_wrapper"):  # multiprocessing registers the type, once any value of it is shared.
@@ -281,19 +272,11 @@ class JobPickler(DefinitionPickler):
         "cloudpickle drops the name of the file, which tracebacks and warnings need."
         make, arguments = self.dispatch_table[CodeType](code)
         self.needs.files.add(code.co_filename)
-        return _in_file, (Call(make, *arguments), code.co_filename)
+        return operator.methodcaller("replace", co_filename=code.co_filename), (Call(make, *arguments),)
 
     def _apart(self, buffer: Buffer) -> _Apart:
         self.needs.buffers.append(buffer)
         return _Apart(len(self.needs.buffers) - 1)
-
-    def _share(self, storage: torch.UntypedStorage) -> bool:
-        "Move `storage` into torch's shared memory, unless there is no room for it."
-        try:
-            storage.share_memory_()
-        except RuntimeError:  # Stock fails here. A copy at least gives the values that the tensor has now.
-            return False
-        return True
 
     def reduce_array(self, array: np.ndarray) -> Any:
         whole = array
@@ -302,7 +285,7 @@ class JobPickler(DefinitionPickler):
         if array.dtype.hasobject:
             goes_apart = array.dtype == object and array.size >= MANY_ITEMS and self._container_key(array)
             return same_as(_Apart(self._container_key(array))) if goes_apart else NotImplemented
-        whole_map = self._whole_map(whole) if isinstance(whole, np.memmap) and array.size else None
+        whole_map = self._mapped_files.whole_map(whole) if isinstance(whole, np.memmap) and array.size else None
         if whole_map is not None:
             self.needs.outcomes.append((array, Outcome.REOPENED))
             return whole_map.reduce_view(array)
@@ -336,11 +319,15 @@ class JobPickler(DefinitionPickler):
         if storage.device.type != "cpu":
             return NotImplemented
         size = storage.nbytes()
-        if storage.is_shared() or (self.tensors is Tensors.SHARE and size):
+        if self.tensors is Tensors.SHARE and size:
             self._shared_storages += 1
-            with sharing_by_name(self.tensors is Tensors.SHARE and self._shared_storages > descriptor_limit() // 4):
-                if storage.is_shared() or self._share(storage):
+            with sharing_by_name(self._shared_storages > descriptor_limit() // 4):
+                with contextlib.suppress(RuntimeError):  # No room. Stock fails, where a copy has its present values.
+                    storage.share_memory_()
+                if storage.is_shared():
                     return self.reduce_shared(storage)
+        elif storage.is_shared():
+            return self.reduce_shared(storage)
         if size < MANY_BYTES or not self.apart:
             return storage_from, (ctypes.string_at(storage.data_ptr(), size) if size else b"",)
         return storage_over, (self._apart(large_data.add_storage(storage, may_move=self.tensors is Tensors.MOVE)),)

@@ -13,7 +13,7 @@ the pool's `initializer` sets up is still there when a call runs."""
 # %% auto #0
 __all__ = ['DefaultCount', 'ByValueProcess', 'submit_by_value']
 
-# %% ../../nbs/source/workers/executor.ipynb #901b8bab
+# %% ../../nbs/source/workers/executor.ipynb #2ec90f52
 import concurrent.futures
 import functools
 import io
@@ -29,6 +29,7 @@ from ..culprits.expressions import name_of
 from ..culprits.problems import find_problems, naming_culprits
 from ..parent_state.main_script import replayed_names
 from ..parent_state.surroundings import enter, import_quietly
+from ..pickling.by_value import Call
 from ..transport.job import Job, pack
 from ..transport.job_pickler import JobPickler
 from ..transport.results.batches import dumps
@@ -87,16 +88,6 @@ class ByValueProcess(multiprocessing.process.BaseProcess):
         with launching(self._replays_script, pooled=False):
             return multiprocessing.get_context(self._start_method).Process._Popen(process)  # type: ignore[attr-defined]
 
-# %% ../../nbs/source/workers/executor.ipynb #17ef19b8
-class _Reply:
-    "Loads in the parent as `value`, with the parent's own classes."
-
-    def __init__(self, value: object) -> None:
-        self.data = dumps(value)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (self.data,)
-
 # %% ../../nbs/source/workers/executor.ipynb #da11f00e
 class _Raised(Exception):
     "Loads in the parent as the exception that it was made from."
@@ -124,7 +115,8 @@ def _call(number: int, function: Job, arguments: bytes) -> Any:
             import_quietly(function.surroundings.imports)
             _last_function[number] = load_payload(function)
         args, kwargs = pickle.loads(arguments)
-        return _Reply(_last_function[number](*args, **kwargs))
+        result = _last_function[number](*args, **kwargs)
+        return Call(pickle.loads, dumps(result))  # It loads in the parent with the parent's own classes.
     except Exception as error:
         raise _Raised(WorkerError(where="in a pool's process")) from error
 

@@ -51,10 +51,6 @@ def _destination(handler: logging.Handler) -> str | None:
         return _EVERYWHERE
     return getattr(handler, "baseFilename", None)
 
-# %% ../../nbs/source/workers/output.ipynb #b5ab2dcf
-def _logger(name: str) -> logging.Logger:
-    return logging.root if name == logging.root.name else logging.getLogger(name)
-
 # %% ../../nbs/source/workers/output.ipynb #4223daf9
 def output_settings() -> OutputSettings:
     "How this process logs and prints, now."
@@ -73,7 +69,7 @@ _registries: dict[str, dict[Any, Any]] = {}  # Which warnings were shown, for mo
 # %% ../../nbs/source/workers/output.ipynb #b5de3686
 def _log(message: Logged) -> None:
     record = logging.makeLogRecord(pickle.loads(message.record))
-    logger = _logger(record.name)
+    logger = logging.getLogger(record.name)
     if _EVERYWHERE in message.served or not logger.isEnabledFor(record.levelno) or not logger.filter(record):
         return
     handlers = [handler for each in _chain(logger) for handler in each.handlers]
@@ -148,7 +144,7 @@ class Forwarder:
         known = {logger.name: logger.level for logger in all_loggers()}
         for name, level in self.settings.levels.items():
             if known.get(name, logging.NOTSET) != level:
-                _logger(name).setLevel(level)
+                logging.getLogger(name).setLevel(level)
         if logging.root.manager.disable != self.settings.disabled_up_to:
             logging.disable(self.settings.disabled_up_to)
         with warnings.catch_warnings():  # This makes Python forget which warnings it has shown. The parent remembers.

@@ -77,11 +77,6 @@ class Loan:
 # %% ../../nbs/source/workers/pool.ipynb #5346eb9a
 LapsedLoans = dict[Worker, weakref.ref[Loan]]
 
-# %% ../../nbs/source/workers/pool.ipynb #5112b6d6
-def _has_lapsed(reference: weakref.ref[Loan]) -> bool:
-    loan = reference()
-    return loan is None or loan.is_over
-
 # %% ../../nbs/source/workers/pool.ipynb #a6ddcbd7
 class Pool:
     "Every worker of this process."
@@ -122,7 +117,8 @@ class Pool:
 
     def _lapsed(self) -> LapsedLoans:
         "The workers whose borrower has gone, each with its loan."
-        return {worker: loan for worker, loan in list(self._loans.items()) if loan is not None and _has_lapsed(loan)}
+        lent = {worker: reference for worker, reference in list(self._loans.items()) if reference is not None}
+        return {worker: reference for worker, reference in lent.items() if getattr(reference(), "is_over", True)}
 
     def _end_unlent(self, is_due: Callable[[Worker], bool], only_lapsed: LapsedLoans | None = None) -> None:
         "End the idle workers that are due, and those whose borrower has gone: all, or those among `only_lapsed`."

@@ -71,10 +71,8 @@ class LoaderProfile:
     def _tables(self) -> dict[tuple[str, str], list[_Row]]:
         slowest, fastest = max(self.stages.values(), default=0), max(self.throughput.values())
         stages = [_Row(name, in_time_units(seconds), seconds / slowest) for name, seconds in self.stages.items()]
-        speeds = [
-            _Row(str(count), f"{speed:,.{0 if speed >= 100 else 1}f}", speed / fastest)
-            for count, speed in sorted(self.throughput.items())
-        ]
+        rates = sorted(self.throughput.items())
+        speeds = [_Row(str(count), f"{rate:,.{0 if rate >= 100 else 1}f}", rate / fastest) for count, rate in rates]
         tables = {("Stage", "For an item"): stages, ("Workers", "Items a second"): speeds}
         return {titles: rows for titles, rows in tables.items() if rows}
 

@@ -61,9 +61,9 @@ def _left_as_it_was(obj: Any, view: TorchView, device: torch.device | None) -> I
         if device is not None:
             module = torch.get_device_module(device)
             undo.callback(module.set_rng_state, module.get_rng_state(device), device)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # The program's own loop gives them.
-            yield undo
+        undo.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")  # The program's own loop gives them.
+        yield undo
 
 # %% ../../../nbs/source/checks/profiler/profiling.ipynb #171323d8
 class _Profiler:

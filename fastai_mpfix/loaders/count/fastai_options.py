@@ -34,13 +34,7 @@ from . import worker_count
 from .automatic import AutomaticLoop, may_move
 from .early_start import no_early_start, start_early
 from .pace import pace_of
-from fastai_mpfix.loaders.count.worker_count import (
-    has_default_count,
-    is_automatic,
-    set_count,
-    spawns_unasked,
-    stock_count,
-)
+from .worker_count import has_default_count, set_count, spawns_unasked
 from ..debugging.in_process import serial_batches, workers_are_off
 from ..loop.context import WorkerContext, context_of
 from ..loop.iterator import loop_of
@@ -100,8 +94,8 @@ def patch_new(original: Callable[..., Any]) -> Callable[..., Any]:
             if attribute in vars(old_stand_in) and keyword not in kwargs:
                 setattr(new_stand_in, attribute, getattr(old_stand_in, attribute))
         if "num_workers" not in kwargs:
-            if stock_count(new_stand_in):  # Where it is 0, this platform overrules any count.
-                set_count(new_stand_in, new_stand_in.num_workers, in_stock=stock_count(old_stand_in))
+            if worker_count.stock_count(new_stand_in):  # Where it is 0, this platform overrules any count.
+                set_count(new_stand_in, new_stand_in.num_workers, in_stock=worker_count.stock_count(old_stand_in))
             if has_default_count(old_stand_in):
                 set_count(new_stand_in, old_stand_in.num_workers, is_default=True)
         return result
@@ -136,7 +130,7 @@ def patch_iterators(original: tuple[Any, Any]) -> tuple[Any, Any]:
         has_no_room = spawns_unasked(stand_in) and (is_loading_a_batch() or not may_start_unasked())
         if has_no_room or workers_are_off():
             return here
-        if not is_automatic(stand_in):
+        if not worker_count.is_automatic(stand_in):
             return from_workers(stand_in, here)
         view = FastaiView(stand_in)
         return iter(AutomaticLoop(view, here)) if not pace_of(stand_in).stays_because and may_move(view) else here

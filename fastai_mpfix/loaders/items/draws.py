@@ -40,14 +40,8 @@ import numpy as np
 import torch
 import xxhash
 
-from fastai_mpfix.core.random_state import (
-    GENERATOR_KINDS,
-    SavedStates,
-    core_of,
-    generator_fingerprint,
-    global_generators,
-    random_state_kept,
-)
+from ...core import random_state
+from ...core.random_state import core_of, generator_fingerprint, global_generators, random_state_kept
 from .search import find_held
 
 # %% ../../../nbs/source/loaders/items/draws.ipynb #2b50009b
@@ -59,7 +53,7 @@ def find_generators(roots: Iterable[Any]) -> list[Any]:
         on_gpu = isinstance(generator, torch.Generator) and generator.device.type != "cpu"
         return id(core_of(generator)) not in seeded and not isinstance(generator, random.SystemRandom) and not on_gpu
 
-    return find_held(roots, GENERATOR_KINDS, is_wanted, inside_streams=False)
+    return find_held(roots, random_state.GENERATOR_KINDS, is_wanted, inside_streams=False)
 
 # %% ../../../nbs/source/loaders/items/draws.ipynb #638b0253
 def reseed(generators: list[Any], seed: int) -> None:
@@ -165,17 +159,17 @@ class PrivateSampler:
         with random_state_kept(generators.held):
             for generator, seed in zip(generators.all, seeds):
                 _seed(generator, seed)
-            indices = self._read(generators, SavedStates(generators.held))
+            indices = self._read(generators, random_state.SavedStates(generators.held))
         self._indices = itertools.chain(list(itertools.islice(indices, 1)), indices)
 
-    def _read(self, generators: Generators, inside: SavedStates) -> Iterator[Any]:
+    def _read(self, generators: Generators, inside: random_state.SavedStates) -> Iterator[Any]:
         source, end = None, object()
         while True:
             with random_state_kept(generators.held):
                 inside.restore()
                 source = iter(self.sampler) if source is None else source
                 index = next(source, end)
-                inside = SavedStates(generators.held)
+                inside = random_state.SavedStates(generators.held)
             if index is end:
                 return
             yield index

@@ -23,14 +23,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from fastai_mpfix.core.torch_internals import (
-    STATUS_SECONDS,
-    Loader,
-    LoaderIterator,
-    WorkerIterator,
-    base_seed,
-    shut_down,
-)
+from ...core import torch_internals
+from ...core.torch_internals import Loader, LoaderIterator, WorkerIterator, base_seed, shut_down
 from .context import WorkerContext, context_of
 from .loop import Loop
 from .plan import NEXT_PLAN, Plan
@@ -55,9 +49,7 @@ def loop_of(iterator: object) -> Loop | None:
     return None if context is None else context.loop
 
 # %% ../../../nbs/source/loaders/loop/iterator.ipynb #8f58b59a
-def _initialise(
-    init: Callable[..., None], plan: Plan | None, iterator: LoaderIterator, loader: Loader, *args: Any
-) -> None:
+def _initialise(init: Callable, plan: Plan | None, iterator: LoaderIterator, loader: Loader, *args: object) -> None:
     "Run the iterator's `init` with our context, unless the user gave the loader one of their own."
     if isinstance(loader, LoaderWith):  # A planned loop, on its way through the patch.
         return init(iterator, loader, *args)
@@ -146,7 +138,7 @@ def patch_next(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
 def patch_wait(original: Callable[..., tuple[bool, Any]]) -> Callable[..., tuple[bool, Any]]:
     "The wait for a batch, which gives (whether one came, the batch). It is cut into seconds, to look at the workers."
 
-    def try_get_data(iterator: LoaderIterator, timeout: float = STATUS_SECONDS) -> tuple[bool, Any]:
+    def try_get_data(iterator: LoaderIterator, timeout: float = torch_internals.STATUS_SECONDS) -> tuple[bool, Any]:
         loop = loop_of(iterator)
         if loop is None:
             return original(iterator, timeout)

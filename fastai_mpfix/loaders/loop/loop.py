@@ -21,14 +21,9 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ...core import torch_internals
 from ...core.notices import warn_once
-from fastai_mpfix.core.torch_internals import (
-    Loader,
-    LoaderIterator,
-    WorkerIterator,
-    forget_persistent_iterator,
-    shut_down,
-)
+from ...core.torch_internals import Loader, LoaderIterator, WorkerIterator, shut_down
 from ...culprits.expressions import name_of
 from ...culprits.problems import named_error
 from ..debugging.whereabouts import Whereabouts
@@ -298,7 +293,7 @@ class Loop:
         "End the loop at once, and make a loader with persistent workers start new ones for its next."
         self._in_a_hurry = True
         if (iterator := self.iterator()) is not None:
-            forget_persistent_iterator(self.loader(), iterator)
+            torch_internals.forget_persistent_iterator(self.loader(), iterator)
             shut_down(iterator)
         self.close()
 
@@ -307,7 +302,7 @@ class Loop:
         self._in_a_hurry = True
         if not self.is_waiting and not self.is_closed:
             self.failure = Failure(self.loan.workers[0])
-            forget_persistent_iterator(self.loader(), self.iterator())
+            torch_internals.forget_persistent_iterator(self.loader(), self.iterator())
 
     def take_error(self) -> Exception:
         "End the loop because of its failure, and return what to raise."

@@ -24,14 +24,8 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from fastai_mpfix.core.fastai_internals import (
-    EPOCH_INDICES,
-    FastaiLoader,
-    is_fastai_loader,
-    is_stand_in,
-    loader_behind,
-    stand_in_of,
-)
+from ...core import fastai_internals
+from ...core.fastai_internals import EPOCH_INDICES, FastaiLoader, is_fastai_loader, stand_in_of
 from ...core.functions import functions_in, names_in
 from ...core.libraries import library_name, type_if_imported
 from ...core.objects import Omitted, instance_variables
@@ -94,7 +88,9 @@ class FastaiView(TorchView):
 
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
-        self.chain = [loader_behind(loader.dataset)]  # The user's loader, then any it wraps, as `DistributedDL` does.
+        self.chain = [
+            fastai_internals.loader_behind(loader.dataset)
+        ]  # The user's loader, then any it wraps, as `DistributedDL` does.
         while is_fastai_loader(wrapped := instance_variables(self.chain[-1]).get("dl")):
             self.chain.append(wrapped)
         self.outer, self.inner = self.chain[0], self.chain[-1]
@@ -123,7 +119,11 @@ class FastaiView(TorchView):
         # A `sample` of the user's may need every worker to have an equal copy of the loader's generator.
         skipped = {*_PARENT_ONLY, EPOCH_INDICES} if self._shards_by_batch else {*_PARENT_ONLY, EPOCH_INDICES, "rng"}
         variables = vars(self.inner)
-        own = [variables[name] for name in sorted(variables.keys() - skipped) if not is_stand_in(variables[name])]
+        own = [
+            variables[name]
+            for name in sorted(variables.keys() - skipped)
+            if not fastai_internals.is_stand_in(variables[name])
+        ]
         return [*self.item_makers, *own]
 
     @property

@@ -38,14 +38,8 @@ from ...parent_state.top_level_handles import top_level_handles
 from ...parent_state.user_modules import user_modules
 from ...transport.main_module import main_variables
 from ...transport.session import Session
-from fastai_mpfix.workers.cleanup.resting_state import (
-    CHILDREN,
-    DESCRIPTORS,
-    EXIT_HANDLERS,
-    SETTINGS,
-    THREADS,
-    RestingState,
-)
+from . import resting_state
+from .resting_state import DESCRIPTORS, EXIT_HANDLERS, THREADS, RestingState
 from .written_files import WRITER_KINDS, flush_all, written_files
 
 # %% ../../../nbs/source/workers/cleanup/leftovers.ipynb #aa51a294
@@ -178,11 +172,14 @@ class Cleaner:
             return f"the thread {thread.name} is still running"
         if self.has_exit_handlers or any(map(_is_the_user_s, self.resting.additions(EXIT_HANDLERS).values())):
             return "the job has an exit handler to run"
-        if self.resting.additions(CHILDREN):
+        if self.resting.additions(resting_state.CHILDREN):
             return "a process that the job started is still running"
         for doubt in self.resting.doubts:
             return doubt
-        for name in [*self.resting.additions(SETTINGS), *(f"`{each}`" for each in self.resting.changed_names())]:
+        for name in [
+            *self.resting.additions(resting_state.SETTINGS),
+            *(f"`{each}`" for each in self.resting.changed_names()),
+        ]:
             return f"the job changed {name}"
         if session.has_survivors():
             return "something still holds the job's data"
