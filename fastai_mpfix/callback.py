@@ -13,7 +13,7 @@ fastai's `Callback` in its place as soon as that is imported, or an instance is 
 # %% auto #0
 __all__ = ['PickleCheckCallback']
 
-# %% ../nbs/source/callback.ipynb #4cd99541
+# %% ../nbs/source/callback.ipynb #0ed1caf0
 import importlib
 import inspect
 import sys
@@ -22,6 +22,7 @@ from types import ModuleType
 from typing import Any
 
 from .checks.loader_checks import check_differences, check_failure
+from .core.fastai_internals import is_fastai_loader
 from .core.functions import functions_in
 from .core.origins import is_user_code
 from .loaders.count.worker_count import is_automatic
@@ -142,8 +143,12 @@ class PickleCheckCallback(_UntilFastaiIsImported):
         passing = [each for each in learn.cbs if any(each is given or type(each) is given for given in passing)]
         # Loading needs a process. A Learner that has no workers is not made to wait for one, unless it is strict.
         load = self.strict or any(view.loader.num_workers for _, view in loaders_in(learn, name))
-        with as_exported(learn, without=passing, keep_loaders=not missing_new_empty(learn, name)):
-            return PickleReport(export_problems(learn, name, load), "be exported")
+        lacking = missing_new_empty(learn, name)
+        with as_exported(learn, without=passing, keep_loaders=not lacking):
+            problems = export_problems(learn, name, load)
+        # fastai exports no Learner on torch's own loaders, so its user expects no export, and is not told of them.
+        is_fastai_s = all(map(is_fastai_loader, getattr(learn.dls, "loaders", [])))
+        return PickleReport([*lacking, *problems] if is_fastai_s else problems, "be exported")
 
     def before_fit(self) -> None:
         "Run the checks. They change neither the Learner nor any random generator."

@@ -4,7 +4,7 @@ A pickler tells which object it failed on, but not where that object is. This mo
 until it meets the object, and gives the path. It follows what the pickler would store, so it sees through
 `__getstate__` and `__reduce__`.
 
-This search follows what a pickler would store, so it sees through `__getstate__` and `__reduce__`. It is breadth first,
+The search is breadth first,
 so paths are short. A large container is cut into pieces, and the pickler's own C loop
 says which pieces are worth opening."""
 

@@ -43,12 +43,14 @@ class Effects(NamedTuple):
 
 # %% ../../nbs/source/parent_state/flags.ipynb #2137eee8
 def _name(node: Any) -> str:
+    "The name of an expression: the attribute, the constant key or the variable with which it ends."
     if isinstance(node, ast.Subscript):
         return _name(node.slice) if isinstance(node.slice, ast.Constant) else _name(node.value)
     return str(node.value if isinstance(node, ast.Constant) else getattr(node, "attr", getattr(node, "id", "")))
 
 # %% ../../nbs/source/parent_state/flags.ipynb #ce058af0
 def _root(node: Any) -> str:
+    "The variable with which an expression starts, such as `self` in `self.client.get()`."
     while isinstance(node, (ast.Attribute, ast.Subscript, ast.Call)):
         node = node.func if isinstance(node, ast.Call) else node.value
     return _name(node)
@@ -68,6 +70,11 @@ def _reached(statements: list[Any], functions: Mapping[str, Any]) -> list[Any]:
 
 # %% ../../nbs/source/parent_state/flags.ipynb #2a5705e6
 def _effects(function: Any, statements: list[Any], functions: Mapping[str, Any]) -> Effects:
+    """What `statements`, which are part of `function`, write and call.
+
+    A local variable is not written in this sense, and a method that is called on one sets nothing up, since both end
+    with the call.
+    """
     nodes, everywhere = _reached(statements, functions), _reached([function], functions)
     shared = {name for node in everywhere if isinstance(node, (ast.Global, ast.Nonlocal)) for name in node.names}
     stored = [node for node in everywhere if isinstance(getattr(node, "ctx", None), ast.Store)]
@@ -87,7 +94,10 @@ def _effects(function: Any, statements: list[Any], functions: Mapping[str, Any])
 # %% ../../nbs/source/parent_state/flags.ipynb #f9d22ddb
 @functools.lru_cache(maxsize=1024)
 def first_uses_in(filename: str) -> list[Effects]:
-    "The first uses in a file or a cell."
+    """The effects of each first use in a file or a cell.
+
+    A branch that stores one of the function's arguments is a setter, such as `configure(size=64)`, and no first use.
+    """
     functions, first_uses = _named_functions(filename), []
     for function in [node for node in functions_of_file(filename) if not isinstance(node, ast.Lambda)]:
         for node in [each for each in ast.walk(function) if isinstance(each, ast.If)]:

@@ -38,6 +38,7 @@ def _tests_for_main(test: ast.expr) -> bool:
 
 # %% ../../nbs/source/parent_state/main_script.ipynb #1c95445e
 def _is_guard(node: ast.AST) -> bool:
+    "Whether a top-level statement runs only in the main process."
     if isinstance(node, ast.If):
         return _tests_for_main(node.test)
     return any("call_parse" in ast.unparse(decorator) for decorator in getattr(node, "decorator_list", []))
@@ -56,6 +57,10 @@ def _bound_names(node: ast.AST) -> Iterator[str]:
 # %% ../../nbs/source/parent_state/main_script.ipynb #fd4966a1
 @functools.cache
 def _outline(path: str) -> tuple[list[range], frozenset[str]]:
+    """The lines of each guard in a script, and the names that it binds only outside them.
+
+    A name that a guard also binds may have another value in the main process than the replay would give it.
+    """
     try:
         body = ast.parse("".join(linecache.getlines(path))).body
     except SyntaxError:  # Edited since it started.
@@ -68,6 +73,7 @@ def _outline(path: str) -> tuple[list[range], frozenset[str]]:
 
 # %% ../../nbs/source/parent_state/main_script.ipynb #a6616487
 def _top_level_line(variables: dict[str, Any]) -> int | None:
+    "The line that the script's top level has reached, whichever thread asks. `None` once it has finished."
     frame, line = sys._current_frames().get(threading.main_thread().ident or 0), None
     while frame is not None:
         if frame.f_globals is variables and frame.f_code.co_name == "<module>":

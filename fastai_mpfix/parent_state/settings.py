@@ -118,6 +118,7 @@ def class_variables(cls: type) -> dict[str, Any]:
 
 # %% ../../nbs/source/parent_state/settings.ipynb #95c2c274
 def _is_from_main(definition: Any) -> bool:
+    "Whether the notebook or script wrote this function or class."
     authors = [each.__globals__.get("__name__") for each in functions_in(definition)]
     return any(author in MAIN for author in [getattr(definition, "__module__", None), *authors])
 

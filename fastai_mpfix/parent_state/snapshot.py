@@ -89,6 +89,7 @@ class Footprint:
         self._referents, self._marks = self._read()
 
     def _open(self, objects: list[Any]) -> list[Any]:
+        "Record each of `objects` in the way that suits it, and return what they refer to."
         holders, parts = [], []
         for obj in objects:
             kind: Any = type(obj)
@@ -119,6 +120,7 @@ _MOST_BYTES = 64 << 20  # Of arrays and tensors, in all.
 
 # %% ../../nbs/source/parent_state/snapshot.ipynb #6fb5122f
 def _contents(obj: Any) -> list[Any] | dict[Any, Any] | None:
+    "A copy of what a container holds, or a summary of an array or a cache. `None` if `obj` has no contents."
     kind, items = type(obj), items_in(obj)
     if issubclass(kind, dict):
         return dict(dict.items(obj))
@@ -142,6 +144,7 @@ def _position(obj: Any) -> int | None:
 
 # %% ../../nbs/source/parent_state/snapshot.ipynb #bf68d914
 def _variables(obj: Any, opens: Callable[[type], bool]) -> dict[str, Any] | None:
+    "The variables that a function uses, or the attributes of a class or of an object that the walk `opens`."
     if type(obj) is FunctionType:
         return user_state.variables_used_by(obj) if is_user_code(obj) else None
     if issubclass(type(obj), type):
@@ -202,6 +205,8 @@ def _variable_paths(path: str, obj: Any, names: list[str], scratch_of: Callable[
 
 # %% ../../nbs/source/parent_state/snapshot.ipynb #1a6e8006
 class _Kept(NamedTuple):
+    "One object, with its state when the snapshot was taken."
+
     path: str
     obj: Any
     contents: Any
@@ -210,7 +215,7 @@ class _Kept(NamedTuple):
 
 # %% ../../nbs/source/parent_state/snapshot.ipynb #b2e4be5a
 class Snapshot:
-    """The state of all that the named `roots` lead to, now. `omit` is a view's `unsent`.
+    """The state of all that the named `roots` lead to, now. `omit` has attributes to pass over.
 
     One that `is_thorough` has no limit on size, looks inside other libraries' objects, and counts a file's position.
     Without `caches`, it passes over those of `functools`.
@@ -250,6 +255,7 @@ class Snapshot:
 
 # %% ../../nbs/source/parent_state/snapshot.ipynb #fc1bcce9
 def _put_back(kept: _Kept, memory: np.ndarray | None) -> None:
+    "Give one object the state that was `kept`. `memory` is a copy of an array's or a tensor's bytes."
     _, obj, contents, variables, position = kept
     if memory is not None and _has_other_contents(obj, contents):
         own_memory(obj)[...] = memory  # type: ignore[index]

@@ -44,6 +44,7 @@ def user_modules() -> dict[str, ModuleType]:
 
 # %% ../../nbs/source/parent_state/user_modules.ipynb #2e9afd32
 def _stamp(path: str) -> tuple[int, int]:
+    "A file's time and size, which change when it is edited."
     try:
         status = os.stat(path)
     except OSError:
@@ -81,6 +82,7 @@ def own_functions(module: ModuleType) -> list[FunctionType]:
 
 # %% ../../nbs/source/parent_state/user_modules.ipynb #2c56ca50
 def _matches_its_file(module: ModuleType) -> bool:
+    "Whether each running function of `module` is one that its file would define now."
     on_disk = [fingerprint(code) for code in nested_code(code_on_disk(module.__name__))]
     return all(fingerprint(function.__code__) in on_disk for function in own_functions(module))
 

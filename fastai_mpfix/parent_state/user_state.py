@@ -113,6 +113,7 @@ def named_attributes(path: str, obj: Any, omitted: Iterable[str] = ()) -> Iterab
 
 # %% ../../nbs/source/parent_state/user_state.ipynb #3403522e
 def _parts(path: str, obj: Any, omitted: Iterable[str], opens: Callable[[type], bool]) -> list[tuple[str, Any]]:
+    "What the walk visits after `obj`: the first items of a container, and the attributes of what it `opens`."
     pairs = dict.items(obj) if issubclass(type(obj), dict) else enumerate(items_in(obj) or ())
     first = [(key, item) for key, item in list(itertools.islice(pairs, MOST_ITEMS)) if type(item) not in IMMUTABLE]
     parts = [(f"{path}[{repr(key) if type(key) in IMMUTABLE else '...'}]", item) for key, item in first]
@@ -121,7 +122,7 @@ def _parts(path: str, obj: Any, omitted: Iterable[str], opens: Callable[[type], 
 
 # %% ../../nbs/source/parent_state/user_state.ipynb #c7335eef
 def user_objects(roots: Roots, omit: Omitted, opens: Callable[[type], bool] = is_opened) -> Iterator[tuple[str, Any]]:
-    """Each object that the named `roots` lead to, with its path, nearest first. `omit` is a view's `unsent`.
+    """Each object that the named `roots` lead to, with its path, nearest first. `omit` has attributes to pass over.
 
     Those after the first `MOST_OBJECTS` are not looked into.
     """

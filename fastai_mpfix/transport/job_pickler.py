@@ -173,6 +173,10 @@ class JobPickler(DefinitionPickler):
         return twin
 
     def persistent_id(self, obj: Any) -> Any:
+        """pickle asks this of every object, and stores the answer in its place unless that is `None`.
+
+        A text names a table of settings in a module, a tuple a large container, and a number a buffer.
+        """
         kind = type(obj)
         if id(obj) in self.tables:
             for module in self.needs.modules.intersection(self.tables[id(obj)]):  # The worker imports it anyway.
@@ -279,6 +283,7 @@ class JobPickler(DefinitionPickler):
         return _Apart(len(self.needs.buffers) - 1)
 
     def reduce_array(self, array: np.ndarray) -> Any:
+        "A view of a memory map is mapped again, and a large array goes apart. Any other goes in the pickle."
         whole = array
         while isinstance(whole.base, np.ndarray):
             whole = whole.base
@@ -312,6 +317,7 @@ class JobPickler(DefinitionPickler):
         return NotImplemented
 
     def reduce_storage(self, storage: Any) -> Any:
+        "A tensor's memory: shared if it is or must be, apart if it is large, and otherwise in the pickle."
         if type(storage) is not torch.UntypedStorage:
             return typed_storage, (untyped_storage(storage), storage.dtype)
         if storage.device.type == "cuda":
@@ -348,6 +354,9 @@ class JobPickler(DefinitionPickler):
         return True
 
     def function_parts(self, function: FunctionType) -> Definition:
+        """A function by value, with a token by which it can come back. One of the notebook gets the worker's
+        `__main__` as its globals.
+        """
         parts = super().function_parts(function)
         code, variables, *rest = parts.arguments
         self.needs.names.update(names_in(code))
@@ -365,6 +374,9 @@ class JobPickler(DefinitionPickler):
         return parts
 
     def class_parts(self, cls: type) -> Definition:
+        """A class by value, with a token by which it can come back. A worker that has replayed the script fills its
+        own class.
+        """
         parts = super().class_parts(cls)
         self.needs.definitions.append(cls)
         is_top_level = cls.__module__ in MAIN and look_up(main_variables(), cls.__qualname__) is cls

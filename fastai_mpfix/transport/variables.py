@@ -165,6 +165,7 @@ def _small_parts(values: list[Any]) -> list[Any]:
 
 # %% ../../nbs/source/transport/variables.ipynb #ed9f4b9a
 def _adopt_now(variables: list[Variable], load: Callable[[bytes], Any]) -> None:
+    "Take on each of `variables` whose digest differs here, apart from flags. One that fails costs a warning."
     for clear in [_own(each) for each in variables if each.name == EMPTY_CACHE and callable(_own(each))]:
         clear()  # The program may have cleared what its import put there.
     changed = [each for each in variables if each.name != EMPTY_CACHE and _differs(each)]

@@ -55,6 +55,7 @@ def _job_for(content: object, name: str, replayed: frozenset[str] | None, with_h
 
 # %% ../../nbs/source/workers/executor.ipynb #c271a321
 def _begin(job: Job) -> Callable[[], Any]:
+    "In a new process: take on the parent's surroundings, and load the call that the process is to run."
     enter(job.surroundings, Session().begin().watcher)
     return load_payload(job)
 

@@ -152,6 +152,7 @@ class Worker:
         self.state = State.LOADING
 
     def _open(self, envelope: Envelope | Output, descriptors: list[int]) -> Received:
+        "Bring the state up to date from a message, and take its large parts from the worker's buffers."
         if not isinstance(envelope, Envelope):
             return Received(envelope, lambda: None)
         message, stream, manifest = envelope

@@ -70,6 +70,8 @@ def default_method() -> str:
 
 # %% ../../nbs/source/workers/launch.ipynb #56922391
 class _Server:
+    "Holds the package's fork server, which starts on first use."
+
     current: Any = None
 
     @classmethod

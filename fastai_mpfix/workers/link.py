@@ -60,6 +60,7 @@ class Link:
         progress.listen_for_requests(listener)
 
     def _listen(self) -> None:
+        "The life of the link's thread. The end of the pipe means that the parent has gone."
         try:
             while True:
                 self.channel.receive(self._deliver)
@@ -70,6 +71,7 @@ class Link:
             _exit_now(1)
 
     def _deliver(self, message: ToWorker, descriptors: list[int]) -> None:
+        "Act at once on what cannot wait for the main thread, and queue the rest for it."
         if isinstance(message, ShowStack):
             self.progress.write_stack()
             return

@@ -47,6 +47,7 @@ def _chain(logger: logging.Logger | None) -> Iterator[logging.Logger]:
 
 # %% ../../nbs/source/workers/output.ipynb #11dbf0ea
 def _destination(handler: logging.Handler) -> str | None:
+    "Where a handler writes, if two handlers could write there twice: a file's path, or the program's own queue."
     if isinstance(handler, logging.handlers.QueueHandler):
         return _EVERYWHERE
     return getattr(handler, "baseFilename", None)
@@ -68,6 +69,7 @@ _registries: dict[str, dict[Any, Any]] = {}  # Which warnings were shown, for mo
 
 # %% ../../nbs/source/workers/output.ipynb #b5de3686
 def _log(message: Logged) -> None:
+    "Give a worker's record to this process's handlers, less those whose destination the worker has served."
     record = logging.makeLogRecord(pickle.loads(message.record))
     logger = logging.getLogger(record.name)
     if _EVERYWHERE in message.served or not logger.isEnabledFor(record.levelno) or not logger.filter(record):
@@ -151,6 +153,7 @@ class Forwarder:
             pass
 
     def _has_twin(self, logger: logging.Logger, handler: logging.Handler) -> bool:
+        "Whether the parent has a handler like this one, to which the record is going anyway."
         # `logging.warning(...)` adds a handler for the console wherever it finds none.
         is_console = type(handler) is logging.StreamHandler and handler.stream in (sys.stdout, sys.stderr)
         is_from_an_import = (logger, handler) in self.resting.aspects[LOG_PARTS]

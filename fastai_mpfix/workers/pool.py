@@ -86,6 +86,7 @@ class Pool:
         self._reset()
 
     def _reset(self) -> None:
+        "Start with no workers. A forked child calls this too."
         self._loans: dict[Worker, weakref.ref[Loan] | None] = {}  # `None` for a worker that is not lent.
         self._spare_inboxes: list[Inbox] = []  # The buffers of forked workers that have ended.
         self._last_used = time.monotonic()
@@ -132,6 +133,7 @@ class Pool:
         self._end(ending.workers)
 
     def _take_idle(self, loan: Loan, origin: Origin, count: int) -> None:
+        "Lend suitable idle workers until `loan` has `count`. Those that have finished importing go first."
         with self._lock:
             suitable = [worker for worker in self.idle if worker.origin == origin]
             lacking = count - len(loan.workers)
@@ -139,6 +141,7 @@ class Pool:
                 self._lend(loan, worker)
 
     def _start(self, loan: Loan, worker: Worker, target: Callable[..., None], *arguments: Any) -> None:
+        "Start a new worker. It is lent first, so that Ctrl-C cannot leave a process that the table lacks."
         self._lend(loan, worker)
         worker.start(target, *arguments)
         self._keep_tidy()
@@ -220,6 +223,7 @@ class Pool:
             self._starter.start()
 
     def _shelve(self, worker: Worker) -> None:
+        "Make a worker idle, so that it can be lent again."
         worker.list_as_child(False)
         worker.idle_since = self._last_used = time.monotonic()
         with self._lock:
@@ -240,6 +244,7 @@ class Pool:
             loan.is_over = returning.is_over = True
 
     def _stop_and_sort_out(self, workers: list[Worker], in_a_hurry: bool, most_kept: int) -> None:
+        "Ask `workers` to end their job, and wait for that. They are sorted out even if the wait is interrupted."
         try:
             for worker in workers:
                 if worker.is_busy and (worker.is_ready or not in_a_hurry):
@@ -280,6 +285,7 @@ class Pool:
             self._has_exit_hook = True
 
     def _keep_tidy(self) -> None:
+        "See that the workers end with this process, and that the pool's thread is running if any is spawned."
         self._add_exit_hook()
         with self._lock:
             if not self._is_tidying and any(not worker.is_forked for worker in list(self._loans)):
@@ -302,6 +308,7 @@ class Pool:
         self._free_if_unused()
 
     def _free_if_unused(self) -> None:
+        "With no worker left, free the shared copies of large data and end the fork server."
         if not self._loans and not self._is_exiting:
             large_data.clear()
             stop_server(lambda: not self._loans)

@@ -66,6 +66,7 @@ def _ask(worker: Worker, mode: Mode, packing: Packing) -> tuple[Any, str]:
 
 # %% ../../nbs/source/workers/remote_load.ipynb #c4ca23f1
 def _unplaced(roots: dict[str, Any], failure: str) -> list[Problem]:
+    "The problem for a load that failed where no single object is to blame."
     reason = f"it pickles, but does not load in another process ({failure})"
     fix = "mend the on_worker_start hook, import or __setstate__ that the error names"
     return [Problem(next(iter(roots)), reason, fix)] if failure else []
@@ -98,6 +99,7 @@ def _load_copies(unpickler: Any) -> None:
 
 # %% ../../nbs/source/workers/remote_load.ipynb #86588234
 def _try_loading(data: bytes, link: Link, _: None) -> None:
+    "In a worker: load `data`. If that fails, load it again tolerantly, and send back what failed."
     try:
         _load_copies(pickle.Unpickler(io.BytesIO(data)))
     except Exception:

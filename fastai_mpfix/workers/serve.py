@@ -138,11 +138,18 @@ def _link_up(connection: Any, progress: Progress, buffers: dict[int, np.ndarray]
 
 # %% ../../nbs/source/workers/serve.ipynb #3c1444db
 class _WarmWorker:
+    "What a spawned worker keeps from job to job."
+
     def __init__(self, link: Link) -> None:
         self.link, self.cleaner, self.growth = link, Cleaner(), _Growth()
         self._output_patches = Undo()
 
     def _load(self, work: Work) -> Any:
+        """Make this process like the main one, and load the job's payload.
+
+        What will stay for good, such as modules and the snapshots of large containers, is frozen, so that the
+        collections after each job do not walk it.
+        """
         job, modules, has_new_items = work.job, len(sys.modules), bool(work.job.new_items)
         keep_snapshots(job, self.link.session.snapshots)
         if has_new_items:  # They stay, and are no leak.

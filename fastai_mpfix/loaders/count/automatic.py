@@ -86,6 +86,7 @@ class AutomaticLoop:
         return self._load_in_workers() if self.worker_count else self._load_here()
 
     def _stay(self, reason: str) -> None:
+        "Keep the loader in this process for good, if there is a `reason`. The first one is kept."
         self.pace.stays_because = self.pace.stays_because or reason
 
     @contextlib.contextmanager
@@ -118,6 +119,7 @@ class AutomaticLoop:
         return self.pace.waiting_pays(self.batch_count, count) and not self.pace.stays_because
 
     def _decide(self) -> None:
+        "Set `worker_count` if this loop is to go to workers. The cheap tests come first."
         if not self.pace.is_watched or not self.pace.warm_workers_pay(self.batch_count):
             return
         count = count_that_fits(min(self.view.loader.num_workers, self.batch_count))
@@ -155,6 +157,11 @@ class AutomaticLoop:
         return batch
 
     def _load_here(self) -> Iterator[Any]:
+        """Stock's batches, timed and watched.
+
+        Workers would have to look for changes after every batch, so the time of one look is added to what they must
+        beat.
+        """
         try:
             while (batch := self._next_here()) is not _END:
                 self.done += 1
@@ -189,6 +196,9 @@ class AutomaticLoop:
         self.pace.note_workers(self.done, waited)
 
     def _load_in_workers(self) -> Iterator[Any]:
+        """The workers' batches. If a reason to stay turns up, the rest are made here, with the draws that workers
+        would have had.
+        """
         if self.draws and not options.same_batches and not self.pace.has_warned:
             self.pace.has_warned = True
             warnings.warn(_DRAWS_NOTICE, stacklevel=3)

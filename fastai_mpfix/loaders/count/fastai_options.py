@@ -104,6 +104,7 @@ def patch_new(original: Callable[..., Any]) -> Callable[..., Any]:
 
 # %% ../../../nbs/source/loaders/count/fastai_options.ipynb #eca8cacf
 def _turn_workers_off(stand_in: StandIn, error: Exception) -> None:
+    "For a loader whose count the user did not choose: load here from now on, and say why."
     set_count(stand_in, 0, is_default=True)
     if isinstance(error, PickleCheckError):
         culprits = tuple(problem.culprit(by_identity=False) for problem in error.report.problems)
@@ -121,7 +122,11 @@ def stays_serial(stand_in: Loader, report: PickleReport) -> bool:
 
 # %% ../../../nbs/source/loaders/count/fastai_options.ipynb #76e02266
 def patch_iterators(original: tuple[Any, Any]) -> tuple[Any, Any]:
-    "fastai's pair of iterators, with workers and without."
+    """fastai's pair of iterators, with workers and without. The first now chooses where its loop runs.
+
+    Spawned workers that nobody asked for may fail to start or to load the job. If no batch has come yet, the loop
+    then runs here.
+    """
     with_workers, without_workers = original
 
     def batches(stand_in: StandIn) -> Iterator[Any]:

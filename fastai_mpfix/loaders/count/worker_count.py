@@ -87,7 +87,11 @@ def count_that_fits(wanted: int) -> int:
 
 # %% ../../../nbs/source/loaders/count/worker_count.ipynb #e67f6efe
 class _Reading(int):
-    "A count of shards, with the settings of each loader at the time that it was read."
+    """This is the `int` that `dl.num_workers` returns, whose value is fastai's count of shards.
+
+    It remembers each loader's real count and whether the user chose it, so that saving the value and assigning it
+    back restores the loader exactly.
+    """
 
     settings: list[tuple[int, int, bool]]  # For each loader: its shards, its workers, and whether that was the default.
 
@@ -104,6 +108,7 @@ def _reading(shards: int, workers: int, is_default: bool) -> _Reading:
 
 # %% ../../../nbs/source/loaders/count/worker_count.ipynb #4c06b96b
 def _read(dl: FastaiLoader) -> int:
+    "The getter of `dl.num_workers`. The count of shards is in the loader's own `__dict__`, as in stock."
     variables = vars(dl)
     if "num_workers" not in variables:
         raise AttributeError("num_workers")
@@ -114,6 +119,7 @@ def _read(dl: FastaiLoader) -> int:
 
 # %% ../../../nbs/source/loaders/count/worker_count.ipynb #f7e2aa02
 def _write(dl: FastaiLoader, count: int) -> None:
+    "The setter. fastai's `__init__` calls it too, before the loader has a stand-in."
     shards = workers = check_count(count)
     is_default = False
     if isinstance(count, _Reading):
@@ -124,6 +130,7 @@ def _write(dl: FastaiLoader, count: int) -> None:
 
 # %% ../../../nbs/source/loaders/count/worker_count.ipynb #091b932f
 def _read_all(dls: Any) -> int:
+    "The getter of `dls.num_workers`: the number last written, or else the first loader's, remembering all of them."
     if "num_workers" in vars(dls):
         return vars(dls)["num_workers"]
     readings = [dl.num_workers for dl in dls.loaders]
@@ -135,6 +142,7 @@ def _read_all(dls: Any) -> int:
 
 # %% ../../../nbs/source/loaders/count/worker_count.ipynb #e481b1f2
 def _write_all(dls: Any, count: int) -> None:
+    "The setter: a plain number goes to every loader, and a saved `_Reading` gives each its own settings back."
     if "loaders" not in vars(dls):  # A subclass of the user's keeps a setting under this name as it is made.
         vars(dls)["num_workers"] = count
         return

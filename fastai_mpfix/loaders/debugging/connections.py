@@ -55,6 +55,8 @@ class InheritedSockets:
         )
 
     def _noting(self, is_sending: bool, original: Callable[..., Any]) -> Callable[..., Any]:
+        "Wrap a socket's method, to notice a send that is followed by a receive on an inherited socket."
+
         def call(connection: socket.socket, *args: Any, **kwargs: Any) -> Any:
             inode = self._inode(connection)
             if inode is not None and is_sending:
@@ -76,6 +78,7 @@ class InheritedSockets:
         return putrequest
 
     def _patch_test(self, socket_of: Callable[[Any], Any], original: Callable[[Any], bool]) -> Callable[[Any], bool]:
+        "Wrap a library's test of whether a kept connection was dropped, so that an inherited one always was."
         return lambda connection: self._inode(socket_of(connection)) is not None or original(connection)
 
     def patches(self, is_alone: bool = False) -> list[Patch]:

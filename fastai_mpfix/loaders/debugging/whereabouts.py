@@ -122,6 +122,7 @@ class Whereabouts:
         return RuntimeError(f"{message} {FORK_FIX}" if worker.is_forked else message)
 
     def _stuck_for(self, worker: Worker) -> float:
+        "The seconds that a worker has spent on its present step, or 0 if it is waiting."
         position = worker.progress.position()
         is_at_work = worker.state is State.RUNNING and position.stage is not Stage.WAITING
         return time.monotonic() - position.since if is_at_work else 0

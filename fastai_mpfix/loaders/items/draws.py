@@ -88,6 +88,7 @@ def _seed(generator: Any, *key: object) -> None:
 
 # %% ../../../nbs/source/loaders/items/draws.ipynb #1a39ff09
 def _draw(generator: Any) -> int:
+    "One number from a generator of any kind."
     if isinstance(generator, random.Random):
         return generator.getrandbits(64)
     if isinstance(generator, torch.Generator):
@@ -163,6 +164,7 @@ class PrivateSampler:
         self._indices = itertools.chain(list(itertools.islice(indices, 1)), indices)
 
     def _read(self, generators: Generators, inside: random_state.SavedStates) -> Iterator[Any]:
+        "Read each index with the generators in the sampler's own states, `inside`, and put the program's back between."
         source, end = None, object()
         while True:
             with random_state_kept(generators.held):

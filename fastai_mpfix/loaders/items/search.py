@@ -41,6 +41,7 @@ _SCOUTS = 4  # The items of a container that are followed early, as if they were
 
 # %% ../../../nbs/source/loaders/items/search.ipynb #6ed1be57
 def _is_closed(kind: type) -> bool:
+    "Whether the search stays out of such objects: code, another loader, or a `per_worker`, which it would wake."
     code = ModuleType, CodeType, FrameType, GeneratorType
     closed = *code, PerWorker, DataLoader, type_if_imported("fastai.data.load", "DataLoader")
     return kind in IMMUTABLE or issubclass(kind, closed) or package_of(kind.__module__) in MACHINERY
@@ -75,13 +76,17 @@ def _attributes_of(obj: Any) -> list[Any]:
 
 # %% ../../../nbs/source/loaders/items/search.ipynb #ecf8539b
 class _Search:
+    "One run of the search. It has a budget of visits, which each object that it looks at uses up."
+
     def __init__(self, kinds: tuple[type, ...], is_wanted: Test, inside_streams: bool) -> None:
         self.kinds, self.is_wanted, self.inside_streams = kinds, is_wanted, inside_streams
         self.found: list[Any] = []
         self.visits_left: float = _VISITS
         self.seen: dict[int, Any] = {}
         self.closed: dict[type, bool] = {}
-        self.waiting: list[tuple[float, int, Iterator[Any]]] = []  # A heap, by crowd and then by age.
+        # The objects that are still to be visited, as a heap with the smallest crowd first. Ties go to the entry that
+        # was added first, so that a worker's copy of the dataset is searched in the same order.
+        self.waiting: list[tuple[float, int, Iterator[Any]]] = []
         self.ages = itertools.count()
 
     def add(self, crowd: float, objects: Iterable[Any]) -> None:
@@ -96,6 +101,9 @@ class _Search:
             yield from listed
 
     def visit(self, obj: Any, crowd: float) -> None:
+        """Note `obj` if it is wanted, or else queue what it holds. The parts of a container have a larger crowd than
+        it has.
+        """
         kind = type(obj)
         if kind not in self.closed:
             is_stream = not self.inside_streams and IterableDataset in kind.__mro__

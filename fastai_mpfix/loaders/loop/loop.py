@@ -135,6 +135,9 @@ class Loop:
         return self.loan.workers[worker_id]
 
     def _fork(self, task: worker_side.Epoch, view: TorchView, argument: bytes) -> None:
+        """Fork the next worker. Before the first, flush the dataset's files, or each worker would write their
+        buffers again.
+        """
         if not self.loan.workers:
             written = find_held(view.item_makers, WRITER_KINDS, is_written)
             flush_all(written)
@@ -142,6 +145,11 @@ class Loop:
         pool.fork(self.loan, self._inherited, task, argument)
 
     def _hand_out(self, task: worker_side.Epoch, view: TorchView, argument: bytes, worker_id: int) -> None:
+        """Send a spawned worker its job.
+
+        The job is pickled once for all workers, unless it holds a shared object such as a queue, whose descriptors
+        are handed to one process.
+        """
         replayed = None if self.plan.is_automatic else replayed_names()
         if worker_id == 0:
             pool.borrow(self.loan, self.method, replayed is not None, self.count)
@@ -190,6 +198,7 @@ class Loop:
         worker.tell(Index(dump_indices(item, worker.is_forked), self._seed))
 
     def _open_batch(self, key: Any, load: Callable[[], Any]) -> Any:
+        "Load a batch. If it is an error, or cannot be loaded, give the error that names its item."
         try:
             result = load()
         except Exception as failure:
@@ -201,6 +210,7 @@ class Loop:
         return result
 
     def _handle(self, worker: Worker) -> tuple[Any, Any] | None:
+        "Act on one message from `worker`. Gives (key, batch) if it was a batch."
         try:
             message, load = worker.receive_now()
         except EOFError:

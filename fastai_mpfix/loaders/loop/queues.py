@@ -37,6 +37,8 @@ class _Queue:
 
 # %% ../../../nbs/source/loaders/loop/queues.ipynb #f191d9da
 class _IndexQueue(_Queue):
+    "The queue on which torch puts one worker's indices."
+
     def __init__(self, loop: Loop, worker_id: int) -> None:
         super().__init__(loop)
         self.worker_id = worker_id
@@ -49,6 +51,8 @@ class _IndexQueue(_Queue):
 
 # %% ../../../nbs/source/loaders/loop/queues.ipynb #4b1b4845
 class _ResultQueue(_Queue):
+    "The queue from which torch reads every worker's batches."
+
     def get(self, timeout: float) -> tuple[Any, Any]:
         result = self.loop.next_result(timeout)
         if result is None:
@@ -76,6 +80,8 @@ class _PinnedResultQueue(_Queue):
 
 # %% ../../../nbs/source/loaders/loop/queues.ipynb #4217d359
 class _DoneEvent:
+    "torch sets this as it shuts its iterator down, which is the moment to give the workers back."
+
     def __init__(self, loop: Loop) -> None:
         self.loop, self.is_raised = loop, False
 

@@ -86,6 +86,8 @@ class _Indices:
 
 # %% ../../../nbs/source/loaders/loop/worker_side.ipynb #0ccc3c0b
 class _Batches:
+    "What torch's loop takes for its queue of results. A batch that cannot be pickled is sent as an error."
+
     def __init__(self, link: Link, indices: _Indices, worker_id: int) -> None:
         self.link, self.indices, self.tracker = link, indices, indices.tracker
         self.where = f"in DataLoader worker process {worker_id}"

@@ -112,6 +112,7 @@ class Cleaner:
         self._libraries = [(module, dict(namespace(module))) for module in _libraries_in_use(module_names)]
 
     def _patched_functions(self) -> list[str]:
+        "The library's functions that the job has replaced with the user's, since `note_libraries`."
         libraries, self._libraries = self._libraries, []
         changed = [(module, name) for module, before in libraries for name in changed_variables(before, vars(module))]
         return [f"{module.__name__}.{name}" for module, name in changed if _is_the_user_s(vars(module).get(name))]
@@ -145,6 +146,7 @@ class Cleaner:
         return written_files() + values_of_kind(top_level_handles(list(main_variables())).values(), WRITER_KINDS)
 
     def _release(self, session: Session) -> None:
+        "Let go of all that the job brought, and undo what loading it assigned."
         self.resting.put_back_aspects()
         release_per_worker()
         # Data goes first, since a `__del__` among it may use the job's functions, classes and constants.
@@ -156,6 +158,7 @@ class Cleaner:
         gc.collect()
 
     def _is_forgiven(self, descriptor: int, came_with_thread: bool) -> bool:
+        "Whether a descriptor that the job has opened may stay open, as a library's own."
         mode = os.fstat(descriptor).st_mode
         if stat.S_ISREG(mode):
             return is_library_file(path_of(descriptor) or "")  # Such as a font.
@@ -164,6 +167,8 @@ class Cleaner:
         return came_with_thread
 
     def _what_is_left(self, session: Session) -> str:
+        "The first reason to retire this worker. If there is none, what was forgiven joins the resting state."
+
         def is_unwelcome(thread: threading.Thread) -> bool:
             loop = _library_loop(thread)
             return loop is None or loop in self._library_loops
