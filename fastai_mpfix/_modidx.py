@@ -2278,6 +2278,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                              'fastai_mpfix/transport/variables.py'),
                                                   'fastai_mpfix.transport.variables._owner': ( 'source/transport/variables.html#_owner',
                                                                                                'fastai_mpfix/transport/variables.py'),
+                                                  'fastai_mpfix.transport.variables._refill_around': ( 'source/transport/variables.html#_refill_around',
+                                                                                                       'fastai_mpfix/transport/variables.py'),
                                                   'fastai_mpfix.transport.variables._small_parts': ( 'source/transport/variables.html#_small_parts',
                                                                                                      'fastai_mpfix/transport/variables.py'),
                                                   'fastai_mpfix.transport.variables._variable': ( 'source/transport/variables.html#_variable',

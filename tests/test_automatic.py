@@ -442,3 +442,8 @@ def test_workers_that_die_as_they_start_are_given_up(tmp_path):
     """
     said = run_script(tmp_path, code, prelude=LONG_LOOP)
     assert "False 0 2" in said and said.count("exit code 7") == 1
+
+
+def test_where_stock_has_no_workers_none_is_forked_unasked(fork):
+    loader = on_macos(slowly(lambda i: os.getpid()), multiprocessing_context="fork")
+    assert epochs(loader, 2) == ["here", "here"]

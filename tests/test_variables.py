@@ -222,3 +222,18 @@ def test_an_object_that_cannot_be_inspected_fails_no_loop(helper, soonest):
     """)
     with pytest.warns(UserWarning, match="will not see.*outside of a context"):
         assert first(module.item) == 1
+
+
+def test_set_up_behind_a_key_runs_once_in_a_worker_after_it_has_run_here(helper, soonest):
+    module = helper("""
+        import os
+        STATE = {"ready": False}
+        def item(i):
+            if not STATE["ready"]:
+                os.times()
+                os.set_up_count = getattr(os, "set_up_count", 0) + 1
+                STATE["ready"] = True
+            return os.set_up_count
+    """)
+    module.STATE["ready"] = True
+    assert [first(module.item) for _ in range(2)] == [1, 1]

@@ -129,6 +129,17 @@ def add_variables(found: dict[Any, Variable], pickler: JobPickler, named_modules
                 key = module_name, function.__qualname__, "__defaults__"
                 found[key] = Variable(*key, digest(function.__defaults__, opens_libraries=False), None)
 
+# %% ../../nbs/source/transport/variables.ipynb #9c99f0cd
+def _refill_around(target: Any, contents: Any, flags: set[str]) -> None:
+    """Give a container these `contents`, but leave its flags as they are.
+
+    That holds on the way back too. A flag that the job has set must stay set, so that the worker is retired for it.
+    """
+    if isinstance(target, dict):
+        contents = {key: value for key, value in contents.items() if key not in flags or key in target}
+        contents |= {key: target[key] for key in flags & target.keys()}
+    refill(target, contents)
+
 # %% ../../nbs/source/transport/variables.ipynb #ceeed675
 def _merged(own: Any, new: Any, fixed: set[int], flags: set[str]) -> Any:
     "`own`, given the contents of `new` for this session; or `new`, where that cannot be done."
@@ -140,10 +151,9 @@ def _merged(own: Any, new: Any, fixed: set[int], flags: set[str]) -> Any:
     target, contents = (own, new) if type(own) in (list, set) else (own_table(own), own_table(new))
     if isinstance(target, dict) and len(contents) < MANY_ITEMS:
         wanted = {key: value for key, value in contents.items() if key not in flags}
-        contents = {key: _merged(target.get(key, ABSENT), value, fixed, flags) for key, value in wanted.items()}
-        contents |= {key: target[key] for key in flags & target.keys()}
-    Session.current.undo.callback(refill, target, target.copy())
-    refill(target, contents)
+        contents |= {key: _merged(target.get(key, ABSENT), value, fixed, flags) for key, value in wanted.items()}
+    Session.current.undo.callback(_refill_around, target, target.copy(), flags)
+    _refill_around(target, contents, flags)
     return own
 
 # %% ../../nbs/source/transport/variables.ipynb #916f6afc

@@ -21,7 +21,7 @@ for good."""
 # %% auto #0
 __all__ = ['may_move', 'AutomaticLoop']
 
-# %% ../../../nbs/source/loaders/count/automatic.ipynb #56130aa2
+# %% ../../../nbs/source/loaders/count/automatic.ipynb #eb00d965
 import contextlib
 import functools
 import itertools
@@ -36,7 +36,7 @@ from ...core.fastai_internals import EPOCH_INDICES
 from ...core.undo import Undo
 from .pace import pace_of
 from .suitability import Comparison, findings_of, in_workers, why_it_cannot_go
-from .worker_count import count_that_fits
+from .worker_count import count_that_fits, spawns_unasked
 from ..loop.context import context_of
 from ..loop.plan import Plan
 from ..loop.same_batches import SeededLoop
@@ -62,9 +62,13 @@ _DRAWS_NOTICE = (
 
 # %% ../../../nbs/source/loaders/count/automatic.ipynb #80dee438
 def may_move(view: FastaiView) -> bool:
-    "Whether this loader could ever go to workers. No loop in this process could honour a `timeout`."
+    """Whether this loader could ever go to workers.
+
+    They must be spawned ones, since a fork is what stock avoids on these systems. No loop in this process could
+    honour a `timeout`.
+    """
     is_seeded_alike = options.reseed or not view.generators_to_reseed()
-    has_room = usable_cores() > 1 and may_start_unasked()
+    has_room = usable_cores() > 1 and may_start_unasked() and spawns_unasked(view.loader)
     return has_room and view.batches_alike_anywhere and not view.loader.timeout and is_seeded_alike
 
 # %% ../../../nbs/source/loaders/count/automatic.ipynb #17e53b8e

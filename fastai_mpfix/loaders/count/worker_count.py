@@ -56,7 +56,7 @@ def spawns_unasked(loader: Loader) -> bool:
 # %% ../../../nbs/source/loaders/count/worker_count.ipynb #ed183085
 def is_automatic(loader: Loader) -> bool:
     "Whether the package decides when `loader` uses workers, since stock would give it none."
-    return spawns_unasked(loader) and not stock_count(loader)
+    return bool(loader.num_workers) and has_default_count(loader) and not stock_count(loader)
 
 # %% ../../../nbs/source/loaders/count/worker_count.ipynb #9941c942
 def stock_count(stand_in: Loader) -> int:
