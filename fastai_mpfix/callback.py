@@ -44,7 +44,7 @@ from .loaders.loop.loop import diagnose_loader
 from .report import PickleCheckError, PickleReport, Problem
 
 # %% ../nbs/source/callback.ipynb #014921f3
-def _callbacks_of_this_fit() -> list[Any] | None:
+def _callbacks_of_this_fit() -> list[object] | None:
     """The callbacks given to the running `fit` alone. `None` in `validate` and `predict`.
 
     Those send `before_fit` too, from `Learner.__enter__`, and a callback is told nothing that tells them apart. So this
@@ -138,7 +138,7 @@ class PickleCheckCallback(_UntilFastaiIsImported):
             raise PickleCheckError(merged(fatal, "work with the DataLoader's workers"))
         return lesser
 
-    def _check_export(self, name: str, passing: list[Any]) -> PickleReport:
+    def _check_export(self, name: str, passing: list[object]) -> PickleReport:
         learn = self.learn
         passing = [each for each in learn.cbs if any(each is given or type(each) is given for given in passing)]
         # Loading needs a process. A Learner that has no workers is not made to wait for one, unless it is strict.

@@ -45,7 +45,7 @@ class _ByNameOnly(pickle.Pickler):
         return NotImplemented
 
 # %% ../nbs/source/closures.ipynb #032c1a10
-def _travels(obj: Any) -> bool:
+def _travels(obj: object) -> bool:
     try:
         _ByNameOnly(io.BytesIO(), PROTOCOL).dump(obj)
     except Exception:  # Whatever the reason, the answer is no; `picklable` reports what cannot go by value either.
@@ -59,12 +59,12 @@ _MOST_COPIES = 32
 class Carried:
     "A callable that pickles by value, with its Python version and its source."
 
-    def __init__(self, function: Callable[..., Any], captured: dict[str, Any]) -> None:
+    def __init__(self, function: Callable[..., object], captured: dict[str, object]) -> None:
         self.function, self.captured = function, captured
         # By the `id` of each value. A copy is kept, since a closure may count its calls in a variable of its own.
-        self._copies: dict[tuple[int, ...], tuple[Callable[..., Any], dict[str, Any]]] = {}
+        self._copies: dict[tuple[int, ...], tuple[Callable[..., Any], dict[str, object]]] = {}
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: object) -> Any:
         values = {name: kwargs.pop(name, own) for name, own in self.captured.items()}
         key = tuple(map(id, values.values()))
         function, _ = self._copies.get(key) or (self.with_values(values), values)
@@ -73,7 +73,7 @@ class Carried:
         self._copies[key] = function, values
         return function(*args, **kwargs)
 
-    def with_values(self, values: dict[str, Any]) -> Callable[..., Any]:
+    def with_values(self, values: dict[str, object]) -> Callable[..., object]:
         "The function, or a copy of it if `values` replace some of those that it has captured."
         changed = {name: value for name, value in values.items() if value is not self.captured[name]}
         function = _own_copy(self.function) if changed else self.function  # type: ignore[arg-type]
@@ -113,7 +113,7 @@ class _Annotations(dict[str, Any]):
         return getattr, (self.carried, "annotations")
 
 # %% ../nbs/source/closures.ipynb #22ee2601
-def reduce_carried(carried: Carried) -> tuple[Any, ...]:
+def reduce_carried(carried: Carried) -> tuple[object, ...]:
     "The reduction for a pickler that can store the function itself."
     return Carried, (carried.function, carried.captured)
 
@@ -146,7 +146,7 @@ def _own_copy(function: FunctionType) -> FunctionType:
     return twin
 
 # %% ../nbs/source/closures.ipynb #fa627336
-def _keywords(function: FunctionType, enclosing: tuple[Any, ...]) -> dict[str, Any]:
+def _keywords(function: FunctionType, enclosing: tuple[object, ...]) -> dict[str, object]:
     "The captured values that can stand in a partial's keywords. The others travel inside the function."
     values = {} if home_of(function) else globals_of(function)
     values = {name: value for name, value in values.items() if not isinstance(value, (ModuleType, type, FunctionType))}
@@ -164,7 +164,7 @@ def _keywords(function: FunctionType, enclosing: tuple[Any, ...]) -> dict[str, A
     return keywords
 
 # %% ../nbs/source/closures.ipynb #bee34947
-def _to_partial(function: Any, enclosing: tuple[Any, ...] = ()) -> Any:
+def _to_partial(function: Any, enclosing: tuple[object, ...] = ()) -> object:
     keywords: dict[str, Any] = {}
     inner = function
     if isinstance(function, FunctionType):
@@ -183,11 +183,11 @@ def _to_partial(function: Any, enclosing: tuple[Any, ...] = ()) -> Any:
     return partial
 
 # %% ../nbs/source/closures.ipynb #84c34784
-def without_carried(partial: functools.partial[Any]) -> Callable[..., Any] | None:
+def without_carried(partial: functools.partial[object]) -> Callable[..., object] | None:
     "A callable that does what `partial` does now, and needs nothing of this package. `None` if it never did."
     function: Any = partial
-    args: tuple[Any, ...] = ()
-    keywords: dict[str, Any] = {}
+    args: tuple[object, ...] = ()
+    keywords: dict[str, object] = {}
     while type(function) is functools.partial:  # The user may have put partials of their own around ours.
         args, keywords = (*function.args, *args), function.keywords | keywords
         function = function.func
@@ -202,19 +202,19 @@ def without_carried(partial: functools.partial[Any]) -> Callable[..., Any] | Non
     return plain
 
 # %% ../nbs/source/closures.ipynb #44727528
-def _is_holder(obj: Any) -> bool:
+def _is_holder(obj: object) -> bool:
     holders = [("fasttransform", "Transform"), ("fasttransform", "Pipeline"), ("fastcore.foundation", "L")]
     holders += [("fastai.data.block", "DataBlock"), ("fastai.data.block", "TransformBlock")]
     return isinstance(obj, tuple(type_if_imported(*holder) for holder in holders))
 
 # %% ../nbs/source/closures.ipynb #3d8476fc
-def _unwrapped(function: Any) -> Any:
+def _unwrapped(function: Any) -> object:
     "The callable inside the closure that `Transform` makes for one that has no name."
     is_wrapper = isinstance(function, FunctionType) and function.__code__.co_name == "wrapped_enc"
     return captured_by(function)["f"] if is_wrapper and not is_user_code(function) else function
 
 # %% ../nbs/source/closures.ipynb #37cda88b
-def _convert(obj: Any, done: dict[int, tuple[Any, Any]]) -> Any:
+def _convert(obj: Any, done: dict[int, tuple[object, object]]) -> object:
     if id(obj) in done:
         return done[id(obj)][1]
     if _is_holder(obj):
@@ -240,15 +240,15 @@ def _convert(obj: Any, done: dict[int, tuple[Any, Any]]) -> Any:
     return result
 
 # %% ../nbs/source/closures.ipynb #8553ddca
-def _needs_a_partial(obj: Any) -> bool:
+def _needs_a_partial(obj: object) -> bool:
     is_a_model_or_class = isinstance(obj, (type, type_if_imported("torch.nn", "Module")))
     return callable(obj) and not is_a_model_or_class and type(obj).__module__ != "typing" and not _travels(obj)
 
 # %% ../nbs/source/closures.ipynb #e0457f2e
-def _name_the_nameless(block: Any) -> None:
+def _name_the_nameless(block: object) -> None:
     "`Transform` would wrap a callable that has no name in a local closure, when the block makes its loaders."
 
-    def named(step: Any) -> Any:
+    def named(step: object) -> Any:
         if isinstance(step, (list, tuple, type_if_imported("fastcore.foundation", "L"))):
             return type(step)([named(item) for item in step])
         return step if not callable(step) or _is_holder(step) or hasattr(step, "__name__") else _to_partial(step)
@@ -257,7 +257,7 @@ def _name_the_nameless(block: Any) -> None:
         setattr(block, attribute, named(getattr(block, attribute)))
 
 # %% ../nbs/source/closures.ipynb #de39b3f5
-def picklable(obj: Any) -> Any:
+def picklable(obj: object) -> Any:
     "A function as a `functools.partial` that pickles; or a copy of a `Transform`, `Pipeline` or `DataBlock` that does."
     is_block = isinstance(obj, type_if_imported("fastai.data.block", "DataBlock"))
     if not is_block and _travels(obj):

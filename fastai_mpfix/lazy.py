@@ -25,7 +25,7 @@ class PerWorker:
     __slots__ = ("_made", "_recipe")
 
     def __init__(
-        self, factory: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], settings: dict[str, Any]
+        self, factory: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, object], settings: dict[str, object]
     ) -> None:
         object.__setattr__(self, "_recipe", (factory, args, kwargs, settings))
         # By process id. A forked child keeps its parent's object too, so that it never runs its destructor.
@@ -36,7 +36,7 @@ class PerWorker:
             raise AttributeError(name)
         return getattr(_target(self), name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(_target(self), name, value)
         self._recipe[3][name] = value
 
@@ -46,7 +46,7 @@ class PerWorker:
     def __repr__(self) -> str:
         return f"per_worker({getattr(self._recipe[0], '__name__', self._recipe[0])}, ...)"
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: object) -> Any:
         return _target(self)(*args, **kwargs)
 
 # %% ../nbs/source/lazy.ipynb #53a7e538
@@ -70,11 +70,11 @@ def _target(proxy: PerWorker) -> Any:
     return proxy._made[os.getpid()]
 
 # %% ../nbs/source/lazy.ipynb #db3c8725
-def _forward(operation: Callable[..., Any]) -> Callable[..., Any]:
+def _forward(operation: Callable[..., object]) -> Callable[..., object]:
     return lambda self, *args: operation(_target(self), *args)
 
 # %% ../nbs/source/lazy.ipynb #fa8b516a
-_OPERATIONS: dict[str, Callable[..., Any]] = {
+_OPERATIONS: dict[str, Callable[..., object]] = {
     **{name: getattr(builtins, name) for name in ("len", "iter", "bool", "next", "reversed")},
     **{name: getattr(operator, name) for name in ("getitem", "setitem", "delitem", "contains")},
     "enter": lambda target: target.__enter__(),
@@ -84,7 +84,7 @@ for _name, _operation in _OPERATIONS.items():
     setattr(PerWorker, f"__{_name}__", _forward(_operation))
 
 # %% ../nbs/source/lazy.ipynb #3bb7a13e
-def per_worker(factory: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def per_worker(factory: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
     "Stand for `factory(*args, **kwargs)`, which is made on first use in each process."
     if not callable(factory):
         raise TypeError(

@@ -44,23 +44,23 @@ _METHODS = frozenset(name for name in dir(Tensor) if not name.startswith("_") an
 _PROPERTIES = frozenset({"shape", "dtype", "device", "ndim", "layout", "requires_grad"})
 # What each changed class had. `Tensor` is a key while the watch is on. It is not an `Undo`, which would keep every
 # subclass alive. Any thread may add to it: a race only makes the same change twice.
-_originals: weakref.WeakKeyDictionary[type, dict[str, Any]] = weakref.WeakKeyDictionary()
+_originals: weakref.WeakKeyDictionary[type, dict[str, object]] = weakref.WeakKeyDictionary()
 _set_attribute, _set_dict = object.__setattr__, vars(Tensor)["__dict__"].__set__  # Looked up once, for speed.
 
 # %% ../nbs/source/shadows.ipynb #b33fc1fb
 class _CallableValue:
-    plain: Any
-    method: Callable[..., Any]
+    plain: object
+    method: Callable[..., object]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: object) -> Any:
         return self.method(*args, **kwargs)
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         return operator.getitem, ((self.plain,), 0)
 
 # %% ../nbs/source/shadows.ipynb #5fcbdeb9
-def _write_through(name: str) -> Callable[..., Any]:
-    def edit(self: Any, *args: Any, **kwargs: Any) -> Any:
+def _write_through(name: str) -> Callable[..., object]:
+    def edit(self: Any, *args: object, **kwargs: object) -> object:
         result = getattr(self.plain, name)(*args, **kwargs)
         list.__init__(self, self.plain)
         return result
@@ -89,10 +89,10 @@ def _wants_the_method(frame: FrameType) -> bool:
 class _SharedName:
     "Stands where a method was, and serves both the method and the value that hides it."
 
-    def __init__(self, name: str, class_value: Any = ABSENT) -> None:
+    def __init__(self, name: str, class_value: object = ABSENT) -> None:
         self.name, self.class_value, self.method = name, class_value, getattr(Tensor, name)
 
-    def __get__(self, tensor: Any, owner: type | None = None) -> Any:
+    def __get__(self, tensor: object, owner: type | None = None) -> object:
         if tensor is None:
             return self.method if self.class_value is ABSENT else self.class_value
         if isinstance(self.class_value, property):
@@ -104,7 +104,7 @@ class _SharedName:
             return method
         if callable(value):
             return value
-        base: Any = tuple if type(value) is torch.Size else type(value)
+        base: object = tuple if type(value) is torch.Size else type(value)
         if base not in (int, float, str, bytes, tuple, list):
             # `None`, a bool or an array cannot be made callable without changing what it is.
             return method if _wants_the_method(sys._getframe(1)) else value
@@ -112,14 +112,14 @@ class _SharedName:
         both.plain, both.method = value, method
         return both
 
-    def __set__(self, tensor: Any, value: Any) -> None:
+    def __set__(self, tensor: object, value: object) -> None:
         value = value.plain if isinstance(value, _CallableValue) else value
         if isinstance(self.class_value, property):
             self.class_value.__set__(tensor, value)
         else:
             tensor.__dict__[self.name] = value
 
-    def __delete__(self, tensor: Any) -> None:
+    def __delete__(self, tensor: object) -> None:
         if tensor.__dict__.pop(self.name, ABSENT) is ABSENT:
             raise AttributeError(self.name)
 
@@ -127,7 +127,7 @@ class _SharedName:
         return operator.getitem, ((self.class_value,), 0)
 
 # %% ../nbs/source/shadows.ipynb #c37d4d21
-def _replace(cls: type, name: str, value: Any) -> None:
+def _replace(cls: type, name: str, value: object) -> None:
     _originals.setdefault(cls, {}).setdefault(name, own_value(cls, name))
     setattr(cls, name, value)
 
@@ -143,7 +143,7 @@ def _warn_once(cls: type, name: str) -> None:
         warn_once(text, key=("hidden method", name), stacklevel=5)
 
 # %% ../nbs/source/shadows.ipynb #be8bdc00
-def _share(cls: type, name: str, value: Any) -> None:
+def _share(cls: type, name: str, value: object) -> None:
     if Tensor in _originals and not callable(value):
         # On Tensor itself, since fastai hands a tensor's attributes on to whatever class it is cast to.
         if not isinstance(vars(Tensor).get(name), _SharedName):
@@ -153,7 +153,7 @@ def _share(cls: type, name: str, value: Any) -> None:
         _warn_once(cls, name)
 
 # %% ../nbs/source/shadows.ipynb #ec1f096b
-def _watch_attribute(self: Tensor, name: str, value: Any) -> None:
+def _watch_attribute(self: Tensor, name: str, value: object) -> None:
     if name in _METHODS:
         _share(type(self), name, value)
     _set_attribute(self, name, value)
@@ -198,18 +198,18 @@ def refuse_hidden_properties(cls: type) -> None:
                 )
 
 # %% ../nbs/source/shadows.ipynb #7f34171c
-def is_attribute_watch(attribute: Any) -> bool:
+def is_attribute_watch(attribute: object) -> bool:
     "Whether this package added `attribute` to a class, so that it should stay out of pickles."
     return attribute is _watch_attribute
 
 # %% ../nbs/source/shadows.ipynb #7eb4b1c9
-def init_subclass(cls: type, **kwargs: Any) -> None:
+def init_subclass(cls: type, **kwargs: object) -> None:
     "The `__init_subclass__` that `Tensor` is given."
     super(Tensor, cls).__init_subclass__(**kwargs)  # type: ignore[misc]
     unshadow_class(cls)
 
 # %% ../nbs/source/shadows.ipynb #aaa05937
-def set_meta(self: Tensor, x: Any, as_copy: bool = False) -> None:
+def set_meta(self: Tensor, x: object, as_copy: bool = False) -> None:
     "Give `self` the attributes of `x`."
     attributes = getattr(x, "__dict__", None)
     if attributes is not None and (as_copy or attributes is not self.__dict__):

@@ -43,7 +43,7 @@ def is_ordinary(cls: type) -> bool:
     return not wraps and _author(cls, "__reduce_ex__") in ("torch", "torch._tensor", "fastai.torch_core")
 
 # %% ../nbs/source/tensors.ipynb #eab7cdae
-def get_state(tensor: Tensor) -> Any:
+def get_state(tensor: Tensor) -> object:
     "The attributes of `tensor`, in the form that `set_state` takes."
     unshadow(tensor)
     return torch_internals.object_state(tensor)
@@ -53,7 +53,7 @@ def _has_own_setstate(cls: type[Tensor]) -> bool:
     return cls.__setstate__ is not Tensor.__setstate__
 
 # %% ../nbs/source/tensors.ipynb #eac0a965
-def _set_attributes(tensor: Tensor, state: Any) -> None:
+def _set_attributes(tensor: Tensor, state: object) -> None:
     attributes, slots = state if isinstance(state, tuple) else (state, None)
     tensor.__dict__.update(attributes or {})
     for name, value in (slots or {}).items():
@@ -61,7 +61,7 @@ def _set_attributes(tensor: Tensor, state: Any) -> None:
 
 # %% ../nbs/source/tensors.ipynb #cb61da32
 # Pickles name this function and the next, so their names and arguments never change.
-def set_state(tensor: Tensor, state: Any) -> None:
+def set_state(tensor: Tensor, state: object) -> None:
     "Give `tensor` its attributes back."
     if _has_own_setstate(type(tensor)):
         tensor.__setstate__(state)
@@ -70,7 +70,7 @@ def set_state(tensor: Tensor, state: Any) -> None:
     unshadow(tensor)
 
 # %% ../nbs/source/tensors.ipynb #609b9fb3
-def rebuild_tensor(cls: type[Tensor], data: Tensor, requires_grad: bool, state: Any = None) -> Tensor:
+def rebuild_tensor(cls: type[Tensor], data: Tensor, requires_grad: bool, state: object = None) -> Tensor:
     "A leaf of class `cls` over the memory of `data`."
     tensor = make_subclass(cls, data, requires_grad)
     if state is not None:
@@ -78,14 +78,14 @@ def rebuild_tensor(cls: type[Tensor], data: Tensor, requires_grad: bool, state: 
     return tensor
 
 # %% ../nbs/source/tensors.ipynb #96c4a048
-def _held_by(objects: list[Any]) -> list[Any]:
+def _held_by(objects: list[object]) -> list[object]:
     "What `objects` refer to, without entering a class, a module or a function's globals."
     data = [obj for obj in objects if not issubclass(type(obj), (type, ModuleType, FunctionType))]
     cells = [cell for obj in objects if type(obj) is FunctionType for cell in obj.__closure__ or ()]
     return [*filter(gc.is_tracked, gc.get_referents(*data)), *cells]
 
 # %% ../nbs/source/tensors.ipynb #3895ac20
-def _leads_back(state: Any, tensor: Tensor) -> bool:
+def _leads_back(state: object, tensor: Tensor) -> bool:
     return any(obj is tensor for level in levels([state], _held_by) for obj in level)
 
 # %% ../nbs/source/tensors.ipynb #1fde3de9
@@ -94,7 +94,7 @@ def can_share_cuda() -> bool:
     return sys.platform != "win32"
 
 # %% ../nbs/source/tensors.ipynb #b824b27b
-def _reduce_plain(data: Tensor, protocol: int) -> tuple[Any, ...]:
+def _reduce_plain(data: Tensor, protocol: int) -> tuple[object, ...]:
     if data.is_cuda and can_share_cuda():  # multiprocessing can share a CUDA tensor, but not a CUDA storage.
         return torch_internals.rebuild_parameter, (data.detach(), data.requires_grad, OrderedDict())
     rebuild, arguments = data.__reduce_ex__(protocol)
@@ -103,7 +103,7 @@ def _reduce_plain(data: Tensor, protocol: int) -> tuple[Any, ...]:
     return rebuild, arguments
 
 # %% ../nbs/source/tensors.ipynb #4b446eb1
-def reduce_tensor(tensor: Tensor, protocol: int) -> tuple[Any, ...]:
+def reduce_tensor(tensor: Tensor, protocol: int) -> tuple[object, ...]:
     "The reduction of an ordinary subclass, or of a plain tensor that has attributes."
     cls, state = type(tensor), get_state(tensor)
     with without_subclasses():
@@ -130,7 +130,7 @@ class _Plain:
     def __init__(self, data: Tensor) -> None:
         self.data = data
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: Any) -> tuple[object, ...]:
         return _reduce_plain(self.data, protocol)
 
 # %% ../nbs/source/tensors.ipynb #85900888
@@ -138,10 +138,10 @@ def _is_ours(tensor: Tensor) -> bool:
     return bool(tensor.__dict__) if type(tensor) is Tensor else is_ordinary(type(tensor))
 
 # %% ../nbs/source/tensors.ipynb #e5218ebb
-def patch_reduce(original: Callable[..., Any]) -> Callable[..., Any]:
+def patch_reduce(original: Callable[..., object]) -> Callable[..., object]:
     "A `__reduce_ex__` that handles ordinary subclasses, and leaves the rest to `original`."
 
-    def __reduce_ex__(self: Tensor, protocol: int) -> Any:
+    def __reduce_ex__(self: Tensor, protocol: int) -> object:
         return reduce_tensor(self, protocol) if _is_ours(self) else original(self, protocol)
 
     return __reduce_ex__
@@ -162,7 +162,7 @@ def copy_tensor(self: Tensor) -> Tensor:
     return twin
 
 # %% ../nbs/source/tensors.ipynb #373781aa
-def patch_deepcopy(original: Callable[..., Any]) -> Callable[..., Any]:
+def patch_deepcopy(original: Callable[..., Any]) -> Callable[..., object]:
     "A `__deepcopy__` that does not depend on the subclass's own `new_empty`, `clone` or `size`."
 
     def __deepcopy__(self: Tensor, memo: dict[int, Any]) -> Tensor:
@@ -185,6 +185,6 @@ def patch_deepcopy(original: Callable[..., Any]) -> Callable[..., Any]:
     return __deepcopy__
 
 # %% ../nbs/source/tensors.ipynb #0b88a56e
-def patch_allowed_globals(original: Callable[[], dict[str, Any]]) -> Callable[[], dict[str, Any]]:
+def patch_allowed_globals(original: Callable[[], dict[str, object]]) -> Callable[[], dict[str, object]]:
     "Let `weights_only` call `rebuild_tensor`. The subclass itself must still be allowed by the user."
     return lambda: original() | {"fastai_mpfix.tensors.rebuild_tensor": rebuild_tensor}

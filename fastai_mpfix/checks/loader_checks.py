@@ -56,7 +56,7 @@ def could_be_used_up(view: TorchView) -> bool:
     sources += [("multiprocessing.connection", "_ConnectionBase"), ("multiprocessing.managers", "BaseProxy")]
     kinds = (io.BufferedReader, io.TextIOWrapper, *(type_if_imported(*source) for source in sources))
 
-    def is_consumed(source: Any) -> bool:
+    def is_consumed(source: object) -> bool:
         return not isinstance(source, io.IOBase) or (not source.closed and source.readable() and not source.seekable())
 
     return view.is_stream and bool(find_held(view.item_makers, kinds, is_consumed))
@@ -77,13 +77,13 @@ class TrialLoop:
             # `None` if taking any batch could use up the loader's data.
             self.loader: Any = None if could_be_used_up(view) else view.trial_loader(self.workers, context, self.seed)
 
-    def from_workers(self, count: int) -> list[Any]:
+    def from_workers(self, count: int) -> list[object]:
         "Up to `count` batches, through real workers."
         with random_state_kept(), planned_iterator(self.loader, self.plan) as batches:
             self.first_worker = loop_of(batches).loan.workers[0].pid  # type: ignore[union-attr]
             return list(itertools.islice(batches, count))
 
-    def fields_here(self, as_a_worker: bool = False) -> dict[str, Any]:
+    def fields_here(self, as_a_worker: bool = False) -> dict[str, object]:
         "The fields of the first batch, loaded in this process. The dataset and all generators are left as they were."
         generators = Generators(self.view.drawers)
         with random_state_kept(generators.held) as undo, leaving_no_trace(self.view.state_roots):
@@ -134,7 +134,7 @@ def try_loader(view: TorchView, name: str, method: str, watches_state: bool = Fa
         return Trial(passed, loop, error=error)
 
 # %% ../../nbs/source/checks/loader_checks.ipynb #3940f1c3
-def _load_here(loop: TrialLoop, as_a_worker: bool = False) -> dict[str, Any] | None:
+def _load_here(loop: TrialLoop, as_a_worker: bool = False) -> dict[str, object] | None:
     "`None` if it fails here. That is no finding by itself: many datasets are written for workers alone."
     try:
         return loop.fields_here(as_a_worker)
@@ -155,7 +155,7 @@ def check_failure(view: TorchView, name: str, trial: Trial) -> PickleReport:
     return report
 
 # %% ../../nbs/source/checks/loader_checks.ipynb #04b84128
-def _steady(paths: list[str], here: dict[str, Any], loop: TrialLoop) -> list[str]:
+def _steady(paths: list[str], here: dict[str, object], loop: TrialLoop) -> list[str]:
     "Those of `paths` that are not meant to vary: with the time, by chance, or with `get_worker_info`."
     deadline = time.monotonic() + _REPEAT_SECONDS
     for repeat in range(_MOST_REPEATS):
@@ -189,7 +189,7 @@ def check_differences(view: TorchView, name: str, trial: Trial) -> PickleReport:
     return report
 
 # %% ../../nbs/source/checks/loader_checks.ipynb #511bc0c1
-def check_stream(view: TorchView, name: str, batches: Sequence[Any]) -> PickleReport:
+def check_stream(view: TorchView, name: str, batches: Sequence[object]) -> PickleReport:
     "From the first `batches` of a stream, which come from each worker in turn: whether the workers are copies."
     workers, report = view.loader.num_workers, PickleReport(goal="be divided among workers")
     if not view.is_stream or workers < 2 or len(batches) < 2:

@@ -62,7 +62,7 @@ def _largest(sizes: dict[int, int], places: dict[int, Place]) -> list[str]:
     return [f"{path} ({in_units(by_path[path])})" for path in paths]
 
 # %% ../../nbs/source/checks/summary.ipynb #57e357c3
-def describe_job(packing: Packing, roots: dict[str, Any], reseeded: list[Any]) -> list[str]:
+def describe_job(packing: Packing, roots: dict[str, object], reseeded: list[object]) -> list[str]:
     "Sentences on a tolerant `packing`, with paths from `roots`."
     pickler, needs = packing.pickler, packing.pickler.needs
     held = [obj for _, obj in pickler.memo.copy().values()] + [items.source for items in needs.items.values()]

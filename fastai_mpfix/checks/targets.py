@@ -34,12 +34,12 @@ from ..workers.options import options
 from ..workers.remote_load import diagnose_job, diagnose_pickle, spawning_method
 
 # %% ../../nbs/source/checks/targets.ipynb #6bd7f7c4
-def is_learner(obj: Any) -> bool:
+def is_learner(obj: object) -> bool:
     "Whether `obj` is a fastai `Learner`."
     return isinstance(obj, type_if_imported("fastai.learner", "Learner"))
 
 # %% ../../nbs/source/checks/targets.ipynb #60597580
-def _is_loaders(obj: Any) -> bool:
+def _is_loaders(obj: object) -> bool:
     return isinstance(obj, type_if_imported("fastai.data.core", "DataLoaders"))
 
 # %% ../../nbs/source/checks/targets.ipynb #04353bd6
@@ -66,7 +66,7 @@ def loaders_in(obj: Any, name: str) -> Iterator[tuple[str, TorchView]]:
 def merged(reports: list[PickleReport], goal: str) -> PickleReport:
     "One report from several. Its goal is theirs, if those that failed agree on one."
     goals = {report.goal for report in reports if not report.ok}
-    problems: dict[Any, Problem] = {}
+    problems: dict[object, Problem] = {}
     for each in (problem for report in reports for problem in report.problems):
         problems.setdefault(each.culprit(), each)
     notes = [note for each in reports for note in each.notes]
@@ -96,7 +96,7 @@ def _check_loader(view: TorchView, name: str) -> PickleReport:
     return report
 
 # %% ../../nbs/source/checks/targets.ipynb #464beab2
-def _check_workers(obj: Any, name: str) -> PickleReport:
+def _check_workers(obj: object, name: str) -> PickleReport:
     method = spawning_method()
     try:
         loaders = list(loaders_in(obj, name))
@@ -120,7 +120,7 @@ def _check_export(obj: Any, name: str) -> PickleReport:
     return PickleReport(export_problems(obj, name), "be exported")
 
 # %% ../../nbs/source/checks/targets.ipynb #70026036
-def _check_standard(obj: Any, name: str) -> PickleReport:
+def _check_standard(obj: object, name: str) -> PickleReport:
     file = io.BytesIO()
     pickler = tolerant(pickle.Pickler)(file, PROTOCOL)
     pickler.dump(obj)
@@ -128,7 +128,7 @@ def _check_standard(obj: Any, name: str) -> PickleReport:
     return PickleReport(problems, "reach another process with the standard pickler")
 
 # %% ../../nbs/source/checks/targets.ipynb #f751e694
-def check_pickle(obj: Any, target: str = "workers") -> PickleReport:
+def check_pickle(obj: object, target: str = "workers") -> PickleReport:
     "Report all in `obj` that cannot reach spawned `'workers'`, go into an `'export'`, or pass through `'pickle'`."
     checks = {"workers": _check_workers, "export": _check_export, "pickle": _check_standard}
     if target not in checks:

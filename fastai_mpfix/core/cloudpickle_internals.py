@@ -27,7 +27,7 @@ BUILTIN_TYPE, MAKE_FUNCTION, FILL_CLASS = _module._builtin_type, _module._make_f
 MAKE_CLASS, MAKE_ENUM = _module._make_skeleton_class, _module._make_skeleton_enum
 
 # %% ../../nbs/source/core/cloudpickle_internals.ipynb #4ccebf8e
-def builtin_reducers() -> dict[type, Callable[[Any], Any]]:
+def builtin_reducers() -> dict[type, Callable[[object], Any]]:
     "cloudpickle's own reducers, without those of `copyreg`."
     return cloudpickle.Pickler._dispatch_table
 
@@ -36,11 +36,11 @@ def builtin_reducers() -> dict[type, Callable[[Any], Any]]:
 class Definition:
     "A function or class by value. It loads as `obj = make(*arguments)`, and then `fill(obj, (attributes, slots))`."
 
-    make: Callable[..., Any]
-    arguments: tuple[Any, ...]
-    attributes: dict[str, Any]
+    make: Callable[..., object]
+    arguments: tuple[object, ...]
+    attributes: dict[str, object]
     slots: Any
-    fill: Callable[..., Any]
+    fill: Callable[..., object]
 
     def reduction(self) -> tuple[Any, ...]:
         "The form that pickle takes."
@@ -59,7 +59,7 @@ def class_by_value(cls: type) -> Definition:
     return Definition(make, arguments, attributes, slots, fill)
 
 # %% ../../nbs/source/core/cloudpickle_internals.ipynb #d0d60c9e
-def is_known_class(make_arguments: tuple[Any, ...]) -> bool:
+def is_known_class(make_arguments: tuple[object, ...]) -> bool:
     "Whether `MAKE_CLASS` or `MAKE_ENUM` would return a class that this process has, and not a new one."
     tracking_id = make_arguments[-2]
     return tracking_id in _module._DYNAMIC_CLASS_TRACKER_BY_ID

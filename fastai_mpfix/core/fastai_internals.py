@@ -87,11 +87,11 @@ def drop_last_batch(learn: Any) -> None:
     learn._end_cleanup()
 
 # %% ../../nbs/source/core/fastai_internals.ipynb #e3021af8
-def transform_name(transform: Any) -> str:
+def transform_name(transform: object) -> str:
     "The name of the function that a `Transform` was made from, or else of its class."
     return vars(transform).get("_name") or type(transform).__name__
 
 # %% ../../nbs/source/core/fastai_internals.ipynb #e91d174f
-def patched_classmethod_type() -> Any:
+def patched_classmethod_type() -> object:
     "The descriptor that `@patch(cls_method=True)` makes. It keeps the function as `f`."
     return type_if_imported("fastcore.basics", "_clsmethod")

@@ -94,7 +94,7 @@ def functions_in(value: Any) -> list[FunctionType]:
     return [function for part in parts for function in functions_in(part)]
 
 # %% ../../nbs/source/core/functions.ipynb #e8433176
-def values_of_kind(values: Iterable[Any], kinds: type | tuple[type, ...]) -> list[Any]:
+def values_of_kind(values: Iterable[object], kinds: type | tuple[type, ...]) -> list[Any]:
     "Those of `values` that are of these `kinds`. No Python code runs for each, and a star import brings thousands."
     listed = list(values)
     return list(itertools.compress(listed, map(issubclass, map(type, listed), itertools.repeat(kinds))))
@@ -110,17 +110,17 @@ Owner = TypeVar("Owner", bound=ModuleType | type)
 Found = TypeVar("Found")
 
 # %% ../../nbs/source/core/functions.ipynb #fe2cc09b
-def variables_in(owner: ModuleType | type) -> Mapping[str, Any]:
+def variables_in(owner: ModuleType | type) -> Mapping[str, object]:
     "The variables of a module, or the attributes that a class has itself."
     return vars(owner) if isinstance(owner, type) else namespace(owner)
 
 # %% ../../nbs/source/core/functions.ipynb #9c4ea2be
-def holds_the_same(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+def holds_the_same(before: Mapping[str, object], now: Mapping[str, object]) -> bool:
     "Whether two namespaces hold the very same objects by the same names. It takes about a microsecond for fifty."
     return list(before) == list(now) and all(map(operator.is_, before.values(), now.values()))
 
 # %% ../../nbs/source/core/functions.ipynb #32a0f5e9
-def changed_variables(before: dict[str, Any], now: Mapping[str, Any]) -> list[str]:
+def changed_variables(before: dict[str, object], now: Mapping[str, object]) -> list[str]:
     "The names that now mean another object, or none."
     if holds_the_same(before, now):
         return []
@@ -135,7 +135,7 @@ def until_changed(search: Callable[[Owner], Found]) -> Callable[[Owner], Found]:
     The cache holds the values that it last saw, so that no other object can take their `id`. Threads that race on it
     only repeat a search.
     """
-    results: dict[int, tuple[Owner, Mapping[str, Any], Found]] = {}
+    results: dict[int, tuple[Owner, Mapping[str, object], Found]] = {}
     atexit.register(results.clear)  # Or the `__del__` of a module's objects might never run.
 
     @functools.wraps(search)

@@ -29,7 +29,7 @@ def package_of(module_name: object) -> str:
     return module_name.partition(".")[0] if isinstance(module_name, str) else ""
 
 # %% ../../nbs/source/core/libraries.ipynb #fb5956d1
-def namespace(module: Any) -> dict[str, Any]:
+def namespace(module: object) -> dict[str, Any]:
     "The variables of `module`, read without waking a lazy module."
     return object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
 

@@ -30,7 +30,7 @@ IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, dateti
 IMMUTABLE |= {np.dtype(code).type for code in "?bhilqBHILQefdSU"}
 
 # %% ../../nbs/source/core/objects.ipynb #55b2dcf1
-def instance_variables(obj: Any) -> dict[str, Any]:
+def instance_variables(obj: object) -> dict[str, Any]:
     "The `__dict__` of `obj`, read without running its `__getattr__`."
     try:
         return object.__getattribute__(obj, "__dict__")
@@ -38,7 +38,7 @@ def instance_variables(obj: Any) -> dict[str, Any]:
         return {}
 
 # %% ../../nbs/source/core/objects.ipynb #0c396ae5
-def items_in(obj: Any) -> Iterator[Any] | None:
+def items_in(obj: Any) -> Iterator[object] | None:
     "The items of a list, tuple, set or deque, read without running a subclass's methods. `None` for anything else."
     for base in (list, tuple, set, deque):
         if issubclass(type(obj), base):
@@ -46,7 +46,7 @@ def items_in(obj: Any) -> Iterator[Any] | None:
     return None
 
 # %% ../../nbs/source/core/objects.ipynb #bf611b3a
-def slots_of(obj: Any) -> Iterator[tuple[str, Any]]:
+def slots_of(obj: object) -> Iterator[tuple[str, object]]:
     "The name and the value of each slot of an instance that is filled."
     for cls in type(obj).__mro__:
         for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
@@ -55,7 +55,7 @@ def slots_of(obj: Any) -> Iterator[tuple[str, Any]]:
                     yield name, slot.__get__(obj)
 
 # %% ../../nbs/source/core/objects.ipynb #4dbdab10
-def attributes_of(obj: Any) -> dict[str, Any]:
+def attributes_of(obj: object) -> dict[str, object]:
     "The attributes of an instance, with those in slots."
     return {**instance_variables(obj), **dict(slots_of(obj))}
 
@@ -73,9 +73,9 @@ def subclasses(base: type) -> list[type]:
     return list(found.values())
 
 # %% ../../nbs/source/core/objects.ipynb #8b87656e
-def levels(roots: Iterable[Any], children: Callable[[list[Any]], Iterable[Any]]) -> Iterator[list[Any]]:
+def levels(roots: Iterable[object], children: Callable[[list[object]], Iterable[object]]) -> Iterator[list[Any]]:
     "`roots`, then their `children`, then theirs, and so on. Each object is opened once, so that a cycle ends."
-    opened: dict[int, Any] = {}
+    opened: dict[int, object] = {}
     level = list(roots)
     while level:
         yield level

@@ -84,13 +84,13 @@ def is_user_code(definition: Any) -> bool:
     return is_user_module(getattr(definition, "__module__", None))
 
 # %% ../../nbs/source/core/origins.ipynb #336d2c63
-def look_up(variables: dict[str, Any], qualified_name: str) -> Any:
+def look_up(variables: dict[str, object], qualified_name: str) -> object:
     "What a dotted name means among `variables`, or `None`."
     first, *rest = qualified_name.split(".")
     return functools.reduce(lambda owner, name: getattr(owner, name, None), rest, variables.get(first))
 
 # %% ../../nbs/source/core/origins.ipynb #fe5e574c
-def is_importable_by_name(definition: Any) -> bool:
+def is_importable_by_name(definition: object) -> bool:
     "Whether a new process finds `definition` by importing its module and reading its name."
     module_name = getattr(definition, "__module__", None)
     if not is_importable(module_name):

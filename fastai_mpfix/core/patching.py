@@ -49,7 +49,7 @@ class Patch:
         "What is patched, as it would be written."
         return f"{self.table.replace(':', '.')}[{self.target}]" if self.table else f"{self.module}.{self.target}"
 
-    def place(self, module: ModuleType) -> tuple[Any, Any]:
+    def place(self, module: ModuleType) -> tuple[object, Any]:
         "The owner and the name of what is patched."
         *path, last = self.target.split(".")
         try:
@@ -83,6 +83,6 @@ def apply_all(patches: Iterable[Patch], undo: Undo) -> None:
         patch.apply(importlib.import_module(patch.module), undo)
 
 # %% ../../nbs/source/core/patching.ipynb #89c4f94f
-def always(value: Any) -> Callable[[Any], Any]:
+def always(value: object) -> Callable[[object], object]:
     "The `make` of a patch that has no use for the original."
     return lambda _: value

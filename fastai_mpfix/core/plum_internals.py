@@ -17,7 +17,7 @@ from typing import Any
 from .libraries import type_if_imported
 
 # %% ../../nbs/source/core/plum_internals.ipynb #437689c8
-Rule = tuple[Callable[..., Any], Any, int]  # The implementation, its signature and its precedence.
+Rule = tuple[Callable[..., object], object, int]  # The implementation, its signature and its precedence.
 
 # %% ../../nbs/source/core/plum_internals.ipynb #d49ba5f6
 def dispatcher_type() -> Any:
@@ -35,12 +35,12 @@ def rules_of(dispatcher: Any) -> list[Rule]:
     return [*dispatcher._resolved, *dispatcher._pending]
 
 # %% ../../nbs/source/core/plum_internals.ipynb #75d14cef
-def reduce_dispatcher(dispatcher: Any) -> tuple[Any, ...]:
+def reduce_dispatcher(dispatcher: Any) -> tuple[object, ...]:
     "A plum function as its rules alone. Its caches hold every type it has seen, in a form that differs by Python."
     return type(dispatcher), (dispatcher._f, dispatcher._owner_name), {"_pending": rules_of(dispatcher)}
 
 # %% ../../nbs/source/core/plum_internals.ipynb #64a4cdf0
-def dispatcher_behind(function: Any) -> Any:
+def dispatcher_behind(function: object) -> object:
     "The plum function behind the `__func__` of one of its bound methods, or `None` for any other function."
     inner = getattr(function, "_f", None)
     return inner if is_dispatcher(inner) else None

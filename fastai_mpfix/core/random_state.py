@@ -25,14 +25,14 @@ from .undo import Undo
 GENERATOR_KINDS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator, torch.Generator)
 
 # %% ../../nbs/source/core/random_state.ipynb #a9349a0e
-def core_of(generator: Any) -> Any:
+def core_of(generator: object) -> Any:
     "What holds the state: several of numpy's generators may draw from one bit generator."
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator
     return generator._bit_generator if isinstance(generator, np.random.RandomState) else generator
 
 # %% ../../nbs/source/core/random_state.ipynb #7135cd03
-def generator_state(generator: Any) -> Any:
+def generator_state(generator: object) -> Any:
     "The state of one of the `GENERATOR_KINDS`."
     if isinstance(generator, random.Random):
         return generator.getstate()
@@ -43,7 +43,7 @@ def generator_state(generator: Any) -> Any:
     return core_of(generator).state
 
 # %% ../../nbs/source/core/random_state.ipynb #eb919c19
-def generator_fingerprint(generator: Any) -> bytes:
+def generator_fingerprint(generator: object) -> bytes:
     "Equal for two generators that will draw the same."
     state = generator_state(generator)
     return state.numpy().tobytes() if isinstance(state, torch.Tensor) else pickle.dumps(state)
@@ -53,7 +53,7 @@ def generator_fingerprint(generator: Any) -> bytes:
 GLOBAL_GENERATORS = ((random, "_inst"), (np.random.mtrand, "_rand"), (torch, "default_generator"))
 
 # %% ../../nbs/source/core/random_state.ipynb #b2b23ec5
-def global_generators() -> list[Any]:
+def global_generators() -> list[object]:
     "The generators of `GLOBAL_GENERATORS`."
     return [getattr(module, name) for module, name in GLOBAL_GENERATORS]
 
@@ -61,7 +61,7 @@ def global_generators() -> list[Any]:
 class SavedStates:
     "The states that the global generators and the `others` have now."
 
-    def __init__(self, others: Iterable[Any] = ()) -> None:
+    def __init__(self, others: Iterable[object] = ()) -> None:
         self._states = [(generator, generator_state(generator)) for generator in (*global_generators(), *others)]
 
     def restore(self) -> None:
@@ -75,7 +75,7 @@ class SavedStates:
                 core_of(generator).state = state
 
 # %% ../../nbs/source/core/random_state.ipynb #10689d9e
-def random_state_kept(others: Iterable[Any] = ()) -> Undo:
+def random_state_kept(others: Iterable[object] = ()) -> Undo:
     "A context, after which the global generators and the `others` are as they are now."
     undo = Undo()
     undo.callback(SavedStates(others).restore)

@@ -110,7 +110,7 @@ class LoaderIterator(Protocol):
     def _shutdown_workers(self) -> None: ...
 
 # %% ../../nbs/source/core/torch_internals.ipynb #c0528cb5
-def wrapped_datapipe(wrapper: Any) -> Any:
+def wrapped_datapipe(wrapper: Any) -> object:
     "The DataPipe inside the wrapper that a loader puts around it."
     return wrapper._datapipe
 
@@ -125,12 +125,12 @@ def base_seed(iterator: LoaderIterator) -> int:
     return iterator._base_seed
 
 # %% ../../nbs/source/core/torch_internals.ipynb #01135aa3
-def wrap_fetcher(iterator: Any, wrapper: Callable[[Callable[[Any], Any], Any], Any]) -> None:
+def wrap_fetcher(iterator: Any, wrapper: Callable[[Callable[[object], object], object], object]) -> None:
     "Have an iterator with no workers load each batch by `wrapper(its_own_way, index)`."
     iterator._dataset_fetcher = SimpleNamespace(fetch=functools.partial(wrapper, iterator._dataset_fetcher.fetch))
 
 # %% ../../nbs/source/core/torch_internals.ipynb #a2d6824c
-def fetch_by_index(dataset: Any, collate_fn: Callable[[Any], Any], index: Any, is_batched: bool) -> Any:
+def fetch_by_index(dataset: object, collate_fn: Callable[[object], object], index: object, is_batched: bool) -> object:
     "What torch makes of one `index` from the sampler of a map-style dataset."
     return _utils.fetch._MapDatasetFetcher(dataset, is_batched, collate_fn, False).fetch(index)
 

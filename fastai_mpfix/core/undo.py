@@ -17,10 +17,10 @@ from types import ModuleType
 from typing import Any
 
 # %% ../../nbs/source/core/undo.ipynb #596373e8
-ABSENT: Any = object()  # In place of a value, for a name that is not set.
+ABSENT: object = object()  # In place of a value, for a name that is not set.
 
 # %% ../../nbs/source/core/undo.ipynb #eec6cbb5
-def own_value(owner: Any, name: Any) -> Any:
+def own_value(owner: object, name: Any) -> object:
     "The entry `name` of a dict, or the attribute that a class, module or function has itself. `ABSENT` if none."
     if isinstance(owner, Mapping):
         return owner.get(name, ABSENT)
@@ -29,7 +29,7 @@ def own_value(owner: Any, name: Any) -> Any:
     return getattr(owner, name, ABSENT)
 
 # %% ../../nbs/source/core/undo.ipynb #2ce45db6
-def assign(owner: Any, name: Any, value: Any) -> None:
+def assign(owner: object, name: Any, value: object) -> None:
     "Set an entry or an attribute. With `ABSENT`, remove it."
     if value is ABSENT and own_value(owner, name) is ABSENT:
         return
@@ -58,7 +58,7 @@ def refill(container: Any, before: Any) -> None:
 class Undo(contextlib.ExitStack):
     "Makes changes, and takes them back, the last first, on `close` or on leaving its context."
 
-    def set(self, owner: Any, name: Any, value: Any) -> None:
+    def set(self, owner: object, name: object, value: object) -> None:
         "Like `assign`, until the changes are taken back."
         self.callback(assign, owner, name, own_value(owner, name))
         assign(owner, name, value)

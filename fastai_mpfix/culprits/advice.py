@@ -16,7 +16,6 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from types import FunctionType, GeneratorType, ModuleType
-from typing import Any
 
 from ..core.libraries import package_of
 from ..core.origins import MAIN, is_user_code
@@ -63,14 +62,14 @@ def _factory(obj: object) -> str:
     return _FACTORIES.get((package_of(kind.__module__), kind.__name__), "the_function_that_made_it, its_arguments")
 
 # %% ../../nbs/source/culprits/advice.ipynb #c478712a
-def per_worker_fix(obj: Any, path: str) -> str:
+def per_worker_fix(obj: object, path: str) -> str:
     "The line that makes `obj` anew in each process."
     attribute = re.search(r"\.(?!cell_contents)(\w+)$", path)
     assignment = f"self.{attribute[1]} = " if attribute else ""
     return f"make one in each process: {assignment}per_worker({_factory(obj)})"
 
 # %% ../../nbs/source/culprits/advice.ipynb #7fbdc03b
-def reason_for(obj: Any, error: BaseException) -> str:
+def reason_for(obj: object, error: BaseException) -> str:
     "Why pickling `obj` raised `error`."
     if isinstance(error, Refused):
         return error.reason

@@ -35,20 +35,20 @@ class Step(NamedTuple):
     variable: str = ""
 
 # %% ../../nbs/source/culprits/expressions.ipynb #08ea1f98
-def attribute_step(name: Any) -> Step:
+def attribute_step(name: object) -> Step:
     "The step to an attribute, whatever its name."
     if isinstance(name, str) and name.isidentifier() and not keyword.iskeyword(name):
         return Step(f".{name}")
     return Step(f".__dict__[{name!r}]")
 
 # %% ../../nbs/source/culprits/expressions.ipynb #2640b51b
-def _has_literal_repr(key: Any) -> bool:
+def _has_literal_repr(key: object) -> bool:
     if type(key) is tuple:
         return all(map(_has_literal_repr, key))
     return type(key) in (str, int, bytes, bool, type(None)) or (type(key) is float and abs(key) < float("inf"))
 
 # %% ../../nbs/source/culprits/expressions.ipynb #4dfef179
-def item_steps(container: Any, position: int, item: Any) -> list[tuple[Step, Any]]:
+def item_steps(container: object, position: int, item: Any) -> list[tuple[Step, object]]:
     "The steps to one item of a built-in container. For a dict, `item` is a key and its value."
     if isinstance(container, (list, tuple)):
         return [(Step(f"[{position}]"), item)]
@@ -61,7 +61,7 @@ def item_steps(container: Any, position: int, item: Any) -> list[tuple[Step, Any
     return [(listed, key), (Step(f".values())[{position}]", "list("), value)]
 
 # %% ../../nbs/source/culprits/expressions.ipynb #a91a932b
-def _function_parts(function: FunctionType) -> Iterator[tuple[Step, Any]]:
+def _function_parts(function: FunctionType) -> Iterator[tuple[Step, object]]:
     for name, value in captured_by(function).items():
         position = function.__code__.co_freevars.index(name)
         yield Step(f".__closure__[{position}].cell_contents", variable=name), value
@@ -69,7 +69,7 @@ def _function_parts(function: FunctionType) -> Iterator[tuple[Step, Any]]:
         yield Step(f".__globals__[{name!r}]", variable=name), value
 
 # %% ../../nbs/source/culprits/expressions.ipynb #9091adde
-def _frame_cells(frame: Any) -> Iterator[tuple[Step, Any]]:
+def _frame_cells(frame: Any) -> Iterator[tuple[Step, object]]:
     columns = enumerate(frame.items()) if frame.ndim == 2 else [(None, (None, frame))]
     for number, (_, column) in columns:
         for row, value in enumerate(column if column.dtype == object else ()):
@@ -77,7 +77,7 @@ def _frame_cells(frame: Any) -> Iterator[tuple[Step, Any]]:
                 yield Step(f".iloc[{row}]" if number is None else f".iloc[{row}, {number}]"), value
 
 # %% ../../nbs/source/culprits/expressions.ipynb #f29fe356
-def _child_step(module: Any, position: int, name: str) -> Step:
+def _child_step(module: object, position: int, name: str) -> Step:
     lists = type_if_imported("torch.nn", "Sequential"), type_if_imported("torch.nn", "ModuleList")
     if isinstance(module, lists) and name.isdigit():
         return Step(f"[{position}]")
@@ -130,7 +130,7 @@ def named_parts(obj: Any) -> Iterator[tuple[Step, Any]]:
     yield Step(".__class__"), kind
 
 # %% ../../nbs/source/culprits/expressions.ipynb #381b4f24
-def _aliases(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _aliases(name: str, value: object) -> Iterator[tuple[str, Any]]:
     if issubclass(type(value), type_if_imported("fastai.learner", "Learner")):
         name, value = f"{name}.dls", instance_variables(value).get("dls")
         yield name, value
@@ -138,9 +138,9 @@ def _aliases(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield from zip((f"{name}.train", f"{name}.valid"), instance_variables(value).get("loaders", ()))
 
 # %% ../../nbs/source/culprits/expressions.ipynb #cb47ec8e
-def name_of(obj: Any, default: str) -> str:
+def name_of(obj: object, default: str) -> str:
     "What the user's code calls `obj`, or `default`."
-    variables: list[tuple[str, Any]] = []
+    variables: list[tuple[str, object]] = []
     frame: Any = sys._getframe(1)
     while frame is not None:
         if is_user_module(frame.f_globals.get("__name__")):

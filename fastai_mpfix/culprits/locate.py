@@ -143,7 +143,7 @@ class _Search:
         return self.seen
 
 # %% ../../nbs/source/culprits/locate.ipynb #5af14fcf
-def locate(pickler: Any, roots: dict[str, Any], wanted: Iterable[int], everywhere: bool = False) -> dict[int, Place]:
+def locate(pickler: Any, roots: dict[str, object], wanted: Iterable[int], everywhere: bool = False) -> dict[int, Place]:
     "The places that a tolerant `pickler` passes on its way from `roots` to the objects with the `wanted` ids."
     with collector_paused():
         return _Search(pickler, wanted, everywhere).run(roots)

@@ -82,7 +82,7 @@ def _too_deep(places: dict[int, Place], error: Exception) -> Problem:
     return Problem(trail[start].path, "what it holds is nested too deeply for pickle (the recursion limit)", fix)
 
 # %% ../../nbs/source/culprits/problems.ipynb #3ca5dbda
-def problems_in(pickler: Any, roots: dict[str, Any], unloadable: dict[int, str] | None = None) -> list[Problem]:
+def problems_in(pickler: Any, roots: dict[str, object], unloadable: dict[int, str] | None = None) -> list[Problem]:
     "The failures of a tolerant `pickler` that has dumped, and the `unloadable` objects, given by their memo index."
     memo = dict(pickler.memo.copy().values()) if unloadable else {}
     refusals = {id(memo[i]): (memo[i], error) for i, error in (unloadable or {}).items()}
@@ -97,7 +97,7 @@ def problems_in(pickler: Any, roots: dict[str, Any], unloadable: dict[int, str] 
     return list(by_path.values())
 
 # %% ../../nbs/source/culprits/problems.ipynb #ac129b29
-def find_problems(pickler_class: type, name: str, obj: object, **options: Any) -> list[Problem]:
+def find_problems(pickler_class: type, name: str, obj: object, **options: object) -> list[Problem]:
     "Everything in `obj` that a `pickler_class` with these `options` cannot dump."
     pickler = tolerant(pickler_class)(io.BytesIO(), PROTOCOL, **options)
     pickler.dump(obj)

@@ -37,15 +37,15 @@ class Placeholder:
 class Tolerant:
     "Makes a pickler note its failures and go on. It also remembers each reduction, for `locate`."
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         self.failures: dict[int, tuple[Any, BaseException]] = {}
-        self.reductions: dict[int, tuple[Any, Any]] = {}
+        self.reductions: dict[int, tuple[object, object]] = {}
         self.fatal_error: Exception | None = None  # One that ended the dump all the same.
         self._has_override = hasattr(super(), "reducer_override")
         self._table = getattr(self, "dispatch_table", copyreg.dispatch_table)
 
-    def _reduce_strictly(self, obj: Any) -> Any:
+    def _reduce_strictly(self, obj: object) -> object:
         kind = type(obj)
         reduction = super().reducer_override(obj) if self._has_override else NotImplemented  # type: ignore[misc]
         if reduction is NotImplemented and kind is not FunctionType and not issubclass(kind, type):
@@ -80,7 +80,7 @@ class Tolerant:
         items, pairs = reduction[3:5]
         return *reduction[:3], iter(items or ()), iter((pairs or {}).items()), *reduction[5:]
 
-    def dump(self, obj: Any) -> None:
+    def dump(self, obj: object) -> None:
         try:
             with collector_paused():
                 super().dump(obj)  # type: ignore[misc]
@@ -94,17 +94,17 @@ def tolerant(pickler_class: type) -> Any:
     return type(f"Tolerant{pickler_class.__name__}", (Tolerant, pickler_class), {})
 
 # %% ../../nbs/source/culprits/tolerant.ipynb #49c5c6d2
-def _is_tainted(parts: list[Any]) -> bool:
+def _is_tainted(parts: list[object]) -> bool:
     "Whether a placeholder is among `parts` or just inside them, in which case a failure is not theirs."
 
-    def contents(objects: list[Any]) -> list[Any]:
+    def contents(objects: list[object]) -> list[object]:
         return gc.get_referents(*[obj for obj in objects if type(obj) in (tuple, list, dict)])
 
     nearby = itertools.islice(levels(parts, contents), 4)
     return any(type(obj) is Placeholder for level in nearby for obj in level)
 
 # %% ../../nbs/source/culprits/tolerant.ipynb #3eee698b
-def _tolerate(opcode: bytes, operands: int, makes: bool) -> Callable[[Any], None]:
+def _tolerate(opcode: bytes, operands: int, makes: bool) -> Callable[[object], None]:
     """The step for `opcode`, which takes `operands` (0 for all since the mark) and perhaps `makes` an object.
 
     The pure-Python unpickler keeps its steps in the `dispatch` table and its operands on `stack`. At a mark it moves
@@ -147,7 +147,7 @@ class TolerantUnpickler(pickle._Unpickler):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.errors: list[tuple[Any, Any, str]] = []
+        self.errors: list[tuple[Any, object, str]] = []
 
     def failures(self) -> dict[int, str]:
         "The error for each object that did not load, by its memo index."

@@ -38,7 +38,7 @@ def _is_cut_short(source: Any) -> bool:
         return _is_cut_short(file)
 
 # %% ../../nbs/source/exports/load.ipynb #4c93bdcc
-def load(stock: Callable[..., Any], fname: Any, cpu: bool, pickle_module: Any) -> Any:
+def load(stock: Callable[..., Any], fname: object, cpu: bool, pickle_module: Any) -> Any:
     "What the patched `load_learner` does: fastai's own function, `stock`, with our unpickler and clear errors."
     if _is_cut_short(fname):
         raise pickle.UnpicklingError(
@@ -46,7 +46,7 @@ def load(stock: Callable[..., Any], fname: Any, cpu: bool, pickle_module: Any) -
         )
 
     class Unpickler(PortableLoading, getattr(pickle_module, "Unpickler", pickle.Unpickler)):  # type: ignore[misc]
-        def load(self) -> Any:
+        def load(self) -> object:
             try:
                 loaded = super().load()
             except ImportError as error:
@@ -72,7 +72,7 @@ def load(stock: Callable[..., Any], fname: Any, cpu: bool, pickle_module: Any) -
     return learn
 
 # %% ../../nbs/source/exports/load.ipynb #141e955a
-def _load_learner(fname: Any, cpu: bool = True, pickle_module: Any = pickle) -> Any:
+def _load_learner(fname: object, cpu: bool = True, pickle_module: object = pickle) -> object:
     # This code runs as fastai's `load_learner`, with fastai's globals.
     module = __import__("importlib").import_module("fastai_mpfix.exports.load")
     return module.load(module.stock_functions["load_learner"], fname, cpu, pickle_module)
@@ -81,7 +81,7 @@ def _load_learner(fname: Any, cpu: bool = True, pickle_module: Any = pickle) -> 
 stock_functions: dict[str, FunctionType] = {}
 
 # %% ../../nbs/source/exports/load.ipynb #d16116a3
-def patch_load_learner(code: Any) -> Any:
+def patch_load_learner(code: Any) -> object:
     "New code for `load_learner`, so that it changes even where it was imported by name before this package."
     variables = vars(sys.modules["fastai.learner"])
     stock_functions["load_learner"] = FunctionType(code, variables)

@@ -63,7 +63,7 @@ class ExportPickler(PortablePickler):
         super().__init__(*args, **kwargs)
         self.named: set[Any] = set()
 
-    def by_name(self, definition: Any) -> bool:
+    def by_name(self, definition: object) -> bool:
         is_named = super().by_name(definition)
         if is_named:
             self.named.add(definition)
@@ -85,7 +85,7 @@ class ExportPickler(PortablePickler):
         return super().reducer_for(kind)
 
 # %% ../../nbs/source/exports/save.ipynb #e62fc33f
-def _reduce_partial(partial: functools.partial[Any]) -> Any:
+def _reduce_partial(partial: functools.partial[object]) -> Any:
     plain = without_carried(partial)
     return NotImplemented if plain is None else same_as(plain)
 
@@ -108,12 +108,12 @@ def _reduce_with_rules(transform: Any) -> Any:
     return make, arguments, bound | (state or {}), *rest
 
 # %% ../../nbs/source/exports/save.ipynb #1b3e4975
-def _warn_of_patches(named: set[Any]) -> None:
+def _warn_of_patches(named: set[object]) -> None:
     classes = {each for each in named if isinstance(each, type)}
     changes = ChangeFinder().find({each.__module__ for each in named}, classes, set())
     bases = {base for cls in classes for base in cls.__mro__}
 
-    def matters(owner: Any, name: str, value: Any) -> bool:
+    def matters(owner: object, name: str, value: object) -> bool:
         is_patch = any(is_user_code(each) and home_of(each) is None for each in functions_in(value))
         is_used = not isinstance(owner, type) or owner in bases or package_of(owner.__module__) not in FASTAI
         return is_patch and is_used and not is_dispatcher(value)
@@ -134,7 +134,7 @@ def _reduce_weights(storage: Any) -> Any:
     return typed_storage, (Call(torch.UntypedStorage, raw.nbytes()), storage.dtype)
 
 # %% ../../nbs/source/exports/save.ipynb #296ec0f0
-def export_problems(obj: Any, name: str, load: bool = True) -> list[Problem]:
+def export_problems(obj: object, name: str, load: bool = True) -> list[Problem]:
     "What would keep `obj` out of an export, or if `load`, keep the export from loading in another process."
     file = io.BytesIO()
     pickler = tolerant(ExportPickler)(file, overrides={torch.TypedStorage: _reduce_weights})
@@ -161,7 +161,7 @@ def _atomically(path: Path) -> Iterator[Any]:
         draft.unlink(missing_ok=True)
 
 # %% ../../nbs/source/exports/save.ipynb #e5ae1e99
-def export(self: Any, fname: Any = "export.pkl", pickle_module: Any = cloudpickle, pickle_protocol: int = 2) -> None:
+def export(self: Any, fname: Any = "export.pkl", pickle_module: object = cloudpickle, pickle_protocol: int = 2) -> None:
     "Export the content of `self` without the items and the optimizer state for inference"
     if library_name("fastai.torch_core", "rank_distrib")():
         return
@@ -171,7 +171,7 @@ def export(self: Any, fname: Any = "export.pkl", pickle_module: Any = cloudpickl
         raise PickleCheckError(PickleReport(problems, "be exported"))
 
     class Recording(ExportPickler):
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
+        def __init__(self, *args: object, **kwargs: object) -> None:
             super().__init__(*args, **kwargs)
             self.named = named
 
@@ -179,7 +179,7 @@ def export(self: Any, fname: Any = "export.pkl", pickle_module: Any = cloudpickl
         problems = export_problems(self, name, load=False)
         return find_problems(pickle.Pickler, name, self) if not problems and pickle_module is pickle else problems
 
-    ours: Any = SimpleNamespace(Pickler=Recording, __name__="fastai_mpfix")
+    ours: object = SimpleNamespace(Pickler=Recording, __name__="fastai_mpfix")
     module = ours if pickle_module is cloudpickle else pickle_module
     with as_exported(self), _atomically(self.path / fname) as file, naming_culprits("be exported", find):
         with warnings.catch_warnings():

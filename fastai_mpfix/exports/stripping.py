@@ -36,7 +36,7 @@ def missing_new_empty(learn: Any, name: str) -> list[Problem]:
     return [Problem(f"{name}.dls.loaders[{i}]", reason, fix) for i in lacking]
 
 # %% ../../nbs/source/exports/stripping.ipynb #f40b8653
-def empty_loaders(dls: Any) -> Any:
+def empty_loaders(dls: Any) -> object:
     "`dls` without its items, and with the worker counts that stock fastai would have given it."
     with random_state_kept():
         empty = dls.new_empty()
@@ -71,7 +71,7 @@ def _reset_metrics(learn: Any, undo: Undo) -> None:
 
 # %% ../../nbs/source/exports/stripping.ipynb #a8a5b26a
 @contextlib.contextmanager
-def as_exported(learn: Any, without: Iterable[Any] = (), keep_loaders: bool = True) -> Iterator[None]:
+def as_exported(learn: Any, without: Iterable[object] = (), keep_loaders: bool = True) -> Iterator[None]:
     "Strip `learn` to what an export holds, less the callbacks `without`. Afterwards it is just as it was."
     with Undo() as undo:
         _keep_attributes(learn, undo)

@@ -47,7 +47,7 @@ _TEXTS_AT_ONCE = 16
 def patch_executor(original: Callable[..., None]) -> Callable[..., None]:
     "An `__init__` for fastcore's process pool that gives it our context, unless it forks."
 
-    def __init__(self: Any, *args: Any, mp_context: Any = None, **kwargs: Any) -> None:
+    def __init__(self: Any, *args: object, mp_context: Any = None, **kwargs: object) -> None:
         if not args and "max_workers" not in kwargs:
             kwargs["max_workers"] = DefaultCount(original.__defaults__[0])  # type: ignore[index]
         self._forks_on_macos = mp_context is None and sys.platform == "darwin" and program_method() == "fork"
@@ -75,10 +75,10 @@ def _pickles(function: object) -> bool:
     return True
 
 # %% ../../nbs/source/loaders/pools.ipynb #be567b7b
-def patch_submit(original: Callable[..., Any]) -> Callable[..., Any]:
+def patch_submit(original: Callable[..., object]) -> Callable[..., object]:
     "A `submit` for fastcore's process pool that sends the call by value: on macOS, only one that needs it."
 
-    def submit(self: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def submit(self: object, fn: Any, /, *args: object, **kwargs: object) -> object:
         if vars(self).get("_is_by_value") or (vars(self).get("_forks_on_macos") and not _pickles(fn)):
             return submit_by_value(self, fn, args, kwargs)
         return original(self, fn, *args, **kwargs)
@@ -86,7 +86,7 @@ def patch_submit(original: Callable[..., Any]) -> Callable[..., Any]:
     return submit
 
 # %% ../../nbs/source/loaders/pools.ipynb #a99a69c4
-def patch_defaults(original: Any) -> Any:
+def patch_defaults(original: Any) -> object:
     "A function's `__defaults__` or `__kwdefaults__`, in which the first number is its count of processes."
     values = dict(original if isinstance(original, dict) else enumerate(original))
     for key in [key for key, value in values.items() if type(value) is int][:1]:
@@ -113,14 +113,14 @@ def _until_a_pool_pays(work: Callable[..., list[Any]], items: list[Any], process
 class _AlreadySetUp:
     "A tokenizer without its `setup`, which has seen all the texts, and must not run again on a part of them."
 
-    def __init__(self, tokenizer: Callable[[Any], Any]) -> None:
+    def __init__(self, tokenizer: Callable[[object], object]) -> None:
         self.tokenizer = tokenizer
 
     def __call__(self, texts: Any) -> Any:
         return self.tokenizer(texts)
 
 # %% ../../nbs/source/loaders/pools.ipynb #7635cff4
-def tokenize(items: Any, tok: Any, rules: Any, n_workers: int, progress: bool, **kwargs: Any) -> Iterator[Any]:
+def tokenize(items: Any, tok: Any, rules: object, n_workers: int, progress: bool, **kwargs: object) -> Iterator[object]:
     "What the patched `parallel_tokenize` yields: each text's place and tokens."
     stock = _stock_functions["parallel_tokenize"]
     forks = sys.platform == "darwin" or launch.default_method() == "fork"  # On macOS, fastai asks for fork itself.
@@ -133,7 +133,7 @@ def tokenize(items: Any, tok: Any, rules: Any, n_workers: int, progress: bool, *
     texts, places = list(items), itertools.count()
     with_rules = library_name("fastai.text.core", "TokenizeWithRules")(tok=tok, rules=rules, **kwargs)
 
-    def here(piece: list[Any]) -> list[Any]:
+    def here(piece: list[object]) -> list[object]:
         return [(next(places), tokens) for tokens in with_rules(piece)]
 
     done = yield from _until_a_pool_pays(here, texts, n_workers)
@@ -149,7 +149,7 @@ def tokenize(items: Any, tok: Any, rules: Any, n_workers: int, progress: bool, *
         yield from ((done + place, tokens) for place, tokens in itertools.chain([first], pooled))
 
 # %% ../../nbs/source/loaders/pools.ipynb #19fff28d
-def _parallel_tokenize(items: Any, tok: Any, rules: Any, n_workers: Any, progress: Any, **kwargs: Any) -> Any:
+def _parallel_tokenize(items: Any, tok: Any, rules: Any, n_workers: Any, progress: object, **kwargs: object) -> object:
     # This code runs as fastai's `parallel_tokenize`, with fastai's globals and defaults.
     module = __import__("importlib").import_module("fastai_mpfix.loaders.pools")
     yield from module.tokenize(items, tok, rules, n_workers, progress, **kwargs)
@@ -158,22 +158,22 @@ def _parallel_tokenize(items: Any, tok: Any, rules: Any, n_workers: Any, progres
 _stock_functions: dict[str, FunctionType] = {}
 
 # %% ../../nbs/source/loaders/pools.ipynb #09a233b7
-def patch_tokenize(code: Any) -> Any:
+def patch_tokenize(code: Any) -> object:
     "New code for `parallel_tokenize`, so that it changes even where it was imported by name before this package."
     _stock_functions["parallel_tokenize"] = FunctionType(code, vars(sys.modules["fastai.text.core"]))
     return _parallel_tokenize.__code__
 
 # %% ../../nbs/source/loaders/pools.ipynb #f3456792
-def _is_serial_in_stock(function: Any) -> bool:
+def _is_serial_in_stock(function: object) -> bool:
     "The test of fastcore's `parallelable`, which another patch lifts."
     is_windows_notebook = sys.platform == "win32" and library_name("fastcore.parallel", "IN_NOTEBOOK")
     return is_windows_notebook and getattr(function, "__module__", None) in MAIN
 
 # %% ../../nbs/source/loaders/pools.ipynb #5682a9b6
-def patch_map(original: Callable[..., Any]) -> Callable[..., Any]:
+def patch_map(original: Callable[..., object]) -> Callable[..., object]:
     "A `map` for fastcore's process pool. It keeps the pool for the options that fastcore's serial path would ignore."
 
-    def map_items(self: Any, f: Any, items: Any, *args: Any, **kwargs: Any) -> Any:
+    def map_items(self: Any, f: object, items: object, *args: object, **kwargs: object) -> object:
         needs_processes = kwargs.get("timeout") or kwargs.get("return_exceptions") or vars(self).get("_has_initializer")
         with Undo() as undo:
             if isinstance(self.max_workers, DefaultCount) and _is_serial_in_stock(f) and not needs_processes:

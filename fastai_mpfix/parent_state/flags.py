@@ -42,14 +42,14 @@ class Effects(NamedTuple):
     stores_a_bool: bool
 
 # %% ../../nbs/source/parent_state/flags.ipynb #2137eee8
-def _name(node: Any) -> str:
+def _name(node: object) -> str:
     "The name of an expression: the attribute, the constant key or the variable with which it ends."
     if isinstance(node, ast.Subscript):
         return _name(node.slice) if isinstance(node.slice, ast.Constant) else _name(node.value)
     return str(node.value if isinstance(node, ast.Constant) else getattr(node, "attr", getattr(node, "id", "")))
 
 # %% ../../nbs/source/parent_state/flags.ipynb #ce058af0
-def _root(node: Any) -> str:
+def _root(node: object) -> str:
     "The variable with which an expression starts, such as `self` in `self.client.get()`."
     while isinstance(node, (ast.Attribute, ast.Subscript, ast.Call)):
         node = node.func if isinstance(node, ast.Call) else node.value
@@ -69,7 +69,7 @@ def _reached(statements: list[Any], functions: Mapping[str, Any]) -> list[Any]:
     return nodes
 
 # %% ../../nbs/source/parent_state/flags.ipynb #2a5705e6
-def _effects(function: Any, statements: list[Any], functions: Mapping[str, Any]) -> Effects:
+def _effects(function: Any, statements: list[Any], functions: Mapping[str, object]) -> Effects:
     """What `statements`, which are part of `function`, write and call.
 
     A local variable is not written in this sense, and a method that is called on one sets nothing up, since both end

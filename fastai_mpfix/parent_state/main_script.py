@@ -72,7 +72,7 @@ def _outline(path: str) -> tuple[list[range], frozenset[str]]:
     return [range(span[0].lineno, span[-1].end_lineno + 1) for span in spans], frozenset(outside)
 
 # %% ../../nbs/source/parent_state/main_script.ipynb #a6616487
-def _top_level_line(variables: dict[str, Any]) -> int | None:
+def _top_level_line(variables: dict[str, object]) -> int | None:
     "The line that the script's top level has reached, whichever thread asks. `None` once it has finished."
     frame, line = sys._current_frames().get(threading.main_thread().ident or 0), None
     while frame is not None:

@@ -51,7 +51,7 @@ _COLLECTIONS = (list, tuple, set, frozenset, collections.deque)
 _NOT_DATA = object()
 
 # %% ../../nbs/source/parent_state/settings.ipynb #a3d4c7cd
-def plain_parts(value: Any) -> list[Any] | None:
+def plain_parts(value: Any) -> list[object] | None:
     "What a plain value is made of, or `None` for a handle, a model or any other object of a library."
     kind = type(value)
     tables = type_if_imported("pandas", "DataFrame"), type_if_imported("pandas", "Series")
@@ -73,10 +73,10 @@ def plain_parts(value: Any) -> list[Any] | None:
     return list(attributes_of(value).values()) if is_record and not hasattr(kind, "__del__") else None
 
 # %% ../../nbs/source/parent_state/settings.ipynb #d0cc2d20
-def is_plain(value: Any, most_parts: float = math.inf) -> bool:
+def is_plain(value: object, most_parts: float = math.inf) -> bool:
     "Whether `value` is data, or a configuration object made of data, with no more than `most_parts` in all."
 
-    def all_parts(values: list[Any]) -> list[Any]:
+    def all_parts(values: list[object]) -> list[object]:
         parts = list(map(plain_parts, values))
         return [_NOT_DATA] if any(each is None for each in parts) else [part for each in parts for part in each or ()]
 
@@ -87,7 +87,7 @@ def is_plain(value: Any, most_parts: float = math.inf) -> bool:
     return True
 
 # %% ../../nbs/source/parent_state/settings.ipynb #b4e7c353
-def own_table(value: Any) -> dict[Any, Any]:
+def own_table(value: Any) -> dict[Any, object]:
     "A dict itself, or the attributes of a plain record: what can be filled in place, key by key. Else an empty dict."
     if type(value) in (dict, defaultdict, OrderedDict):
         return value
@@ -102,7 +102,7 @@ def is_literal(value: Any, depth: int = 3) -> bool:
     return type(value) in IMMUTABLE
 
 # %% ../../nbs/source/parent_state/settings.ipynb #1096bee2
-Change = tuple[Any, str, Any]
+Change = tuple[Any, str, object]
 
 # %% ../../nbs/source/parent_state/settings.ipynb #87699d06
 def _is_private(name: str) -> bool:
@@ -110,14 +110,14 @@ def _is_private(name: str) -> bool:
     return name.startswith("_") and (name.endswith("_") or name.startswith("_abc_"))
 
 # %% ../../nbs/source/parent_state/settings.ipynb #a644a4e6
-def class_variables(cls: type) -> dict[str, Any]:
+def class_variables(cls: type) -> dict[str, object]:
     "The attributes of `cls` that are neither methods nor Python's own."
     attributes = () if issubclass(cls, (enum.Enum, tuple)) else list(vars(cls).items())
     public = [(name, value) for name, value in attributes if not _is_private(name) and name != CLASS_DOCS]
     return {name: value for name, value in public if not hasattr(type(value), "__get__")}
 
 # %% ../../nbs/source/parent_state/settings.ipynb #95c2c274
-def _is_from_main(definition: Any) -> bool:
+def _is_from_main(definition: object) -> bool:
     "Whether the notebook or script wrote this function or class."
     authors = [each.__globals__.get("__name__") for each in functions_in(definition)]
     return any(author in MAIN for author in [getattr(definition, "__module__", None), *authors])

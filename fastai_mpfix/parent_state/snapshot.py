@@ -62,12 +62,12 @@ from ..pickling.handles import handle_rule
 _MOST_CELLS = 1_000_000  # Of a larger table, only the shape counts.
 
 # %% ../../nbs/source/parent_state/snapshot.ipynb #ba751c14
-def _table_marks(table: Any) -> list[Any]:
+def _table_marks(table: Any) -> list[object]:
     columns = [] if table.size > _MOST_CELLS else [table] if table.ndim == 1 else [each for _, each in table.items()]
     return [*table.shape, *(memory_digest(each.to_numpy()) for each in columns if isinstance(each.dtype, np.dtype))]
 
 # %% ../../nbs/source/parent_state/snapshot.ipynb #490a577c
-def mark_reader(kind: type) -> Callable[[Any], Any] | None:
+def mark_reader(kind: type) -> Callable[[Any], object] | None:
     "For a class whose state the collector cannot see: what reads that state, as a value to compare."
     if kind is np.ndarray or issubclass(kind, torch.Tensor):
         return lambda obj: None if (memory := own_memory(obj)) is None else memory_digest(memory)
@@ -79,16 +79,16 @@ def mark_reader(kind: type) -> Callable[[Any], Any] | None:
 class Footprint:
     "The state of all that `roots` lead to, now. It keeps what it saw alive, so that no other object takes its place."
 
-    def __init__(self, roots: list[Any]) -> None:
+    def __init__(self, roots: list[object]) -> None:
         self.roots = roots
         self._holders: list[Any] = []
-        self._marked: list[tuple[Callable[[Any], Any], Any]] = []
+        self._marked: list[tuple[Callable[[object], object], object]] = []
         self._holds_state, self._mark_reader = functools.cache(holds_state), functools.cache(mark_reader)
         with objects.collector_paused():
             deque(objects.levels(roots, self._open), maxlen=0)
         self._referents, self._marks = self._read()
 
-    def _open(self, objects: list[Any]) -> list[Any]:
+    def _open(self, objects: list[Any]) -> list[object]:
         "Record each of `objects` in the way that suits it, and return what they refer to."
         holders, parts = [], []
         for obj in objects:
@@ -106,7 +106,7 @@ class Footprint:
         self._holders += holders
         return parts + gc.get_referents(*holders)
 
-    def _read(self) -> tuple[list[Any], list[Any]]:
+    def _read(self) -> tuple[list[object], list[object]]:
         return gc.get_referents(*self._holders), [read(obj) for read, obj in self._marked]
 
     def has_changed(self) -> bool:
@@ -119,7 +119,7 @@ class Footprint:
 _MOST_BYTES = 64 << 20  # Of arrays and tensors, in all.
 
 # %% ../../nbs/source/parent_state/snapshot.ipynb #6fb5122f
-def _contents(obj: Any) -> list[Any] | dict[Any, Any] | None:
+def _contents(obj: Any) -> list[object] | dict[object, object] | None:
     "A copy of what a container holds, or a summary of an array or a cache. `None` if `obj` has no contents."
     kind, items = type(obj), items_in(obj)
     if issubclass(kind, dict):
@@ -152,7 +152,7 @@ def _variables(obj: Any, opens: Callable[[type], bool]) -> dict[str, Any] | None
     return attributes_of(obj) if opens(type(obj)) else None
 
 # %% ../../nbs/source/parent_state/snapshot.ipynb #26aafeb7
-def _counts(old: Any, new: Any) -> bool:
+def _counts(old: object, new: object) -> bool:
     "Whether it matters that `new` has taken the place of `old`."
     kind = type(new)
     if kind in IMMUTABLE:
@@ -161,7 +161,7 @@ def _counts(old: Any, new: Any) -> bool:
     return not issubclass(kind, (io.IOBase, *GENERATOR_KINDS)) and handle_rule(kind) is None
 
 # %% ../../nbs/source/parent_state/snapshot.ipynb #fa81ff45
-def _changed_keys(before: dict[Any, Any], now: dict[Any, Any]) -> list[Any]:
+def _changed_keys(before: dict[Any, object], now: dict[Any, object]) -> list[Any]:
     keys = changed_variables(before, now)
     return [key for key in keys if _counts(before.get(key, ABSENT), now.get(key, ABSENT))]
 
@@ -196,7 +196,7 @@ def _has_other_contents(obj: Any, before: Any) -> bool:
     return len(before) != len(now) or any(itertools.starmap(_counts, replaced))
 
 # %% ../../nbs/source/parent_state/snapshot.ipynb #e328dcc3
-def _variable_paths(path: str, obj: Any, names: list[str], scratch_of: Callable[[Any], set[str]]) -> list[str]:
+def _variable_paths(path: str, obj: Any, names: list[str], scratch_of: Callable[[object], set[str]]) -> list[str]:
     if not names or type(obj) is FunctionType:
         return names
     if issubclass(type(obj), type):  # Python itself adds names such as `__slotnames__`.
@@ -275,7 +275,7 @@ def _put_back(kept: _Kept, memory: np.ndarray | None) -> None:
 
 # %% ../../nbs/source/parent_state/snapshot.ipynb #6360d0f7
 @contextlib.contextmanager
-def leaving_no_trace(roots: Iterable[Any]) -> Iterator[None]:
+def leaving_no_trace(roots: Iterable[object]) -> Iterator[None]:
     "Afterwards, the user's objects that `roots` lead to are as they are now. The nearest are kept first."
     with Undo() as undo:
         for kept in Snapshot([("", root) for root in roots], {}).kept:

@@ -20,11 +20,11 @@ from ..core.origins import MAIN
 from ..pickling.source import fingerprint
 
 # %% ../../nbs/source/parent_state/start_hooks.ipynb #10324efd
-Hook = TypeVar("Hook", bound=Callable[[], Any])
-hooks: dict[object, Callable[[], Any]] = {}  # Any thread may add one. Readers take a copy.
+Hook = TypeVar("Hook", bound=Callable[[], object])
+hooks: dict[object, Callable[[], object]] = {}  # Any thread may add one. Readers take a copy.
 
 # %% ../../nbs/source/parent_state/start_hooks.ipynb #e61eec27
-def _identity(f: Callable[[], Any]) -> object:
+def _identity(f: Callable[[], object]) -> object:
     "Equal for two hooks with the same code over the same objects."
     if not isinstance(f, FunctionType):
         return id(f)

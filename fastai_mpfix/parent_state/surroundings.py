@@ -38,7 +38,7 @@ from ..pickling.by_value import Call
 class _Setting(NamedTuple):
     module: str
     read: Callable[[Any], Any]
-    write: Callable[[Any, Any], Any]
+    write: Callable[[Any, Any], object]
 
 # %% ../../nbs/source/parent_state/surroundings.ipynb #92f5230d
 def _attribute(module: str, path: str) -> _Setting:
@@ -56,16 +56,16 @@ def _pair(module: str, read: str, write: str) -> _Setting:
     return _Setting(module, operator.methodcaller(read), lambda value, module: getattr(module, write)(value))
 
 # %% ../../nbs/source/parent_state/surroundings.ipynb #3bfec1f7
-def _read_defaults(module: Any) -> dict[str, Any]:
+def _read_defaults(module: Any) -> dict[str, object]:
     return {name: value for name, value in vars(module.defaults).items() if is_literal(value)}
 
 # %% ../../nbs/source/parent_state/surroundings.ipynb #83da2ca9
-def _read_filters(module: Any) -> list[Any]:
+def _read_filters(module: Any) -> list[object]:
     "A filter is (action, message, category, module, line). Those for other categories would need an import."
     return [rule for rule in module.filters if rule[2].__module__ == "builtins"]
 
 # %% ../../nbs/source/parent_state/surroundings.ipynb #5f66c72c
-def _write_filters(rules: list[Any], module: Any) -> None:
+def _write_filters(rules: list[object], module: Any) -> None:
     if _read_filters(module) != rules:  # A reset would show each once-only warning again.
         others = [rule for rule in module.filters if rule[2].__module__ != "builtins"]
         module.resetwarnings()

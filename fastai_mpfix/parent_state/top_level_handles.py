@@ -28,7 +28,7 @@ from ..pickling.handles import handle_rule
 from ..report import Refused
 
 # %% ../../nbs/source/parent_state/top_level_handles.ipynb #09e765b0
-def top_level_handles(replayed: Iterable[str]) -> dict[str, Any]:
+def top_level_handles(replayed: Iterable[str]) -> dict[str, object]:
     "By path, the handles in or near the variables of the user's modules, and the `replayed` ones of the script."
     main = namespace(sys.modules["__main__"])
     roots = [(name, main[name]) for name in sorted(replayed) if name in main]
@@ -39,7 +39,7 @@ def top_level_handles(replayed: Iterable[str]) -> dict[str, Any]:
     return {path: obj for path, obj in user_objects(data, {}, holds_state) if handle_rule(type(obj))}
 
 # %% ../../nbs/source/parent_state/top_level_handles.ipynb #ea1c39e9
-def own_or_new(path: str, replayed: Iterable[str], make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+def own_or_new(path: str, replayed: Iterable[str], make: Callable[..., Any], arguments: tuple[object, ...]) -> object:
     "In a worker: the handle at `path` if it is what `make(*arguments)` would give, or else a new one."
     own = top_level_handles(replayed).get(path)
     rule = handle_rule(type(own))

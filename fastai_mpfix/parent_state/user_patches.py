@@ -26,7 +26,7 @@ __all__ = ['has_added_rules', 'ChangeFinder']
 import sys
 from collections.abc import Iterable, Iterator
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -46,7 +46,7 @@ def _is_patch(function: FunctionType, home: str) -> bool:
     return author != home and is_user_module(author) and (author in MAIN or is_importable(author))
 
 # %% ../../nbs/source/parent_state/user_patches.ipynb #2e754d66
-def has_added_rules(dispatcher: Any, home: str) -> bool:
+def has_added_rules(dispatcher: object, home: str) -> bool:
     "Whether a plum function of the module `home` has rules from the user's code elsewhere."
     return any(_is_patch(function, home) for function in functions_in(dispatcher))
 
@@ -59,7 +59,7 @@ def _suspects(owner: ModuleType | type) -> list[str]:
     "The attributes that hold the user's code, or rules that the user could add to without changing the attribute."
     home = _home(owner)
 
-    def is_suspect(value: Any) -> bool:
+    def is_suspect(value: object) -> bool:
         if is_dispatcher(value):
             return isinstance(owner, type) or value.__module__ == home
         if issubclass(type(value), type):

@@ -38,7 +38,7 @@ from ..pickling.handles import Outcome, handle_rule
 from ..tensors import is_ordinary
 
 # %% ../../nbs/source/parent_state/user_state.ipynb #665e6cb7
-Roots = Iterable[tuple[str, Any]]  # Objects, each after its path.
+Roots = Iterable[tuple[str, object]]  # Objects, each after its path.
 MOST_OBJECTS = 20_000
 MOST_ITEMS = 1000  # Of a longer container, only this many are looked into.
 _OPENED = (*FASTAI, "functools", "types", "argparse")
@@ -62,7 +62,7 @@ def holds_state(kind: type) -> bool:
 def own_memory(obj: Any) -> np.ndarray | None:
     "The memory of an array or a tensor, unless other processes share it and may be writing. `None` for anything else."
     if type(obj) is np.ndarray:
-        owner: Any = obj
+        owner: object = obj
         while isinstance(owner, (np.ndarray, memoryview)):
             owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
         return None if isinstance(owner, (mmap.mmap, ctypes.Array)) else obj
@@ -92,7 +92,7 @@ def variables_used_by(function: FunctionType) -> dict[str, Any]:
     return used | {f"{function.__name__}.{name}": value for name, value in own.items()}
 
 # %% ../../nbs/source/parent_state/user_state.ipynb #4a371ac2
-def named_attributes(path: str, obj: Any, omitted: Iterable[str] = ()) -> Iterable[tuple[str, Any]]:
+def named_attributes(path: str, obj: Any, omitted: Iterable[str] = ()) -> Iterable[tuple[str, object]]:
     "What `obj` holds directly, other than as a container, with the paths. Both walks of the package use it."
     kind = type(obj)
     if kind is FunctionType:
@@ -112,7 +112,7 @@ def named_attributes(path: str, obj: Any, omitted: Iterable[str] = ()) -> Iterab
     return [(path, kind), *attributes]
 
 # %% ../../nbs/source/parent_state/user_state.ipynb #3403522e
-def _parts(path: str, obj: Any, omitted: Iterable[str], opens: Callable[[type], bool]) -> list[tuple[str, Any]]:
+def _parts(path: str, obj: Any, omitted: Iterable[str], opens: Callable[[type], bool]) -> list[tuple[str, object]]:
     "What the walk visits after `obj`: the first items of a container, and the attributes of what it `opens`."
     pairs = dict.items(obj) if issubclass(type(obj), dict) else enumerate(items_in(obj) or ())
     first = [(key, item) for key, item in list(itertools.islice(pairs, MOST_ITEMS)) if type(item) not in IMMUTABLE]
@@ -126,7 +126,7 @@ def user_objects(roots: Roots, omit: Omitted, opens: Callable[[type], bool] = is
 
     Those after the first `MOST_OBJECTS` are not looked into.
     """
-    waiting, seen = deque(roots), dict[int, Any]()
+    waiting, seen = deque(roots), dict[int, object]()
     while waiting:
         path, obj = waiting.popleft()
         if type(obj) not in IMMUTABLE and id(obj) not in seen:

@@ -40,13 +40,13 @@ from ..shadows import is_attribute_watch
 # %% ../../nbs/source/pickling/by_value.ipynb #3893a94c
 Reducer = Callable[[Any], Any]  # From an object to its reduction, or to `NotImplemented`.
 Overrides = Mapping[type, Reducer] | None
-ReducerMethod = Callable[[Any, Any], Any]  # The same, with the pickler as its first argument.
+ReducerMethod = Callable[[Any, Any], object]  # The same, with the pickler as its first argument.
 
 # %% ../../nbs/source/pickling/by_value.ipynb #0e3e6881
 class Call:
     "Pickles as `function(*args)`, which runs when the pickle is loaded."
 
-    def __init__(self, function: Any, *args: Any) -> None:
+    def __init__(self, function: Any, *args: object) -> None:
         self.function, self.args = function, args
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -56,17 +56,17 @@ class Call:
         return self.function(*self.args)(*args)
 
 # %% ../../nbs/source/pickling/by_value.ipynb #09a05e5b
-def same_as(value: Any, *also_loaded: Any) -> tuple[Any, ...]:
+def same_as(value: Any, *also_loaded: object) -> tuple[object, ...]:
     "The reduction that loads as `value`."
     return operator.getitem, ((value, *also_loaded), 0)
 
 # %% ../../nbs/source/pickling/by_value.ipynb #51e08a8c
-def bind_dispatcher(dispatcher: Any, instance: Any) -> Call:
+def bind_dispatcher(dispatcher: Any, instance: object) -> Call:
     "What loads as `dispatcher`, bound to `instance`."
     return Call(Call(getattr, dispatcher, "__get__"), instance, type(instance))
 
 # %% ../../nbs/source/pickling/by_value.ipynb #373b607a
-def _reduce_method(method: MethodType) -> Any:
+def _reduce_method(method: MethodType) -> object:
     function, instance = method.__func__, method.__self__
     dispatcher = dispatcher_behind(function)
     if dispatcher is not None:
@@ -81,14 +81,14 @@ def _reduce_method(method: MethodType) -> Any:
     return MethodType, (function, instance)
 
 # %% ../../nbs/source/pickling/by_value.ipynb #1e669e94
-def _reduce_cached(cached: Any) -> Any:
+def _reduce_cached(cached: Any) -> object:
     if is_importable_by_name(cached):
         return NotImplemented
     options = cached.cache_parameters()
     return Call(functools.lru_cache, options["maxsize"], options["typed"]), (cached.__wrapped__,)
 
 # %% ../../nbs/source/pickling/by_value.ipynb #61354ccd
-def _reduce_parametrized(module: Any) -> Any:
+def _reduce_parametrized(module: Any) -> object:
     """A module under `weight_norm` or another parametrization.
 
     torch gives such a module a class of its own, made at run time, whose `__getstate__` raises. So the module is stored
@@ -102,7 +102,7 @@ def _reduce_parametrized(module: Any) -> Any:
     return Call(getattr, object, "__new__"), (original_class,), steps, None, None, operator.is_
 
 # %% ../../nbs/source/pickling/by_value.ipynb #e7d835a4
-def reduce_structure(structure: Any) -> Any:
+def reduce_structure(structure: Any) -> object:
     if type(structure).__reduce__ is not ctypes.Structure.__reduce__:
         return NotImplemented
     attributes, data = structure.__reduce__()[1][1]  # Raises for a structure that holds a pointer.
@@ -163,20 +163,20 @@ class DefinitionPickler(cloudpickle.Pickler):
         "Whether a closure from `module` is rebuilt inside that module, rather than with a copy of its globals."
         return not is_user_module(module.__name__)
 
-    def reduce_module(self, module: ModuleType) -> Any:
+    def reduce_module(self, module: ModuleType) -> object:
         "A module: by name, or if it was made at run time, by its variables."
         if is_importable(module.__name__) or module.__name__ == "__main__":
             return importlib.import_module, (module.__name__,)
         variables = {name: value for name, value in namespace(module).items() if not name.startswith("__")}
         return ModuleType, (module.__name__,), variables
 
-    def reduce_rules(self, dispatcher: Any) -> Any:
+    def reduce_rules(self, dispatcher: Any) -> object:
         "A plum function: by name where it has one."
         if is_importable_by_name(dispatcher):
             return Call(operator.attrgetter, dispatcher.__qualname__), (importlib.import_module(dispatcher.__module__),)
         return reduce_dispatcher(dispatcher)
 
-    def reduce_function(self, function: FunctionType) -> Any:
+    def reduce_function(self, function: FunctionType) -> object:
         "A function: by name, or by value."
         return NotImplemented if self.by_name(function) else self.function_parts(function).reduction()
 
@@ -190,7 +190,7 @@ class DefinitionPickler(cloudpickle.Pickler):
             parts.slots["__globals__"] = {}
         return parts
 
-    def reduce_class(self, cls: type) -> Any:
+    def reduce_class(self, cls: type) -> object:
         "A class: by name, or by value."
         if self.by_name(cls):
             return NotImplemented

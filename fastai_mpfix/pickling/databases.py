@@ -21,7 +21,7 @@ from ..core.memory.descriptors import KnownFile, is_still_at, path_of
 from ..report import Refused
 
 # %% ../../nbs/source/pickling/databases.ipynb #df12f62d
-def _h5py_options(file: Any) -> dict[str, Any]:
+def _h5py_options(file: Any) -> dict[str, object]:
     "The arguments of `h5py.File` that gave `file`."
     access = file.id.get_access_plist()
     _, slots, size, preemption = access.get_cache()
@@ -46,7 +46,7 @@ def _h5py_path(file: Any) -> str | None:
     return path if file.driver in ("stdio", "windows") and is_still_at(path) else None
 
 # %% ../../nbs/source/pickling/databases.ipynb #b624280b
-def reduce_h5py(node: Any) -> tuple[Any, ...]:
+def reduce_h5py(node: Any) -> tuple[object, ...]:
     "The reduction of an h5py file, group or dataset."
     if not node:
         return type(None), ()  # Closed, and as false as the original.
@@ -61,12 +61,12 @@ def reduce_h5py(node: Any) -> tuple[Any, ...]:
     return _open_h5py, (KnownFile.at(path), _h5py_options(file), name)
 
 # %% ../../nbs/source/pickling/databases.ipynb #37ab1f75
-def _open_h5py(known: KnownFile, options: dict[str, Any], name: str | None) -> Any:
+def _open_h5py(known: KnownFile, options: dict[str, object], name: str | None) -> object:
     file = importlib.import_module("h5py").File(known.checked_path(), "r", **options)
     return file if name is None else file[name]
 
 # %% ../../nbs/source/pickling/databases.ipynb #85b8250f
-def reduce_lmdb(environment: Any) -> tuple[Any, ...]:
+def reduce_lmdb(environment: Any) -> tuple[object, ...]:
     "The reduction of an LMDB environment."
     try:
         flags, info = environment.flags(), environment.info()
@@ -82,12 +82,12 @@ def reduce_lmdb(environment: Any) -> tuple[Any, ...]:
     return _open_lmdb, (KnownFile.at(data), path, options)
 
 # %% ../../nbs/source/pickling/databases.ipynb #63b26c90
-def _open_lmdb(data: KnownFile, path: str, options: dict[str, Any]) -> Any:
+def _open_lmdb(data: KnownFile, path: str, options: dict[str, object]) -> object:
     data.checked_path()
     return importlib.import_module("lmdb").open(path, **options)
 
 # %% ../../nbs/source/pickling/databases.ipynb #1b01c839
-def refuse_lmdb_part(part: object) -> tuple[Any, ...]:
+def refuse_lmdb_part(part: object) -> tuple[object, ...]:
     "For what an environment hands out."
     fix = "keep the environment, and call its begin() or open_db() in __getitem__"
     raise Refused("an LMDB transaction, cursor or database handle belongs to the process that began it", fix)

@@ -31,24 +31,24 @@ from .open_files import reduce_compressed, reduce_file, reduce_npz
 from .sqlite import reduce_connection, reduce_cursor
 
 # %% ../../nbs/source/pickling/handles.ipynb #830e3778
-def _spent_generator() -> Iterator[Any]:
+def _spent_generator() -> Iterator[object]:
     generator = (item for item in range(0))
     next(generator, None)
     return generator
 
 # %% ../../nbs/source/pickling/handles.ipynb #c2b59c0c
-def _reduce_generator(generator: Any) -> Any:
+def _reduce_generator(generator: Any) -> object:
     return (_spent_generator, ()) if generator.gi_frame is None else NotImplemented
 
 # %% ../../nbs/source/pickling/handles.ipynb #739808c5
-def _reduce_count(counter: Any) -> Any:
+def _reduce_count(counter: object) -> object:
     "Python 3.14 does not pickle `itertools` objects, and fastai indexes a dataset of unknown length with these two."
     numbers = repr(counter)[len("count(") : -1].split(", ")
     is_whole = all(number.lstrip("-").isdigit() for number in numbers)
     return (itertools.count, tuple(map(int, numbers))) if is_whole else NotImplemented
 
 # %% ../../nbs/source/pickling/handles.ipynb #f0bad7b3
-def _reduce_cycle(cycle: Any) -> Any:
+def _reduce_cycle(cycle: object) -> object:
     "CPython shows the collector a cycle's source, until that is spent, and the list of the items that it has seen."
     *source, seen = [part for part in gc.get_referents(cycle) if part is not itertools.cycle]
     if source and not seen:
@@ -56,7 +56,7 @@ def _reduce_cycle(cycle: Any) -> Any:
     return (itertools.cycle, (seen,)) if not source and len(seen) < 2 else NotImplemented
 
 # %% ../../nbs/source/pickling/handles.ipynb #153d79fe
-def _reduce_reference(reference: Any) -> tuple[Any, ...]:
+def _reduce_reference(reference: Any) -> tuple[object, ...]:
     target = reference()
     return type(reference), (Call(set) if target is None else target,)
 

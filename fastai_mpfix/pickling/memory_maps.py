@@ -55,7 +55,7 @@ def _map_again(known: KnownFile, mode: Any, offset: int, size: int) -> np.memmap
     return np.memmap(known.checked_path(), np.uint8, mode, offset, (size,))
 
 # %% ../../nbs/source/pickling/memory_maps.ipynb #89680da5
-def _view(whole: np.memmap, cls: type, layout: dict[str, Any], writeable: bool, filename: Any) -> np.ndarray:
+def _view(whole: np.memmap, cls: type, layout: dict[str, Any], writeable: bool, filename: object) -> np.ndarray:
     view: np.ndarray = np.ndarray(buffer=whole, **layout).view(cls)
     if isinstance(view, np.memmap):
         vars(view).update(vars(whole), filename=filename)
@@ -72,7 +72,7 @@ class WholeMap:
     def __reduce__(self) -> tuple[Any, ...]:
         return _map_again, (self.known, "r" if self.whole.mode == "r" else "r+", self.whole.offset, self.whole.nbytes)
 
-    def reduce_view(self, array: np.ndarray) -> tuple[Any, ...]:
+    def reduce_view(self, array: np.ndarray) -> tuple[object, ...]:
         "The reduction of `array`, which is the map or a view of it."
         offset = array.ctypes.data - self.whole.ctypes.data
         layout = {"shape": array.shape, "dtype": array.dtype, "strides": array.strides, "offset": offset}

@@ -58,7 +58,7 @@ def _newline(file: io.TextIOWrapper) -> str | None:
     return following if following in ("", "\n", "\r", "\r\n") else None
 
 # %% ../../nbs/source/pickling/open_files.ipynb #e2bf5022
-def _text_options(file: io.TextIOWrapper) -> dict[str, Any]:
+def _text_options(file: io.TextIOWrapper) -> dict[str, object]:
     names = ("encoding", "errors", "line_buffering", "write_through")
     return {name: getattr(file, name) for name in names} | {"newline": _newline(file)}
 
@@ -69,7 +69,7 @@ def _closed_file(name: Any, is_text: bool) -> IO[Any]:
         return file
 
 # %% ../../nbs/source/pickling/open_files.ipynb #a6385a5b
-def _open_again(known: KnownFile, name: Any, mode: str, buffering: int, text_options: dict[str, Any] | None) -> Any:
+def _open_again(known: KnownFile, name: Any, mode: str, buffering: int, text_options: dict[str, Any] | None) -> object:
     "Open the file under the `name` that the user gave, which need not lead to it any more."
     path = known.checked_path()
     shown = path if isinstance(name, int) else name
@@ -92,7 +92,7 @@ def _wrap_text(buffer: Any, options: dict[str, Any], offset: int) -> IO[str]:
     return text
 
 # %% ../../nbs/source/pickling/open_files.ipynb #89cb8f23
-def reduce_file(file: Any) -> tuple[Any, ...]:
+def reduce_file(file: Any) -> tuple[object, ...]:
     "The reduction of what `open` returned."
     is_text = isinstance(file, io.TextIOWrapper)
     if file.closed:
@@ -127,19 +127,19 @@ def _position(file: IO[Any]) -> int:
         raise Refused("a text file that is part way through a `for` loop has no known position", fix) from None
 
 # %% ../../nbs/source/pickling/open_files.ipynb #a48490fc
-def reduce_npz(archive: Any) -> tuple[Any, ...]:
+def reduce_npz(archive: Any) -> tuple[object, ...]:
     "The reduction of what `np.load` gives for an `.npz` file."
     return (type(archive), (archive.zip.fp, True, archive.allow_pickle)) if archive.zip else (type(None), ())
 
 # %% ../../nbs/source/pickling/open_files.ipynb #d0265918
-def _decompress_again(cls: type, file: IO[bytes], offset: int) -> Any:
+def _decompress_again(cls: type, file: IO[bytes], offset: int) -> object:
     file.seek(0)
     stream = cls(fileobj=file, mode="rb") if cls.__name__ == "GzipFile" else cls(file)
     stream.seek(offset)
     return stream
 
 # %% ../../nbs/source/pickling/open_files.ipynb #551faca9
-def reduce_compressed(stream: Any) -> tuple[Any, ...]:
+def reduce_compressed(stream: Any) -> tuple[object, ...]:
     "The reduction of a gzip, bz2 or lzma file. A decompressor cannot be copied, so it starts again."
     if stream.closed:
         return _closed_file, (0, False)

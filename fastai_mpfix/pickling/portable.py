@@ -53,17 +53,17 @@ _FIELD_OPTIONS = ("default", "default_factory", "init", "repr", "hash", "compare
 _CLASS_OPTIONS = ("init", "repr", "eq", "order", "unsafe_hash", "frozen")
 
 # %% ../../nbs/source/pickling/portable.ipynb #c1fda7fe
-def _options(record: Any, names: tuple[str, ...]) -> dict[str, Any]:
+def _options(record: object, names: tuple[str, ...]) -> dict[str, Any]:
     values = {name: getattr(record, name) for name in names}
     return {name: value for name, value in values.items() if value is not dataclasses.MISSING}
 
 # %% ../../nbs/source/pickling/portable.ipynb #ed4c985b
-def _reduce_field(field: Any) -> Any:
+def _reduce_field(field: object) -> object:
     "Each Python gives a dataclass's records other slots, so start from a new one and set those that all have."
     return dataclasses.field, (), (None, _options(field, (*_FIELD_OPTIONS, "name", "type", "metadata", "_field_type")))
 
 # %% ../../nbs/source/pickling/portable.ipynb #83b23e21
-def _reduce_class_options(options: Any) -> Any:
+def _reduce_class_options(options: object) -> object:
     blank = Call(dataclasses.make_dataclass, "Blank", ())
     return getattr, (blank, "__dataclass_params__"), (None, _options(options, _CLASS_OPTIONS))
 
@@ -82,13 +82,13 @@ class PortablePickler(DefinitionPickler):
             return PortablePickler.reduce_code
         return super().reducer_for(kind)
 
-    def reduce_code(self, code: CodeType) -> Any:
+    def reduce_code(self, code: CodeType) -> object:
         "The bytecode, labelled with its version and its source."
         make, arguments = self.dispatch_table[CodeType](code)
         source = _loaded_sources.get(code) or source_of(code)
         return same_as(Call(make, *arguments), (_LABEL, python_version(), source, code.co_name))
 
-    def reduce_class(self, cls: type) -> Any:
+    def reduce_class(self, cls: type) -> object:
         if cls in (pathlib.Path, pathlib.PosixPath, pathlib.WindowsPath) or isinstance(cls, _ForeignPath):
             return same_as(_path_class())  # fastai keeps the types of items, and tests new items against them.
         return super().reduce_class(cls)
@@ -101,18 +101,18 @@ class _ForeignPath(type):
         pure = pathlib.PureWindowsPath if cls.__name__ == "WindowsPath" else pathlib.PurePosixPath
         return pathlib.Path(pure(*parts).as_posix())
 
-    def __instancecheck__(cls, obj: Any) -> bool:
+    def __instancecheck__(cls, obj: object) -> bool:
         return isinstance(obj, pathlib.Path)
 
 # %% ../../nbs/source/pickling/portable.ipynb #3fa0552c
 class _Bytecode:
     "The arguments for a code object, held back until their version is known."
 
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, *arguments: object) -> None:
         self.arguments = arguments
 
     def build(self) -> CodeType:
-        def built(value: Any) -> Any:
+        def built(value: object) -> Any:
             if type(value) is tuple:
                 return tuple(map(built, value))
             return value.build() if isinstance(value, _Bytecode) else value
@@ -155,11 +155,11 @@ _made_by_loading: weakref.WeakSet[type] = weakref.WeakSet()
 class PortableLoading:
     "Makes an unpickler read labels and foreign paths. It never builds another version's bytecode."
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         self._sourceless: dict[Any, _Sourceless] = {}
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if module in ("pathlib", "pathlib._local"):
             module = "pathlib"
             if name == ("PosixPath" if os.name == "nt" else "WindowsPath"):
@@ -190,7 +190,7 @@ class PortableLoading:
             )
         return obj
 
-    def _read_label(self, container: Any, key: Any) -> Any:
+    def _read_label(self, container: Any, key: object) -> object:
         if not isinstance(container[key], _Bytecode):
             return container[key]
         bytecode, (_, version, source, name) = container
@@ -204,10 +204,10 @@ class PortableLoading:
             _loaded_sources[code] = source
         return code
 
-    def _find_builtin_type(self, find: Callable[[str], Any], name: str) -> Any:
+    def _find_builtin_type(self, find: Callable[[str], object], name: str) -> object:
         return _Bytecode if name == "CodeType" else find(name)
 
-    def _new_function(self, make: Callable[..., Any], code: Any, *arguments: Any) -> Any:
+    def _new_function(self, make: Callable[..., object], code: object, *arguments: Any) -> object:
         if isinstance(code, _Bytecode):
             _, name, *_ = [value for value in code.arguments if isinstance(value, str)]  # The file's name is first.
             code = code.build() if code.looks_native() else _Sourceless(name, "of another version")
@@ -220,14 +220,14 @@ class PortableLoading:
         self._sourceless[function] = code
         return function
 
-    def _new_class(self, make: Callable[..., Any], *arguments: Any) -> Any:
+    def _new_class(self, make: Callable[..., Any], *arguments: object) -> object:
         is_new = not cloudpickle_internals.is_known_class(arguments)
         cls = make(*arguments)
         if is_new:
             _made_by_loading.add(cls)
         return cls
 
-    def _fill_class(self, set_state: Callable[..., Any], cls: type, state: Any) -> None:
+    def _fill_class(self, set_state: Callable[..., object], cls: type, state: Any) -> None:
         if cls not in _made_by_loading:
             return  # The user's own class, in the process that pickled it: cloudpickle would overwrite its methods.
         attributes = state[0]

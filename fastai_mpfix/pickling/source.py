@@ -30,9 +30,9 @@ _SCOPE = "_enclosing_scope"
 _NOISE = {"NOP", "PUSH_NULL", "EXTENDED_ARG", "NOT_TAKEN"}
 
 # %% ../../nbs/source/pickling/source.ipynb #79ad4f50
-def fingerprint(code: CodeType) -> list[Any]:
+def fingerprint(code: CodeType) -> list[object]:
     "What `code` does, without what depends on where it was compiled."
-    marks: list[Any] = [code.co_varnames, code.co_freevars]
+    marks: list[object] = [code.co_varnames, code.co_freevars]
     for step in dis.get_instructions(code):
         if isinstance(step.argval, CodeType):
             marks.append(fingerprint(step.argval))
@@ -58,7 +58,7 @@ def _by_first_line(text: str) -> dict[int, list[tuple[Any, str]]]:
         tree = ast.parse(text)
     except SyntaxError:
         return {}
-    lines: dict[int, list[tuple[Any, str]]] = {}
+    lines: dict[int, list[tuple[object, str]]] = {}
     for node, class_name in _functions(tree):
         first = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
         lines.setdefault(first, []).append((node, class_name))

@@ -127,7 +127,7 @@ def _refuse_replaced_functions(cursor: Any) -> None:
         raise Refused(f"this SQLite connection has its own {name}(), which a new connection would lack")
 
 # %% ../../nbs/source/pickling/sqlite.ipynb #74ea0b26
-def reduce_connection(connection: Any) -> tuple[Any, ...]:
+def reduce_connection(connection: Any) -> tuple[object, ...]:
     "The reduction of an `sqlite3.Connection`."
     try:
         cursor = connection.cursor()
@@ -149,7 +149,7 @@ def reduce_connection(connection: Any) -> tuple[Any, ...]:
     return _connect, (type(connection), databases, detect_types), settings, None, None, _configure
 
 # %% ../../nbs/source/pickling/sqlite.ipynb #51bf714a
-def _connect(cls: type, databases: list[_Database], detect_types: int) -> Any:
+def _connect(cls: type, databases: list[_Database], detect_types: int) -> object:
     main, *attached = databases
     connect = importlib.import_module("sqlite3").connect
     connection = connect(main.uri(), uri=True, detect_types=detect_types, check_same_thread=False, factory=cls)
@@ -168,12 +168,12 @@ def _configure(connection: Any, settings: _Settings) -> None:
         setattr(connection, name, value)
 
 # %% ../../nbs/source/pickling/sqlite.ipynb #8adb2573
-def reduce_cursor(cursor: Any) -> tuple[Any, ...]:
+def reduce_cursor(cursor: Any) -> tuple[object, ...]:
     "The reduction of an `sqlite3.Cursor`, as a new one with no rows waiting."
     return _open_cursor, (cursor.connection, cursor.row_factory, cursor.arraysize)
 
 # %% ../../nbs/source/pickling/sqlite.ipynb #ec31ed2d
-def _open_cursor(connection: Any, row_factory: Any, arraysize: int) -> Any:
+def _open_cursor(connection: Any, row_factory: object, arraysize: int) -> object:
     if connection is None:
         return None
     cursor = connection.cursor()

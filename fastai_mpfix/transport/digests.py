@@ -55,7 +55,7 @@ class _Hasher(pickle.Pickler):
         items = large_data.add_items(obj) if kind in (list, tuple, dict) and len(obj) >= MANY_ITEMS else None
         return None if items is None else f"{kind.__name__} {items.digest}"
 
-    def _summary(self, obj: Any) -> Any:
+    def _summary(self, obj: Any) -> object:
         "What stands for `obj`, or `None` for its usual reduction."
         kind, memory, rule = type(obj), own_memory(obj), handle_rule(type(obj))
         if kind is FunctionType:
@@ -79,7 +79,7 @@ class _Hasher(pickle.Pickler):
         return NotImplemented if summary is None else (id, (summary,))
 
 # %% ../../nbs/source/transport/digests.ipynb #e60ac1c6
-def digest(value: Any, opens_libraries: bool = True) -> bytes:
+def digest(value: object, opens_libraries: bool = True) -> bytes:
     "The digest of `value`. Without `opens_libraries`, a library's object counts by its class alone."
     result = xxhash.xxh3_128()
     try:

@@ -22,7 +22,7 @@ from .session import Session
 
 # %% ../../nbs/source/transport/image_plugins.ipynb #69a719eb
 _CODE_TABLES = ("OPEN", "SAVE", "SAVE_ALL", "DECODERS", "ENCODERS")
-Entry = tuple[str, str, Any]  # A table's name, a key and its value.
+Entry = tuple[str, str, object]  # A table's name, a key and its value.
 
 # %% ../../nbs/source/transport/image_plugins.ipynb #2420ad71
 def _added_entries(tables: dict[str, Any]) -> list[Entry]:

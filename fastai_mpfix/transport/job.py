@@ -68,7 +68,7 @@ class Job:
     stream: bytes | Span
     surroundings: Surroundings
     modules: set[str]  # Those that the stream names.
-    cells: dict[str, Any]  # The entries of `linecache` for code that is in no file.
+    cells: dict[str, object]  # The entries of `linecache` for code that is in no file.
     buffers: list[Span | bytearray]  # The bytes themselves, if there was no room.
     segments: list[tuple[Handle, int]]  # A name or a position among the descriptors, and a size.
     new_items: dict[int, list[list[bytes]]]  # The snapshots of large containers that the worker lacks.
@@ -87,7 +87,7 @@ class Delivery(NamedTuple):
     segments: list[Segment]
 
 # %% ../../nbs/source/transport/job.ipynb #6b2fc3e3
-def _cell_sources(files: set[str]) -> dict[str, Any]:
+def _cell_sources(files: set[str]) -> dict[str, object]:
     "IPython keeps each cell in `linecache` as (size, time, lines, name), with `None` for the time."
     entries = {name: linecache.cache.get(name, ()) for name in files}
     return {name: entry for name, entry in entries.items() if len(entry) == 4 and entry[1] is None}
@@ -161,7 +161,7 @@ class _Unavailable:
     def __init__(self, report: PickleReport) -> None:
         self.report = report
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: object) -> Any:
         raise PickleCheckError(self.report)
 
 # %% ../../nbs/source/transport/job.ipynb #641ab4bb
@@ -179,7 +179,7 @@ def _sendable(change: Change) -> Change:
 class _Rules:
     "Pickles as a plum function with all its rules, even one that would otherwise go by name."
 
-    def __init__(self, dispatcher: Any) -> None:
+    def __init__(self, dispatcher: object) -> None:
         self.dispatcher = dispatcher
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -200,7 +200,7 @@ def _dump_changes(pickler: JobPickler, finder: ChangeFinder, changes: list[Chang
 _WITHOUT_VARIABLES = "The workers will not see what this process has changed in your modules"
 
 # %% ../../nbs/source/transport/job.ipynb #bfb0649c
-def _retirement(needs: Needs, set_ups: Iterable[Any]) -> str:
+def _retirement(needs: Needs, set_ups: Iterable[object]) -> str:
     "Why the workers of a job must not serve another, if its code shows a reason."
     methods = [value for cls in needs.classes if is_user_code(cls) for value in vars(cls).values()]
     functions = [each for value in (*needs.definitions, *methods) for each in functions_in(value)]
@@ -232,7 +232,7 @@ def pack(
     *,
     is_tolerant: bool = False,
     with_hooks: bool = True,
-    set_ups: Iterable[Any] = (),
+    set_ups: Iterable[object] = (),
     **options: Any,
 ) -> Packing:
     """Pickle `payload` for the worker of `handover`.

@@ -99,7 +99,7 @@ class Needs:
 class _Apart:
     "Stands in the pickle for large data that goes apart from it, under the persistent id `key`."
 
-    def __init__(self, key: Any) -> None:
+    def __init__(self, key: object) -> None:
         self.key = key
 
 # %% ../../nbs/source/transport/job_pickler.ipynb #da923d6d
@@ -108,7 +108,7 @@ def as_stub(_: object) -> tuple[Any, ...]:
     return Placeholder, ()
 
 # %% ../../nbs/source/transport/job_pickler.ipynb #b889679f
-def _stub_class(cls: type) -> Any:
+def _stub_class(cls: type) -> object:
     return NotImplemented if cls is Placeholder else as_stub(cls)
 
 # %% ../../nbs/source/transport/job_pickler.ipynb #1e734433
@@ -121,7 +121,7 @@ class SmallFile(io.BytesIO):
         return super().write(data)
 
 # %% ../../nbs/source/transport/job_pickler.ipynb #80fb73b1
-def _pickles(value: Any, is_small: bool, is_data_alone: bool) -> bool:
+def _pickles(value: object, is_small: bool, is_data_alone: bool) -> bool:
     "Whether `value` pickles, and if `is_small`, in few bytes. With `is_data_alone`, its code is not tried."
     overrides: Any = {FunctionType: as_stub, type: _stub_class} if is_data_alone else None
     try:
@@ -172,7 +172,7 @@ class JobPickler(DefinitionPickler):
         twin.needs = self.needs
         return twin
 
-    def persistent_id(self, obj: Any) -> Any:
+    def persistent_id(self, obj: Any) -> object:
         """pickle asks this of every object, and stores the answer in its place unless that is `None`.
 
         A text names a table of settings in a module, a tuple a large container, and a number a buffer.
@@ -186,7 +186,7 @@ class JobPickler(DefinitionPickler):
             return self._container_key(obj) if len(obj) >= MANY_ITEMS else None
         return obj.key if kind is _Apart else None
 
-    def _container_key(self, container: Any) -> Any:
+    def _container_key(self, container: object) -> object:
         "The persistent id of a container whose items go apart from the pickle, or `None` if they cannot."
         if id(container) not in self._container_keys:
             items = large_data.add_items(container) if self.apart else None
@@ -241,7 +241,7 @@ class JobPickler(DefinitionPickler):
     def _paths(self) -> dict[int, str]:
         return {id(handle): path for path, handle in top_level_handles(self.replayed).items()}
 
-    def reduce_handle(self, handle: Any) -> Any:
+    def reduce_handle(self, handle: object) -> object:
         "A file, a database, a lock or the like, by its row in the table of handles."
         rule = handle_rule(type(handle))
         assert rule is not None
@@ -253,7 +253,7 @@ class JobPickler(DefinitionPickler):
             return own_or_new, (self._paths[id(handle)], self.replayed, make, arguments), *state
         return reduction
 
-    def reduce_shared(self, obj: Any) -> Any:
+    def reduce_shared(self, obj: object) -> object:
         if isinstance(obj, (ctypes.Structure, ctypes.Union, ctypes.Array, ctypes._SimpleCData)):
             if not hasattr(obj, "_wrapper"):  # multiprocessing registers the type, once any value of it is shared.
                 is_structure = isinstance(obj, (ctypes.Structure, ctypes.Union))
@@ -261,18 +261,18 @@ class JobPickler(DefinitionPickler):
         self.needs.has_shared_objects = True
         return as_stub(obj) if self.dry_run else reduce_shared(obj)
 
-    def reduce_random_generator(self, generator: Any) -> Any:
+    def reduce_random_generator(self, generator: object) -> object:
         "A global generator goes by name: a dataset with `np.random.rand` must draw from the one that torch seeds."
         for module, name in GLOBAL_GENERATORS:
             if generator is getattr(module, name):
                 return getattr, (Call(importlib.import_module, module.__name__), name)
         return NotImplemented
 
-    def reduce_module(self, module: ModuleType) -> Any:
+    def reduce_module(self, module: ModuleType) -> object:
         self.needs.modules.add(module.__name__)
         return super().reduce_module(module)
 
-    def reduce_code(self, code: CodeType) -> Any:
+    def reduce_code(self, code: CodeType) -> object:
         "cloudpickle drops the name of the file, which tracebacks and warnings need."
         make, arguments = self.dispatch_table[CodeType](code)
         self.needs.files.add(code.co_filename)
@@ -282,7 +282,7 @@ class JobPickler(DefinitionPickler):
         self.needs.buffers.append(buffer)
         return _Apart(len(self.needs.buffers) - 1)
 
-    def reduce_array(self, array: np.ndarray) -> Any:
+    def reduce_array(self, array: np.ndarray) -> object:
         "A view of a memory map is mapped again, and a large array goes apart. Any other goes in the pickle."
         whole = array
         while isinstance(whole.base, np.ndarray):
@@ -302,7 +302,7 @@ class JobPickler(DefinitionPickler):
         buffer = self._apart(large_data.add_buffer(bytes_at(address_of(dense), dense.nbytes, dense), whole, place))
         return _array_over, (buffer, array.dtype, array.shape, order, array.flags.writeable)
 
-    def reduce_tensor(self, tensor: Tensor) -> Any:
+    def reduce_tensor(self, tensor: Tensor) -> object:
         self.needs.tensors.append(tensor)
         with without_subclasses():
             if tensor.is_mps:
@@ -316,7 +316,7 @@ class JobPickler(DefinitionPickler):
                     return tensor_over, (tensor.untyped_storage(), tensor.dtype, *layout)
         return NotImplemented
 
-    def reduce_storage(self, storage: Any) -> Any:
+    def reduce_storage(self, storage: Any) -> object:
         "A tensor's memory: shared if it is or must be, apart if it is large, and otherwise in the pickle."
         if type(storage) is not torch.UntypedStorage:
             return typed_storage, (untyped_storage(storage), storage.dtype)

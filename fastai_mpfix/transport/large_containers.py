@@ -34,7 +34,7 @@ _PIECE = 1 << 14
 _keys = itertools.count()
 
 # %% ../../nbs/source/transport/large_containers.ipynb #31ecb77a
-def _are_immutable(items: Collection[Any]) -> bool:
+def _are_immutable(items: Collection[object]) -> bool:
     "Whether `items` are immutable values, or tuples of them. It keeps no record of what it saw, to stay fast."
     for _ in range(4):
         others = set(map(type, items)) - IMMUTABLE
@@ -44,14 +44,14 @@ def _are_immutable(items: Collection[Any]) -> bool:
     return False
 
 # %% ../../nbs/source/transport/large_containers.ipynb #05383528
-def columns_of(container: Any) -> list[Collection[Any]]:
+def columns_of(container: Any) -> list[Collection[object]]:
     "The items of a list, tuple or object array, or the keys and the values of a dict."
     if isinstance(container, np.ndarray):
         return [container.ravel().tolist()]
     return [container.keys(), container.values()] if isinstance(container, dict) else [container]
 
 # %% ../../nbs/source/transport/large_containers.ipynb #caf07b90
-def _dump_piece(items: tuple[Any, ...]) -> bytes:
+def _dump_piece(items: tuple[object, ...]) -> bytes:
     file, path_class = io.BytesIO(), type(pathlib.Path())
     pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
     if sys.version_info < (3, 12):  # These parse each path again as they load it, which is most of the cost.
@@ -65,13 +65,13 @@ def _dump_piece(items: tuple[Any, ...]) -> bytes:
 class Items:
     "A snapshot of a container of immutable items."
 
-    source: Any
-    columns: list[tuple[Any, ...]]
+    source: object
+    columns: list[tuple[object, ...]]
     key: int = field(default_factory=lambda: next(_keys))
     last_job: int = 0
 
     @classmethod
-    def of(cls, container: Any, columns: list[Collection[Any]]) -> "Items | None":
+    def of(cls, container: Any, columns: list[Collection[object]]) -> "Items | None":
         "The snapshot of `container`, or `None` if its items could change unseen."
         starts = [list(itertools.islice(column, 8)) for column in columns]  # These settle most cases.
         if not all(map(_are_immutable, [*starts, *columns])):
@@ -87,7 +87,7 @@ class Items:
         ours = 3 if self.columns[0] is self.source else 2
         return sys.getrefcount(self.source) <= ours
 
-    def matches(self, columns: list[Collection[Any]]) -> bool:
+    def matches(self, columns: list[Collection[object]]) -> bool:
         "Whether `columns` hold the very same objects. `==` would take 1 for 1.0."
         pairs = list(zip(self.columns, columns))
         return all(len(old) == len(new) for old, new in pairs) and all(all(map(operator.is_, *pair)) for pair in pairs)
@@ -104,14 +104,14 @@ class Items:
         return [list(map(_dump_piece, column)) for column in pieces]
 
 # %% ../../nbs/source/transport/large_containers.ipynb #7d98a4fb
-def load_items(dumped: list[list[bytes]]) -> list[tuple[Any, ...]]:
+def load_items(dumped: list[list[bytes]]) -> list[tuple[object, ...]]:
     "The columns that `Items.dump` was given. It empties `dumped`, which is as large."
     columns = [tuple(itertools.chain.from_iterable(map(pickle.loads, column))) for column in dumped]
     dumped.clear()
     return columns
 
 # %% ../../nbs/source/transport/large_containers.ipynb #484c5139
-def unpack_items(columns: list[tuple[Any, ...]], kind: type, shape: tuple[int, ...]) -> Any:
+def unpack_items(columns: list[tuple[object, ...]], kind: type, shape: tuple[int, ...]) -> object:
     "A container that the job may change, from the snapshot that the worker keeps."
     if kind is np.ndarray:
         return np.fromiter(columns[0], object, len(columns[0])).reshape(shape)

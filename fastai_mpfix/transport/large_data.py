@@ -24,7 +24,6 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -53,7 +52,7 @@ class Buffer:
     segment: Segment | None = None
     offset: int = 0
     movable: torch.UntypedStorage | None = None  # The storage over `data`, if it may be moved.
-    owner: weakref.ref[Any] | None = None  # Set if the copy is kept for later jobs.
+    owner: weakref.ref[object] | None = None  # Set if the copy is kept for later jobs.
     digest: int = 0
     last_job: int = 0
 
@@ -123,7 +122,7 @@ class LargeDataCache:
         with self._lock:
             return {items.key for items in self.items.values()}
 
-    def add_items(self, container: Any) -> Items | None:
+    def add_items(self, container: object) -> Items | None:
         "The snapshot of `container`, or `None` if its items could change unseen."
         with self._lock:
             columns, items = columns_of(container), self.items.pop(id(container), None)

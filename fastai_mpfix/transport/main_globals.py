@@ -18,7 +18,6 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
 
 from torch import Tensor
 
@@ -65,13 +64,13 @@ class GlobalsChooser:
             elif not name.endswith("__") and name not in inherited and not is_dispatcher(value):
                 self._called_as |= dict.fromkeys(functions_in(value), {name})
 
-    def is_left_to_replay(self, name: str, value: Any) -> bool:
+    def is_left_to_replay(self, name: str, value: object) -> bool:
         "Whether a worker keeps the replay's value of a variable: one that is or holds a flag, or cannot be pickled."
         inner = [*captured_by(value), *vars(value)] if type(value) is FunctionType else own_table(value)
         has_a_flag = any(each == name or each in inner for each in flags_in([main_variables()["__file__"]]))
         return has_a_flag or (self.skip_optional and not self.pickles(value, False, True))
 
-    def _is_sent(self, name: str, value: Any, callers: set[str] | None, is_constructor: bool) -> bool:
+    def _is_sent(self, name: str, value: object, callers: set[str] | None, is_constructor: bool) -> bool:
         if name in self.replayed:
             is_data = not callable(value) and not issubclass(type(value), ModuleType)
             if (is_data and name not in self._own_names) or self.is_left_to_replay(name, value):
@@ -82,7 +81,7 @@ class GlobalsChooser:
         self.taken_for_unmentioned |= callers | (_MAKE_ANOTHER if is_constructor else set())
         return False
 
-    def _reached_by_text(self, code: CodeType) -> Iterator[tuple[str, Any]]:
+    def _reached_by_text(self, code: CodeType) -> Iterator[tuple[str, object]]:
         "The globals that `code` may reach by `eval` or `globals()`: those in its texts, and the user's small ones."
         texts = " ".join(each for inner in nested_code(code) for each in inner.co_consts if type(each) is str)
         named = set(re.findall(r"\w+", texts))
@@ -93,7 +92,7 @@ class GlobalsChooser:
             if is_wanted and self.pickles(value, name not in named, False):
                 yield name, value
 
-    def for_function(self, function: FunctionType, names_so_far: set[str]) -> dict[str, Any]:
+    def for_function(self, function: FunctionType, names_so_far: set[str]) -> dict[str, object]:
         "The globals that go with `function`."
         used, callers = globals_of(function), self._called_as.get(function)
         if self.mentioned is not None and {"eval", "globals"}.intersection(names_in(function.__code__)):

@@ -38,7 +38,7 @@ def name_function(token: int, top_level_name: str, function: FunctionType) -> Fu
     return tokens.adopt(token, function)
 
 # %% ../../nbs/source/transport/main_module.ipynb #a0386c8c
-def fill_function(fill: Callable[..., Any], used: dict[str, Any], function: FunctionType, state: Any) -> None:
+def fill_function(fill: Callable[..., object], used: dict[str, object], function: FunctionType, state: object) -> None:
     "Fill `function`, and give `__main__` the globals that it uses."
     for name, value in used.items():
         Session.current.assign(main_variables(), name, value)
@@ -55,7 +55,7 @@ def find_class(token: int, top_level_name: str, is_replayed: bool, make: Callabl
     return tokens.adopt(token, cls)
 
 # %% ../../nbs/source/transport/main_module.ipynb #0b8a64c6
-def fill_class(fill: Callable[..., Any], cls: type, state: Any) -> None:
+def fill_class(fill: Callable[..., object], cls: type, state: Any) -> None:
     "Give `cls` the parent's attributes, for this session."
     if not Session.current.is_first(cls, "__dict__"):
         return

@@ -27,7 +27,7 @@ from ..core.undo import ABSENT, Undo, assign
 Snapshots = dict[int, Callable[[], list[tuple[object, ...]]]]  # By key, what gives a large container's columns.
 
 # %% ../../nbs/source/transport/session.ipynb #1cd0fd49
-def restore_class(cls: type, before: dict[str, Any]) -> None:
+def restore_class(cls: type, before: dict[str, object]) -> None:
     "Give `cls` the attributes that it had `before`."
     for name in vars(cls).keys() | before.keys():
         if vars(cls).get(name, ABSENT) is not before.get(name, ABSENT):
@@ -51,21 +51,21 @@ class Session:
         self.is_forked = False  # Whether the worker was forked, and so has the main process's own classes.
         self.snapshots: Snapshots = {}  # A warm worker gives every session the same dict.
         self.deferred: list[Callable[[], None]] | None = None  # A list while a warm worker is in an import.
-        self._assigned: dict[tuple[int, Any], object] = {}  # Holds each owner, so that its `id` stays its own.
-        self._expected_gone: list[weakref.ref[Any]] = []
+        self._assigned: dict[tuple[int, object], object] = {}  # Holds each owner, so that its `id` stays its own.
+        self._expected_gone: list[weakref.ref[object]] = []
 
     def begin(self) -> "Session":
         "Make this the session into which pickles are loaded from now on."
         Session.current = self
         return self
 
-    def is_first(self, owner: object, name: Any) -> bool:
+    def is_first(self, owner: object, name: object) -> bool:
         "True once for each `name` of `owner`. After that, what a hook or a pool's initializer has stored there stays."
         is_first = (id(owner), name) not in self._assigned
         self._assigned[id(owner), name] = owner
         return is_first
 
-    def assign(self, owner: Any, name: Any, value: Any) -> None:
+    def assign(self, owner: object, name: object, value: object) -> None:
         "Give `owner` the parent's value for `name`, unless this session has done so before."
         if self.is_first(owner, name):
             self.undo.set(owner, name, value)
@@ -77,7 +77,7 @@ class Session:
         else:
             self.deferred.append(action)
 
-    def has_assigned(self, owner: object, name: Any) -> bool:
+    def has_assigned(self, owner: object, name: object) -> bool:
         "Whether `close` will put `name` of `owner` back."
         return (id(owner), name) in self._assigned
 

@@ -24,16 +24,16 @@ from ..core.origins import MAIN, look_up
 from .session import Session
 
 # %% ../../nbs/source/transport/tokens.ipynb #6e2376a2
-_in_parent: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # Entries are only added.
+_in_parent: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()  # Entries are only added.
 
 # %% ../../nbs/source/transport/tokens.ipynb #57e65c4a
-def issue_token(definition: Any) -> int:
+def issue_token(definition: object) -> int:
     "In the parent: the token for a class or function that is being sent."
     _in_parent[id(definition)] = definition
     return id(definition)
 
 # %% ../../nbs/source/transport/tokens.ipynb #913af017
-def adopt(token: int, definition: Any) -> Any:
+def adopt(token: int, definition: object) -> Any:
     "In a spawned worker: note that `definition` stands for the parent's `token`."
     Session.current.tokens[id(definition)] = token, definition
     return definition
@@ -48,11 +48,11 @@ def _is_inherited(cls: type) -> bool:
     return not any(obj is cls for obj in gc.get_objects())
 
 # %% ../../nbs/source/transport/tokens.ipynb #aba99ab4
-def _in_main(qualified_name: str) -> Any:
+def _in_main(qualified_name: str) -> object:
     return look_up(namespace(sys.modules["__main__"]), qualified_name)
 
 # %% ../../nbs/source/transport/tokens.ipynb #4b4e1fc6
-def redeem(token: int, qualified_name: str) -> Any:
+def redeem(token: int, qualified_name: str) -> object:
     "In the parent: the class or function that a worker named."
     if token not in _in_parent:
         by_name = _in_main(qualified_name)
@@ -63,7 +63,7 @@ def redeem(token: int, qualified_name: str) -> Any:
     return _in_parent[token]
 
 # %% ../../nbs/source/transport/tokens.ipynb #a3429fd7
-def reduce_by_token(definition: Any, is_importable: bool) -> tuple[Any, ...] | None:
+def reduce_by_token(definition: Any, is_importable: bool) -> tuple[object, ...] | None:
     "In a worker: the reduction that gives the parent its own `definition`, if it has one."
     name, session = definition.__qualname__, Session.current
     if id(definition) in session.tokens:

@@ -76,7 +76,7 @@ class _JobReader:
         self.buffers = list(map(memory, job.buffers))
         self.containers: dict[int, Any] = {}
 
-    def look_up(self, key: Any) -> Any:
+    def look_up(self, key: Any) -> object:
         "What `JobPickler` gave the persistent id `key`."
         if isinstance(key, int):
             return self.buffers[key]
@@ -87,7 +87,7 @@ class _JobReader:
             self.containers[snapshot] = unpack_items(Session.current.snapshots[snapshot](), kind, shape)
         return self.containers[snapshot]
 
-    def unpickler(self, file: IO[bytes], base: Any = pickle.Unpickler) -> Any:
+    def unpickler(self, file: IO[bytes], base: object = pickle.Unpickler) -> Any:
         "An unpickler of the class `base` that reads `file` as part of this job."
         unpickler = _looking_up(base)(file)
         unpickler.reader = self

@@ -66,13 +66,13 @@ class Variable(NamedTuple):
         return ".".join(filter(None, self[:3]))
 
 # %% ../../nbs/source/transport/variables.ipynb #0fa613df
-def _variables_of(module: ModuleType) -> Iterator[tuple[str, str, Any]]:
+def _variables_of(module: ModuleType) -> Iterator[tuple[str, str, object]]:
     yield from (("", name, namespace(module)[name]) for name in own_names(module))
     for cls in own_classes(module):
         yield from ((cls.__qualname__, name, value) for name, value in class_variables(cls).items())
 
 # %% ../../nbs/source/transport/variables.ipynb #f151726e
-def _is_settings_table(value: Any) -> bool:
+def _is_settings_table(value: object) -> bool:
     "A dataset is none, though it may be as small: a worker changes its copy of that."
     is_table = type(value) in (dict, list, set) or (own_table(value) and not isinstance(value, (Sized, Iterable)))
     return bool(is_table) and is_plain(value, _MOST_SMALL_PARTS)
@@ -95,7 +95,7 @@ def names_in_use(modules: Iterable[ModuleType], mentioned: set[str]) -> set[str]
     return names.union(*(names_in(each.__code__) for each in built))
 
 # %% ../../nbs/source/transport/variables.ipynb #3393ef4f
-def _variable(module: str, owner: str, name: str, value: Any, pickler: JobPickler | None) -> Variable:
+def _variable(module: str, owner: str, name: str, value: object, pickler: JobPickler | None) -> Variable:
     "With the job's `pickler`, large data goes apart, and the job comes to need what the value does."
     file = SmallFile() if pickler is None else io.BytesIO()
     own_pickler = JobPickler(file) if pickler is None else pickler.twin(file)
@@ -107,7 +107,7 @@ def _variable(module: str, owner: str, name: str, value: Any, pickler: JobPickle
     return Variable(module, owner, name, digest(value), file.getvalue(), is_plain=pickler is None or is_plain(value))
 
 # %% ../../nbs/source/transport/variables.ipynb #6beebabf
-def add_variables(found: dict[Any, Variable], pickler: JobPickler, named_modules: set[str], is_last: bool) -> None:
+def add_variables(found: dict[object, Variable], pickler: JobPickler, named_modules: set[str], is_last: bool) -> None:
     "Add to `found` the variables that the job of `pickler` uses, and if this `is_last`, the other small ones."
     modules = user_modules()
     if pickler.needs.names & {"import_module", "__import__"}:
@@ -141,7 +141,7 @@ def _refill_around(target: Any, contents: Any, flags: set[str]) -> None:
     refill(target, contents)
 
 # %% ../../nbs/source/transport/variables.ipynb #ceeed675
-def _merged(own: Any, new: Any, fixed: set[int], flags: set[str]) -> Any:
+def _merged(own: Any, new: Any, fixed: set[int], flags: set[str]) -> object:
     "`own`, given the contents of `new` for this session; or `new`, where that cannot be done."
     is_fillable = type(own) in (dict, list, set) or bool(own_table(own))
     if type(own) is not type(new) or not is_fillable or id(own) in fixed:
@@ -157,7 +157,7 @@ def _merged(own: Any, new: Any, fixed: set[int], flags: set[str]) -> Any:
     return own
 
 # %% ../../nbs/source/transport/variables.ipynb #916f6afc
-def _owner(variable: Variable) -> Any:
+def _owner(variable: Variable) -> object:
     variables = namespace(sys.modules[variable.module])
     return look_up(variables, variable.owner) if variable.owner else variables
 
@@ -170,11 +170,11 @@ def _differs(variable: Variable) -> bool:
     return digest(_own(variable), opens_libraries=variable.pickled is not None) != variable.digest
 
 # %% ../../nbs/source/transport/variables.ipynb #dc61f959
-def _small_parts(values: list[Any]) -> list[Any]:
+def _small_parts(values: list[object]) -> list[Any]:
     return [part for parts in map(plain_parts, values) if parts and len(parts) < MANY_ITEMS for part in parts]
 
 # %% ../../nbs/source/transport/variables.ipynb #ed9f4b9a
-def _adopt_now(variables: list[Variable], load: Callable[[bytes], Any]) -> None:
+def _adopt_now(variables: list[Variable], load: Callable[[bytes], object]) -> None:
     "Take on each of `variables` whose digest differs here, apart from flags. One that fails costs a warning."
     for clear in [_own(each) for each in variables if each.name == EMPTY_CACHE and callable(_own(each))]:
         clear()  # The program may have cleared what its import put there.
@@ -204,7 +204,7 @@ def _adopt_now(variables: list[Variable], load: Callable[[bytes], Any]) -> None:
                 )
 
 # %% ../../nbs/source/transport/variables.ipynb #100843a2
-def adopt_variables(variables: list[Variable], load: Callable[[bytes], Any]) -> None:
+def adopt_variables(variables: list[Variable], load: Callable[[bytes], object]) -> None:
     "Apply `variables`, whose pickles `load` reads. Those of a module that is not imported wait until it is."
     session, imported = Session.current, set(user_modules())
 

@@ -63,7 +63,7 @@ def _begin(job: Job) -> Callable[[], Any]:
 class _Target:
     "Loads as `call`. It is packed as the process starts, which is the one time that its queues and locks can be."
 
-    def __init__(self, call: Callable[[], Any], replayed: frozenset[str] | None) -> None:
+    def __init__(self, call: Callable[[], object], replayed: frozenset[str] | None) -> None:
         self.call, self.replayed = call, replayed
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -84,7 +84,7 @@ class ByValueProcess(multiprocessing.process.BaseProcess):
         self._target, self._args, self._kwargs = _Target(call, replayed), (), {}
         self._start_method, self._replays_script = method, replayed is not None
 
-    def _Popen(self, process: Any) -> Any:
+    def _Popen(self, process: object) -> object:
         "`BaseProcess.start` calls this, and each start method's class defines it."
         with launching(self._replays_script, pooled=False):
             return multiprocessing.get_context(self._start_method).Process._Popen(process)  # type: ignore[attr-defined]
@@ -128,7 +128,7 @@ def _is_stateless(function: object) -> bool:
     return is_one_map or isinstance(function, FunctionType)
 
 # %% ../../nbs/source/workers/executor.ipynb #45f415b7
-def submit_by_value(executor: Any, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def submit_by_value(executor: Any, function: Callable[..., object], args: Any, kwargs: dict[str, object]) -> object:
     "What `executor.submit` does, with everything going by value."
     sent = vars(executor).get("_mpfix_sent")
     if sent is None or sent.function is not function or not _is_stateless(function):

@@ -82,7 +82,7 @@ class Worker:
         here, self._there = multiprocessing.Pipe()
         self.channel = Channel(here)
 
-    def start(self, target: Callable[..., None], *arguments: Any) -> None:
+    def start(self, target: Callable[..., None], *arguments: object) -> None:
         "Start the process, which runs `target(its_connection, its_progress, *arguments)`."
         context: Any = multiprocessing.get_context(self.origin.method)
         self.process = context.Process(target=target, args=(self._there, self.progress, *arguments), daemon=True)
@@ -142,7 +142,7 @@ class Worker:
         except ConnectionError:
             self.has_hung_up = True
 
-    def assign(self, mode: Mode, packing: Packing, argument: Any = None, shows_output: bool = False) -> None:
+    def assign(self, mode: Mode, packing: Packing, argument: object = None, shows_output: bool = False) -> None:
         "Send a job. The output of a check is dropped, since the loop that follows will give it again."
         self._shows_output = shows_output
         job, descriptors, segments = packing.delivery(self._held_items)

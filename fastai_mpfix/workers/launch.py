@@ -75,7 +75,7 @@ class _Server:
     current: Any = None
 
     @classmethod
-    def connect(cls, descriptors: list[int]) -> Any:
+    def connect(cls, descriptors: list[int]) -> object:
         if cls.current is None:
             server = forkserver.ForkServer()
             server.set_forkserver_preload(["fastai_mpfix", *fastai_data_modules()])
@@ -115,9 +115,9 @@ def launch_patches(replay: bool, pooled: bool) -> list[Patch]:
     "What is changed while a process starts. `replay` says whether it runs the main script."
     thread = threading.get_ident()
 
-    def here(replacement: Callable[..., Any]) -> Callable[[Any], Any]:
-        def make(original: Callable[..., Any]) -> Callable[..., Any]:
-            def call(*args: Any, **kwargs: Any) -> Any:
+    def here(replacement: Callable[..., Any]) -> Callable[[Any], object]:
+        def make(original: Callable[..., object]) -> Callable[..., object]:
+            def call(*args: object, **kwargs: object) -> object:
                 if threading.get_ident() == thread:
                     return replacement(original, *args, **kwargs)
                 return original(*args, **kwargs)
@@ -126,7 +126,7 @@ def launch_patches(replay: bool, pooled: bool) -> list[Patch]:
 
         return make
 
-    def preparation(original: Callable[[str], dict[str, Any]], name: str) -> dict[str, Any]:
+    def preparation(original: Callable[[str], dict[str, object]], name: str) -> dict[str, object]:
         data = {key: value for key, value in original(name).items() if replay or not key.startswith("init_main")}
         if pooled:
             # The child unpickles this before anything else, and ignores keys that it does not know. So these calls come

@@ -20,7 +20,6 @@ import queue
 import signal
 import threading
 import traceback
-from typing import Any
 
 import numpy as np
 
@@ -44,7 +43,7 @@ def _exit_now(status: int) -> None:
 class Link:
     "Holds what the parent has sent, and sends to it."
 
-    def __init__(self, connection: Any, progress: Progress, buffers: dict[int, np.ndarray]) -> None:
+    def __init__(self, connection: object, progress: Progress, buffers: dict[int, np.ndarray]) -> None:
         self.progress = progress
         self.session = Session(warn=self.warn).begin()  # A warm worker puts a new one here for each job.
         self._sending = threading.RLock()

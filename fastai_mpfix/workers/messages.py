@@ -80,7 +80,7 @@ class Work(NamedTuple):
 
     mode: Mode
     job: Job
-    argument: Any
+    argument: object
     output: OutputSettings
 
 # %% ../../nbs/source/workers/messages.ipynb #df6b4bf1
@@ -117,7 +117,7 @@ class Loaded(NamedTuple):
 class Batch(NamedTuple):
     "The value is what torch's worker loop put on its queue of results, under `key`."
 
-    key: Any
+    key: object
 
 # %% ../../nbs/source/workers/messages.ipynb #4fa43d35
 class Skipped(NamedTuple):

@@ -176,7 +176,7 @@ class Forwarder:
         return call_handlers
 
     def _patch_show_warning(self, original: Callable[..., None]) -> Callable[..., None]:
-        def show_warning(message: Any, category: type, filename: str, line: int, *rest: Any) -> None:
+        def show_warning(message: object, category: type, filename: str, line: int, *rest: object) -> None:
             if not self.is_on():
                 return original(message, category, filename, line, *rest)
             frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]

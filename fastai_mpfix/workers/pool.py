@@ -29,7 +29,6 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from multiprocessing import util
-from typing import Any
 
 from ..core.locks import fork_safe_lock
 from ..parent_state.user_modules import code_watch
@@ -140,7 +139,7 @@ class Pool:
             for worker in sorted(suitable, key=lambda each: each.is_ready)[max(len(suitable) - lacking, 0) :]:
                 self._lend(loan, worker)
 
-    def _start(self, loan: Loan, worker: Worker, target: Callable[..., None], *arguments: Any) -> None:
+    def _start(self, loan: Loan, worker: Worker, target: Callable[..., None], *arguments: object) -> None:
         "Start a new worker. It is lent first, so that Ctrl-C cannot leave a process that the table lacks."
         self._lend(loan, worker)
         worker.start(target, *arguments)
@@ -164,7 +163,7 @@ class Pool:
         for worker in loan.workers:
             worker.list_as_child(True)
 
-    def fork(self, loan: Loan, *arguments: Any) -> None:
+    def fork(self, loan: Loan, *arguments: object) -> None:
         "Add a new forked worker to `loan`, with the buffers of an earlier one."
         self._end_unlent(lambda _: False)
         with self._lock:

@@ -65,14 +65,14 @@ def _ask(worker: Worker, mode: Mode, packing: Packing) -> tuple[Any, str]:
     return result, failure
 
 # %% ../../nbs/source/workers/remote_load.ipynb #c4ca23f1
-def _unplaced(roots: dict[str, Any], failure: str) -> list[Problem]:
+def _unplaced(roots: dict[str, object], failure: str) -> list[Problem]:
     "The problem for a load that failed where no single object is to blame."
     reason = f"it pickles, but does not load in another process ({failure})"
     fix = "mend the on_worker_start hook, import or __setstate__ that the error names"
     return [Problem(next(iter(roots)), reason, fix)] if failure else []
 
 # %% ../../nbs/source/workers/remote_load.ipynb #2d996451
-def diagnose_job(payload: Any, roots: dict[str, Any], method: str, omit: Omitted) -> tuple[list[Problem], Packing]:
+def diagnose_job(payload: Any, roots: dict[str, object], method: str, omit: Omitted) -> tuple[list[Problem], Packing]:
     "Why `payload` cannot reach a spawned worker, with paths from `roots`; and the tolerant packing that was tried."
     replayed = replayed_names()
     roots = roots | {getattr(hook, "__name__", "hook"): hook for hook in list(start_hooks.hooks.values())}
@@ -109,7 +109,7 @@ def _try_loading(data: bytes, link: Link, _: None) -> None:
         raise
 
 # %% ../../nbs/source/workers/remote_load.ipynb #a3226084
-def diagnose_pickle(pickler: Any, file: io.BytesIO, roots: dict[str, Any], replay: bool = False) -> list[Problem]:
+def diagnose_pickle(pickler: Any, file: io.BytesIO, roots: dict[str, object], replay: bool = False) -> list[Problem]:
     "The problems of what a tolerant `pickler` has dumped to `file`, which another process then tries to load."
     unloadable, failure = None, ""
     names = [obj for obj, reduction in pickler.reductions.values() if reduction is NotImplemented]

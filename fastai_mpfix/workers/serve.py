@@ -109,11 +109,11 @@ def _flush_streams() -> None:
             stream.flush()
 
 # %% ../../nbs/source/workers/serve.ipynb #dc5990a0
-def _no_breakpoint(*args: Any, **kwargs: Any) -> None:
+def _no_breakpoint(*args: object, **kwargs: object) -> None:
     raise BdbQuit  # What a debugger with no terminal comes to, and `WorkerError` explains.
 
 # %% ../../nbs/source/workers/serve.ipynb #415ad9dd
-def _patch_breakpoint(original: Callable[..., Any]) -> Callable[..., Any]:
+def _patch_breakpoint(original: Callable[..., object]) -> Callable[..., Any]:
     has_another_debugger = sys.gettrace() is not None or os.environ.get("PYTHONBREAKPOINT")
     return original if has_another_debugger else _no_breakpoint
 
@@ -127,7 +127,7 @@ def lasting_patches(progress: Progress) -> list[Patch]:
     ]
 
 # %% ../../nbs/source/workers/serve.ipynb #8bf46aae
-def _link_up(connection: Any, progress: Progress, buffers: dict[int, np.ndarray]) -> Link:
+def _link_up(connection: object, progress: Progress, buffers: dict[int, np.ndarray]) -> Link:
     "The first step of every worker."
     link = Link(connection, progress, buffers)
     keep_freed_memory()
@@ -202,7 +202,7 @@ class _WarmWorker:
         return reason
 
 # %% ../../nbs/source/workers/serve.ipynb #8388baea
-def _run_task(task: Task, link: Link, argument: Any) -> None:
+def _run_task(task: Task, link: Link, argument: object) -> None:
     try:
         task(link, argument)
     except BaseException:
@@ -210,7 +210,7 @@ def _run_task(task: Task, link: Link, argument: Any) -> None:
     link.progress.note(Stage.WAITING)
 
 # %% ../../nbs/source/workers/serve.ipynb #c9caa041
-def serve(connection: Any, progress: Progress, imports: list[str]) -> None:
+def serve(connection: object, progress: Progress, imports: list[str]) -> None:
     "The life of a spawned worker. It makes the `imports` that its first job is likely to need while it waits."
     link = _link_up(connection, progress, {})
     import_quietly(imports)
@@ -244,7 +244,7 @@ def serve_forked(
     link = _link_up(connection, progress, buffers)
     link.session.is_forked = True
 
-    def prepare_and_run(link: Link, argument: Any) -> None:
+    def prepare_and_run(link: Link, argument: object) -> None:
         detach_files(inherited.positions)
         for hook in list(start_hooks.hooks.values()):
             hook()

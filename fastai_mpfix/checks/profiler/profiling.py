@@ -67,7 +67,7 @@ def _left_as_it_was(obj: Any, view: TorchView, device: torch.device | None) -> I
 
 # %% ../../../nbs/source/checks/profiler/profiling.ipynb #171323d8
 class _Profiler:
-    def __init__(self, obj: Any, name: str, view: TorchView, device: torch.device | None, undo: Undo) -> None:
+    def __init__(self, obj: object, name: str, view: TorchView, device: torch.device | None, undo: Undo) -> None:
         self.obj, self.view, self.undo = obj, view, undo
         self.finish = None if device is None else functools.partial(torch.accelerator.synchronize, device)
         self.deadline = time.monotonic() + _TOTAL_SECONDS - _STEP_SECONDS * is_learner(obj)
@@ -158,7 +158,7 @@ class _Profiler:
         self.result.step_seconds, self.result.waiting_share = step, wait / (step + wait)
 
 # %% ../../../nbs/source/checks/profiler/profiling.ipynb #a969d251
-def profile_loader(obj: Any) -> LoaderProfile:
+def profile_loader(obj: object) -> LoaderProfile:
     """Measure a loader, or the training loader of `DataLoaders` or a Learner, in under a minute.
 
     It times each transform, and the throughput at several worker counts. For a Learner it also times a training step,

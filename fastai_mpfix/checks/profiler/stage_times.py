@@ -28,7 +28,7 @@ _ATTRIBUTES = ("transform", "target_transform", "transforms")
 class _Timed:
     "Stands for `original`, to `isinstance` too."
 
-    def __init__(self, original: Any, call: Callable[..., Any]) -> None:
+    def __init__(self, original: object, call: Callable[..., object]) -> None:
         vars(self).update(_original=original, _call=call)
 
     @property  # type: ignore[misc]
@@ -38,14 +38,14 @@ class _Timed:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._original, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(self._original, name, value)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: object) -> Any:
         return self._call(*args, **kwargs)
 
 # %% ../../../nbs/source/checks/profiler/stage_times.ipynb #a949d5cb
-def _name_of(transform: Any) -> str:
+def _name_of(transform: object) -> str:
     if isinstance(transform, type_if_imported("fasttransform.transform", "Transform")):
         name = transform_name(transform)
     else:
@@ -63,10 +63,10 @@ class StageTimer:
         self._names: dict[int, str] = {}
         self._inner_seconds = 0.0
 
-    def timed(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def timed(self, name: str, function: Callable[..., object]) -> Callable[..., object]:
         "`function`, timed as the stage `name`."
 
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: object, **kwargs: object) -> Any:
             outer_so_far, self._inner_seconds, began = self._inner_seconds, 0.0, time.perf_counter()
             try:
                 result = function(*args, **kwargs)
@@ -79,14 +79,14 @@ class StageTimer:
 
         return call
 
-    def _unique_name(self, transform: Any) -> str:
+    def _unique_name(self, transform: object) -> str:
         if id(transform) not in self._names:
             name = _name_of(transform)
             namesakes = sum(each.partition(" (")[0] == name for each in self._names.values())
             self._names[id(transform)] = f"{name} ({namesakes + 1})" if namesakes else name
         return self._names[id(transform)]
 
-    def _stand_in(self, transform: Any, undo: Undo) -> Any:
+    def _stand_in(self, transform: object, undo: Undo) -> Any:
         "What takes the place of `transform`. One that only holds others stays, and has those swapped."
         if type(transform) is _Timed or not callable(transform) or _name_of(transform) in ("noop", "Pipeline"):
             return transform
@@ -95,7 +95,7 @@ class StageTimer:
             return transform
         return _Timed(transform, self.timed(self._unique_name(transform), transform))
 
-    def _swap_in(self, owner: Any, undo: Undo) -> None:
+    def _swap_in(self, owner: object, undo: Undo) -> None:
         variables = instance_variables(owner)
         is_pipeline = isinstance(owner, type_if_imported("fasttransform.transform", "Pipeline"))
         lists = (list, tuple, type_if_imported("fastcore.foundation", "L"))
@@ -106,7 +106,7 @@ class StageTimer:
             else:
                 undo.set(variables, name, self._stand_in(value, undo))
 
-    def time_transforms(self, roots: Iterable[Any], undo: Undo) -> None:
+    def time_transforms(self, roots: Iterable[object], undo: Undo) -> None:
         "Time every transform that `roots` hold, until `undo` is closed."
         for _, owner in list(user_objects([("", root) for root in roots], {})):
             if not issubclass(type(owner), type):

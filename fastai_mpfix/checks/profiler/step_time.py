@@ -37,7 +37,7 @@ class StepTime(NamedTuple):
     wait: float
 
 # %% ../../../nbs/source/checks/profiler/step_time.ipynb #4a4fc953
-def _shapes_a_step(callback: Any) -> bool:
+def _shapes_a_step(callback: object) -> bool:
     if isinstance(callback, library_name("fastai.callback.core", "TrainEvalCallback")):
         return True
     if type(callback).__module__.startswith(("fastai_mpfix", *_LOGGING_MODULES)):
@@ -68,7 +68,7 @@ def _put_back(tensor: torch.Tensor, data: torch.Tensor, gradient: torch.Tensor |
 class _TimedLoader:
     "Stands for the training loader `original`. It yields `batches` for some `seconds`, and times both sides."
 
-    def __init__(self, original: Any, batches: Iterator[Any], seconds: float, finish: Callable[[], Any]) -> None:
+    def __init__(self, original: Any, batches: Iterator[object], seconds: float, finish: Callable[[], object]) -> None:
         self.original, self.batches, self.seconds, self.finish = original, batches, seconds, finish
         self.times: list[StepTime] = []
 
@@ -90,7 +90,7 @@ class _TimedLoader:
             self.times.append(StepTime(step=time.perf_counter() - arrived, wait=arrived - began))
 
 # %% ../../../nbs/source/checks/profiler/step_time.ipynb #7431042b
-def time_steps(learn: Any, batches: Iterator[Any], seconds: float, finish: Callable[[], Any]) -> StepTime:
+def time_steps(learn: Any, batches: Iterator[object], seconds: float, finish: Callable[[], object]) -> StepTime:
     "The mean times of training on the endless `batches` for about this many `seconds`. `finish` waits for the device."
     loader, twin = _TimedLoader(learn.dls.train, batches, seconds, finish), copy.copy(learn)
     callbacks = list(filter(_shapes_a_step, learn.cbs))

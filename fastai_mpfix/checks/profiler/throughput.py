@@ -44,11 +44,11 @@ class Bench:
         if could_be_used_up(view) or self.trial(0) is None:
             raise ValueError(f"{name} may be readable only once, so a profile would use up its data.")
 
-    def trial(self, workers: int) -> Any:
+    def trial(self, workers: int) -> object:
         "A loader like the user's, with this many workers. `None` if there can be none."
         return self.view.trial_loader(workers, worker_context(self.method), self.seed, _MOST_BATCHES)
 
-    def batches(self, trial: Any) -> Generator[Any, None, None]:
+    def batches(self, trial: Any) -> Generator[object, None, None]:
         "One epoch of `trial`, as a loop over the user's loader would give it."
         if not trial.num_workers:
             yield from map(self.view.as_yielded, self.view.batches_here(trial))
@@ -70,11 +70,11 @@ class Bench:
                 times.append(time.perf_counter() - began)
         return min(times, default=None)
 
-    def stages(self, seconds: float, finish_on_device: Callable[[], Any] | None = None) -> dict[str, float]:
+    def stages(self, seconds: float, finish_on_device: Callable[[], object] | None = None) -> dict[str, float]:
         "The seconds of each stage for one item, over about this many `seconds`."
         timer, trial, sizes = StageTimer(), self.trial(0), list[int]()
 
-        def collate(original: Any, items: Any) -> Any:
+        def collate(original: Any, items: Any) -> object:
             sizes.append(len(items) if self.view.collates_lists else 1)
             return timer.timed(COLLATION, original)(items)
 
@@ -123,7 +123,7 @@ class Bench:
             for _ in zip(range(workers), batches):
                 pass
 
-    def endless(self, workers: int) -> Generator[Any, None, None]:
+    def endless(self, workers: int) -> Generator[object, None, None]:
         "One epoch after another."
         trial = self.trial(workers)
         while True:

@@ -14,7 +14,7 @@ __all__ = ['path_of', 'open_descriptors', 'descriptor_limit', 'is_still_at', 'Kn
 import contextlib
 import os
 import sys
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 # %% ../../../nbs/source/core/memory/descriptors.ipynb #437a865f
 if sys.platform == "win32":
@@ -30,7 +30,7 @@ else:
     import resource
 
 # %% ../../../nbs/source/core/memory/descriptors.ipynb #4314d47f
-def path_of(descriptor: int, name: Any = None) -> str | None:
+def path_of(descriptor: int, name: object = None) -> str | None:
     "A path that opens the same file as `descriptor`, even after a rename or a change of folder."
     candidates = [os.path.abspath(name)] if isinstance(name, (str, bytes, os.PathLike)) else []
     if sys.platform == "win32":

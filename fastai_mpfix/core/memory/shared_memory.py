@@ -21,7 +21,6 @@ import os
 import tempfile
 import uuid
 import weakref
-from typing import Any
 
 import numpy as np
 
@@ -33,7 +32,7 @@ _CLOSE_ON_EXEC, _MAP_FIXED = 0x1, 0x10  # From the C headers.
 class Window:
     "Some bytes at an address, and the object that keeps them valid. Arrays made from it keep it alive."
 
-    def __init__(self, address: int, size: int, owner: Any = None) -> None:
+    def __init__(self, address: int, size: int, owner: object = None) -> None:
         self.owner = owner
         self.__array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 3}
 
@@ -43,7 +42,7 @@ def address_of(array: np.ndarray) -> int:
     return array.__array_interface__["data"][0]
 
 # %% ../../../nbs/source/core/memory/shared_memory.ipynb #b8882f68
-def bytes_at(address: int, size: int, owner: Any) -> np.ndarray:
+def bytes_at(address: int, size: int, owner: object) -> np.ndarray:
     "An array over memory that `owner` holds. Unlike `Tensor.numpy`, it leaves a tensor resizable."
     return np.asarray(Window(address, size, owner))
 

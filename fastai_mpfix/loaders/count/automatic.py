@@ -75,7 +75,7 @@ def may_move(view: FastaiView) -> bool:
 class AutomaticLoop:
     "One epoch of a fastai loader that `may_move`. `stock_batches` is that epoch as stock would load it."
 
-    def __init__(self, view: FastaiView, stock_batches: Iterator[Any]) -> None:
+    def __init__(self, view: FastaiView, stock_batches: Iterator[object]) -> None:
         self.view, self.stock_batches, self.pace = view, stock_batches, pace_of(view.loader)
         self.batch_size: int = view.outer.bs or 1
         self.indices = getattr(view.outer, EPOCH_INDICES)  # A `one_batch` during the loop gives the loader others.
@@ -139,13 +139,13 @@ class AutomaticLoop:
 
     # In this process
 
-    def _noting_skips(self, do_item: Callable[[Any], Any], sample: Any) -> Any:
+    def _noting_skips(self, do_item: Callable[[object], object], sample: object) -> object:
         item = do_item(sample)
         if item is None:
             self._stay("it skips items")
         return item
 
-    def _next_here(self) -> Any:
+    def _next_here(self) -> object:
         "The watch begins once workers would pay, so that a quick loader is not slowed by it."
         if self.snapshot is None and not self.pace.is_watched and self.pace.warm_workers_pay(self.batch_count):
             with self._staying_on_error():
@@ -160,7 +160,7 @@ class AutomaticLoop:
             self.pace.note_batch(time.perf_counter() - began)
         return batch
 
-    def _load_here(self) -> Iterator[Any]:
+    def _load_here(self) -> Iterator[object]:
         """Stock's batches, timed and watched.
 
         Workers would have to look for changes after every batch, so the time of one look is added to what they must
@@ -181,7 +181,7 @@ class AutomaticLoop:
 
     # In workers
 
-    def _from_workers(self, plan: Plan) -> Iterator[Any]:
+    def _from_workers(self, plan: Plan) -> Iterator[object]:
         "The workers' batches, up to the first that may not be what this process would make."
         began, waited = time.perf_counter(), 0.0
         with in_workers(self.view, self.worker_count, self.indices, plan) as batches:
@@ -199,7 +199,7 @@ class AutomaticLoop:
                 began = time.perf_counter()
         self.pace.note_workers(self.done, waited)
 
-    def _load_in_workers(self) -> Iterator[Any]:
+    def _load_in_workers(self) -> Iterator[object]:
         """The workers' batches. If a reason to stay turns up, the rest are made here, with the draws that workers
         would have had.
         """

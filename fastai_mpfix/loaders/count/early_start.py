@@ -58,7 +58,7 @@ def start_early(loader: Loader, imports: Callable[[], list[str]] = fastai_data_m
 def patch_torch_init(original: Callable[..., None]) -> Callable[..., None]:
     "An `__init__` for torch's loader, whose workers may never need fastai."
 
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: Any, *args: object, **kwargs: object) -> None:
         original(self, *args, **kwargs)
         start_early(self, imports=list)
 

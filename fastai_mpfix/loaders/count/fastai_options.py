@@ -44,14 +44,14 @@ from ...report import PickleCheckError, PickleReport, describe_error
 from ...workers.launch import may_start_unasked
 
 # %% ../../../nbs/source/loaders/count/fastai_options.ipynb #6037b316
-def _argument(position: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], default: Any) -> Any:
+def _argument(position: int, name: str, args: tuple[object, ...], kwargs: dict[str, object], default: object) -> Any:
     return args[position] if len(args) > position else kwargs.get(name, default)
 
 # %% ../../../nbs/source/loaders/count/fastai_options.ipynb #eac65cfa
 def patch_loader_init(original: Callable[..., None]) -> Callable[..., None]:
     "Keep the worker count on macOS and in Windows notebooks, and take two of torch's options that fastai ignores."
 
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: Any, *args: object, **kwargs: Any) -> None:
         count = worker_count.check_count(_argument(2, "num_workers", args, kwargs, 0))
         original(self, *args, **kwargs)
         stand_in = stand_in_of(self)
@@ -70,7 +70,7 @@ def patch_loader_init(original: Callable[..., None]) -> Callable[..., None]:
 def patch_default_count(original: Callable[..., None]) -> Callable[..., None]:
     "An `__init__` for `TfmdDL`, which is where fastai chooses a number."
 
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: Any, *args: object, **kwargs: object) -> None:
         if _argument(3, "num_workers", args, kwargs, None) is not None:
             return original(self, *args, **kwargs)
         with no_early_start():
@@ -80,12 +80,12 @@ def patch_default_count(original: Callable[..., None]) -> Callable[..., None]:
     return __init__
 
 # %% ../../../nbs/source/loaders/count/fastai_options.ipynb #24ff002f
-def patch_new(original: Callable[..., Any]) -> Callable[..., Any]:
+def patch_new(original: Callable[..., Any]) -> Callable[..., object]:
     "A `new` that hands the worker options on."
     keywords = {name: name for name in ("prefetch_factor", "persistent_workers")}
     keywords["chosen_context"] = "multiprocessing_context"
 
-    def new(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def new(self: Any, *args: object, **kwargs: object) -> object:
         # An export, and a look at some results, make a new loader that they never run with workers.
         with contextlib.nullcontext() if "num_workers" in kwargs else no_early_start():
             result = original(self, *args, **kwargs)
@@ -121,7 +121,7 @@ def stays_serial(stand_in: Loader, report: PickleReport) -> bool:
     return True
 
 # %% ../../../nbs/source/loaders/count/fastai_options.ipynb #76e02266
-def patch_iterators(original: tuple[Any, Any]) -> tuple[Any, Any]:
+def patch_iterators(original: tuple[Any, Any]) -> tuple[object, object]:
     """fastai's pair of iterators, with workers and without. The first now chooses where its loop runs.
 
     Spawned workers that nobody asked for may fail to start or to load the job. If no batch has come yet, the loop
@@ -129,7 +129,7 @@ def patch_iterators(original: tuple[Any, Any]) -> tuple[Any, Any]:
     """
     with_workers, without_workers = original
 
-    def batches(stand_in: StandIn) -> Iterator[Any]:
+    def batches(stand_in: StandIn) -> Iterator[object]:
         here = serial_batches(without_workers, stand_in)
         # A loader inside a dataset is part of its item, and draws from the streams of that item's batch.
         has_no_room = spawns_unasked(stand_in) and (is_loading_a_batch() or not may_start_unasked())
@@ -140,7 +140,7 @@ def patch_iterators(original: tuple[Any, Any]) -> tuple[Any, Any]:
         view = FastaiView(stand_in)
         return iter(AutomaticLoop(view, here)) if not pace_of(stand_in).stays_because and may_move(view) else here
 
-    def from_workers(stand_in: StandIn, here: Iterator[Any]) -> Iterator[Any]:
+    def from_workers(stand_in: StandIn, here: Iterator[object]) -> Iterator[object]:
         iterator, loop, has_begun, draws = None, None, False, torch.get_rng_state()
         try:
             iterator = with_workers(stand_in)
@@ -166,11 +166,11 @@ def patch_iterators(original: tuple[Any, Any]) -> tuple[Any, Any]:
     return batches, without_workers
 
 # %% ../../../nbs/source/loaders/count/fastai_options.ipynb #b73bef8c
-def patch_from_name_func(original: Any) -> Any:
+def patch_from_name_func(original: Any) -> object:
     "`from_name_func` without its refusal of lambdas on Windows."
 
     @functools.wraps(original.__func__)
-    def from_name_func(cls: Any, path: Any, fnames: Any, label_func: Any, **kwargs: Any) -> Any:
+    def from_name_func(cls: Any, path: object, fnames: object, label_func: object, **kwargs: object) -> object:
         label_of_path = library_name("fastcore.basics", "using_attr")(label_func, "name")
         return cls.from_path_func(path, fnames, label_of_path, **kwargs)
 

@@ -15,7 +15,6 @@ __all__ = ['Pace', 'pace_of']
 # %% ../../../nbs/source/loaders/count/pace.ipynb #1743f509
 import weakref
 from dataclasses import dataclass
-from typing import Any
 
 from ...core.torch_internals import Loader
 from ...workers import launch
@@ -73,7 +72,7 @@ class Pace:
         return batches * self.batch_seconds * (1 - 1 / workers) >= launch.START_SECONDS
 
 # %% ../../../nbs/source/loaders/count/pace.ipynb #6458df14
-_paces: weakref.WeakKeyDictionary[Any, Pace] = weakref.WeakKeyDictionary()  # Kept apart, so that no pickle has them.
+_paces: weakref.WeakKeyDictionary[object, Pace] = weakref.WeakKeyDictionary()  # Kept apart, so that no pickle has them.
 
 # %% ../../../nbs/source/loaders/count/pace.ipynb #0176520a
 def pace_of(loader: Loader) -> Pace:

@@ -16,7 +16,6 @@ import contextlib
 import multiprocessing
 from collections.abc import Iterator
 from types import FunctionType
-from typing import Any
 
 from ...core.fastai_internals import EPOCH_INDICES
 from ...core.functions import names_in
@@ -61,7 +60,7 @@ def why_it_cannot_go(view: FastaiView) -> str:
 
 # %% ../../../nbs/source/loaders/count/suitability.ipynb #c52d5b18
 @contextlib.contextmanager
-def in_workers(view: FastaiView, count: int, indices: Any, plan: Plan) -> Iterator[Iterator[Any]]:
+def in_workers(view: FastaiView, count: int, indices: object, plan: Plan) -> Iterator[Iterator[object]]:
     "The batches that `count` workers make of `indices`. The loader is changed only while they are sent their job."
     with random_state_kept() as undo:  # torch draws a seed, of which the plan's takes the place.
         undo.set(vars(view.loader), "num_workers", count)
@@ -81,13 +80,13 @@ def findings_of(plan: Plan) -> list[str]:
 class Comparison:
     "Loads `samples` in a worker and then here, with equal draws."
 
-    def __init__(self, view: FastaiView, samples: list[Any]) -> None:
+    def __init__(self, view: FastaiView, samples: list[object]) -> None:
         self.view, self.samples = view, samples
         self.generators = Generators(view.drawers)
         self.seed = LoopSeed(seed=0, rank=0, labels=self.generators.labels())
         self.has_drawn = False  # Whether the items draw random numbers.
 
-    def _fields_here(self) -> dict[str, Any]:
+    def _fields_here(self) -> dict[str, object]:
         with self.generators.for_batch(self.seed, 0):
             before = list(map(generator_fingerprint, self.generators.all))
             batch = self.view.load_batch(self.samples, is_batched=False)

@@ -54,10 +54,10 @@ class InheritedSockets:
             "Give each its own client with per_worker(the_function_that_made_it, ...)."
         )
 
-    def _noting(self, is_sending: bool, original: Callable[..., Any]) -> Callable[..., Any]:
+    def _noting(self, is_sending: bool, original: Callable[..., object]) -> Callable[..., object]:
         "Wrap a socket's method, to notice a send that is followed by a receive on an inherited socket."
 
-        def call(connection: socket.socket, *args: Any, **kwargs: Any) -> Any:
+        def call(connection: socket.socket, *args: object, **kwargs: object) -> Any:
             inode = self._inode(connection)
             if inode is not None and is_sending:
                 self._has_sent.setdefault(inode, True)
@@ -69,15 +69,15 @@ class InheritedSockets:
 
         return call
 
-    def _patch_request(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        def putrequest(client: Any, *args: Any, **kwargs: Any) -> Any:
+    def _patch_request(self, original: Callable[..., object]) -> Callable[..., object]:
+        def putrequest(client: Any, *args: object, **kwargs: object) -> object:
             if self._inode(client.sock) is not None and client.auto_open:
                 client.close()  # Only this process's descriptor. The client connects again as it sends.
             return original(client, *args, **kwargs)
 
         return putrequest
 
-    def _patch_test(self, socket_of: Callable[[Any], Any], original: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    def _patch_test(self, socket_of: Callable[[Any], Any], original: Callable[[Any], bool]) -> Callable[[object], bool]:
         "Wrap a library's test of whether a kept connection was dropped, so that an inherited one always was."
         return lambda connection: self._inode(socket_of(connection)) is not None or original(connection)
 

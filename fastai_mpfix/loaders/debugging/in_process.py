@@ -51,10 +51,10 @@ def as_serial(loader: Loader) -> Iterator[Undo]:
         yield undo
 
 # %% ../../../nbs/source/loaders/debugging/in_process.ipynb #27c6ddda
-def patch_iter(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def patch_iter(original: Callable[[object], object]) -> Callable[[Any], object]:
     "An `__iter__` for torch's loader that heeds `no_workers`."
 
-    def __iter__(loader: Loader) -> Any:
+    def __iter__(loader: Loader) -> object:
         if not workers_are_off() or not loader.num_workers:
             return original(loader)
         with as_serial(loader) as undo:
@@ -65,7 +65,7 @@ def patch_iter(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return __iter__
 
 # %% ../../../nbs/source/loaders/debugging/in_process.ipynb #35803f0e
-def serial_batches(make_iterator: Callable[[Any], Iterator[Any]], stand_in: StandIn) -> Iterator[Any]:
+def serial_batches(make_iterator: Callable[[object], Iterator[object]], stand_in: StandIn) -> Iterator[object]:
     "The batches of a fastai loader that has workers, loaded here. It reads its count of shards as it goes."
     with as_serial(stand_in):
         iterator = make_iterator(stand_in)

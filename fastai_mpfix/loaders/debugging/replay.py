@@ -33,9 +33,9 @@ _HELD_SECONDS = 10
 class FailedBatch:
     "What it takes to load one batch again."
 
-    sources: list[weakref.ref[Any]]  # The loader and its `WorkerParts`. Either will do.
+    sources: list[weakref.ref[object]]  # The loader and its `WorkerParts`. Either will do.
     held: WorkerParts | None
-    samples: list[Any]
+    samples: list[object]
     is_batched: bool
     place: int
     loop_seed: LoopSeed | None

@@ -67,7 +67,7 @@ class Whereabouts:
         if type(key) is int:
             self._sent.pop(key, None)
 
-    def _samples(self, position: Position, seen: list[Any]) -> list[Any] | None:
+    def _samples(self, position: Position, seen: list[object]) -> list[object] | None:
         "The samples of a worker's batch. Those that it has `seen` differ from the plan if it has skipped any."
         view = view_of(self.parts)
         if view.is_stream or position.batch not in self._sent:
@@ -76,7 +76,7 @@ class Whereabouts:
         is_as_planned = planned is not None and (view.has_sampler or repr(planned[: len(seen)]) == repr(seen))
         return planned if is_as_planned else seen or None
 
-    def describe(self, position: Position, seen: list[Any] | None = None) -> str:
+    def describe(self, position: Position, seen: list[object] | None = None) -> str:
         "Such as 'loading item 7 (a.png)'."
         if position.stage is Stage.WAITING:
             return "not loading anything"

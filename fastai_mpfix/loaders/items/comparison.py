@@ -39,7 +39,7 @@ def _as_array(value: object) -> np.ndarray | None:
     return np.asarray(value) if is_array else None
 
 # %% ../../../nbs/source/loaders/items/comparison.ipynb #7d94210e
-def fields(batch: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+def fields(batch: object, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
     "The path and the value of each part of `batch` that can be compared: an array, or a plain value."
     array = _as_array(batch)
     if array is not None and not array.dtype.hasobject:
@@ -61,7 +61,7 @@ def fields(batch: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, An
             yield from fields(value, f"{path}.{name}", depth + 1)
 
 # %% ../../../nbs/source/loaders/items/comparison.ipynb #13d5f16c
-def _is_same(first: Any, second: Any) -> bool:
+def _is_same(first: object, second: object) -> bool:
     if not isinstance(first, np.ndarray) or not isinstance(second, np.ndarray):
         return type(first) is type(second) and first == second
     if first.shape != second.shape or first.dtype != second.dtype:
@@ -71,14 +71,14 @@ def _is_same(first: Any, second: Any) -> bool:
     return first.tobytes() == second.tobytes()
 
 # %% ../../../nbs/source/loaders/items/comparison.ipynb #40765c8b
-def _is_only_the_process(here: Any, there: Any, worker: int | None) -> bool:
+def _is_only_the_process(here: object, there: object, worker: int | None) -> bool:
     "Whether two fields differ only in that one has this process's id where the other has the `worker`'s."
     if isinstance(here, np.ndarray) and isinstance(there, np.ndarray) and there.dtype.kind in "iuf":
         return _is_same(here, np.where(there == worker, os.getpid(), there).astype(there.dtype))
     return type(here) is type(there) and str(here) == str(there).replace(str(worker), str(os.getpid()))
 
 # %% ../../../nbs/source/loaders/items/comparison.ipynb #c1a4726e
-def differences(here: dict[str, Any], there: dict[str, Any], worker: int | None = None) -> list[str]:
+def differences(here: dict[str, object], there: dict[str, object], worker: int | None = None) -> list[str]:
     "The paths at which two dicts of `fields` differ. If a `worker` made the second, its process id is no difference."
     paths = [path for path in here | there if not _is_same(here.get(path, ABSENT), there.get(path, ABSENT))]
     return [path for path in paths if not (worker and _is_only_the_process(here.get(path), there.get(path), worker))]

@@ -45,18 +45,18 @@ from ...core.random_state import core_of, generator_fingerprint, global_generato
 from .search import find_held
 
 # %% ../../../nbs/source/loaders/items/draws.ipynb #2b50009b
-def find_generators(roots: Iterable[Any]) -> list[Any]:
+def find_generators(roots: Iterable[object]) -> list[object]:
     "The random generators that `roots` hold, other than the global ones and those inside an `IterableDataset`."
     seeded = {id(core_of(generator)) for generator in global_generators()}
 
-    def is_wanted(generator: Any) -> bool:
+    def is_wanted(generator: object) -> bool:
         on_gpu = isinstance(generator, torch.Generator) and generator.device.type != "cpu"
         return id(core_of(generator)) not in seeded and not isinstance(generator, random.SystemRandom) and not on_gpu
 
     return find_held(roots, random_state.GENERATOR_KINDS, is_wanted, inside_streams=False)
 
 # %% ../../../nbs/source/loaders/items/draws.ipynb #638b0253
-def reseed(generators: list[Any], seed: int) -> None:
+def reseed(generators: list[object], seed: int) -> None:
     "Give each generator a new state, made from its old one and `seed`."
     for core in {id(core_of(generator)): core_of(generator) for generator in generators}.values():
         if isinstance(core, random.Random):
@@ -71,7 +71,7 @@ def reseed(generators: list[Any], seed: int) -> None:
             generator.set_state(generator.get_state(legacy=False) | {"has_gauss": 0})
 
 # %% ../../../nbs/source/loaders/items/draws.ipynb #a06c0674
-def _seed(generator: Any, *key: object) -> None:
+def _seed(generator: object, *key: object) -> None:
     "Give `generator` a state that depends on `key` alone."
     digest = xxhash.xxh3_128_digest(repr(key).encode())
     words, core = np.frombuffer(digest, "<u4"), core_of(generator)
@@ -87,7 +87,7 @@ def _seed(generator: Any, *key: object) -> None:
         core.state = type(core)(words).state
 
 # %% ../../../nbs/source/loaders/items/draws.ipynb #1a39ff09
-def _draw(generator: Any) -> int:
+def _draw(generator: object) -> int:
     "One number from a generator of any kind."
     if isinstance(generator, random.Random):
         return generator.getrandbits(64)
@@ -115,7 +115,7 @@ class LoopSeed(NamedTuple):
 class Generators:
     "The global generators, and those that `roots` hold."
 
-    def __init__(self, roots: Iterable[Any] = ()) -> None:
+    def __init__(self, roots: Iterable[object] = ()) -> None:
         self.held = find_generators(roots)
         self.all = [*global_generators(), *self.held]
 
@@ -143,7 +143,7 @@ class Generators:
 class PrivateSampler:
     "Yields what `sampler` does, from streams of its own. The ranks' streams are equal if their generators are."
 
-    def __init__(self, sampler: Iterable[Any]) -> None:
+    def __init__(self, sampler: Iterable[object]) -> None:
         self.sampler = sampler
         self._indices: Iterator[Any] = iter(())
 
@@ -163,7 +163,7 @@ class PrivateSampler:
             indices = self._read(generators, random_state.SavedStates(generators.held))
         self._indices = itertools.chain(list(itertools.islice(indices, 1)), indices)
 
-    def _read(self, generators: Generators, inside: random_state.SavedStates) -> Iterator[Any]:
+    def _read(self, generators: Generators, inside: random_state.SavedStates) -> Iterator[object]:
         "Read each index with the generators in the sampler's own states, `inside`, and put the program's back between."
         source, end = None, object()
         while True:

@@ -47,7 +47,7 @@ def _is_closed(kind: type) -> bool:
     return kind in IMMUTABLE or issubclass(kind, closed) or package_of(kind.__module__) in MACHINERY
 
 # %% ../../../nbs/source/loaders/items/search.ipynb #905d6f16
-def _items_of(obj: Any) -> tuple[int, Iterator[Any], list[Any]] | None:
+def _items_of(obj: Any) -> tuple[int, Iterator[object], list[object]] | None:
     "For a container: its length, its items, and a few of them from all over it. None of the user's methods is run."
     kind = type(obj)
     if issubclass(kind, dict):
@@ -67,7 +67,7 @@ def _items_of(obj: Any) -> tuple[int, Iterator[Any], list[Any]] | None:
     return count, items, [at(i) for i in spread]
 
 # %% ../../../nbs/source/loaders/items/search.ipynb #ff9eeed1
-def _attributes_of(obj: Any) -> list[Any]:
+def _attributes_of(obj: object) -> list[object]:
     "A copy in a worker may list its attributes in another order, and the search must find things in the same one."
     named = sorted(named_attributes("", obj), key=operator.itemgetter(0))
     is_python_s = issubclass(type(obj), (dict, list, tuple, set, frozenset, deque, type, FunctionType))
@@ -82,17 +82,17 @@ class _Search:
         self.kinds, self.is_wanted, self.inside_streams = kinds, is_wanted, inside_streams
         self.found: list[Any] = []
         self.visits_left: float = _VISITS
-        self.seen: dict[int, Any] = {}
+        self.seen: dict[int, object] = {}
         self.closed: dict[type, bool] = {}
         # The objects that are still to be visited, as a heap with the smallest crowd first. Ties go to the entry that
         # was added first, so that a worker's copy of the dataset is searched in the same order.
-        self.waiting: list[tuple[float, int, Iterator[Any]]] = []
+        self.waiting: list[tuple[float, int, Iterator[object]]] = []
         self.ages = itertools.count()
 
-    def add(self, crowd: float, objects: Iterable[Any]) -> None:
+    def add(self, crowd: float, objects: Iterable[object]) -> None:
         heapq.heappush(self.waiting, (crowd, next(self.ages), iter(objects)))
 
-    def unless_plain(self, items: Iterator[Any]) -> Iterator[Any]:
+    def unless_plain(self, items: Iterator[object]) -> Iterator[object]:
         "`items`, or nothing if they are all plain data. Testing them together is far faster than visiting each."
         listed = list(items)
         if IMMUTABLE.issuperset(map(type, listed)):
@@ -100,7 +100,7 @@ class _Search:
         else:
             yield from listed
 
-    def visit(self, obj: Any, crowd: float) -> None:
+    def visit(self, obj: object, crowd: float) -> None:
         """Note `obj` if it is wanted, or else queue what it holds. The parts of a container have a larger crowd than
         it has.
         """
@@ -129,7 +129,7 @@ class _Search:
         if kind not in (dict, list, tuple):
             self.add(crowd * 2, _attributes_of(obj))
 
-    def run(self, roots: Iterable[Any]) -> list[Any]:
+    def run(self, roots: Iterable[object]) -> list[Any]:
         self.add(1, roots)
         while self.waiting and self.visits_left > 0:
             crowd, _, objects = heapq.heappop(self.waiting)

@@ -58,13 +58,13 @@ class WorkerContext(multiprocessing.context.BaseContext):
             vars(iterator)["_mpfix_context"] = LoopContext(loop)
         return vars(iterator)["_mpfix_context"]
 
-    def Queue(self, *args: Any, **kwargs: Any) -> Any:
+    def Queue(self, *args: object, **kwargs: object) -> Any:
         return self._maker().Queue(*args, **kwargs)
 
     def Event(self) -> Any:
         return self._maker().Event()
 
-    def Process(self, *args: Any, **kwargs: Any) -> Any:
+    def Process(self, *args: object, **kwargs: object) -> Any:
         maker, method = self._maker(), self.get_start_method()
         if isinstance(maker, LoopContext) or method == "fork":
             return maker.Process(*args, **kwargs)
@@ -95,7 +95,7 @@ def context_of(loader: Loader) -> Any:
 def patch_choice(original: property) -> property:
     "torch turns a method's name into a context, after which it could not be told from the user's own."
 
-    def choose(loader: Loader, context: Any) -> None:
+    def choose(loader: Loader, context: object) -> None:
         original.__set__(loader, context)
         if isinstance(context, str):
             original.__set__(loader, worker_context(context))

@@ -17,7 +17,6 @@ __all__ = ['dump_indices']
 import ctypes
 import io
 import pickle
-from typing import Any
 
 import torch
 
@@ -29,7 +28,7 @@ from ...transport import tokens
 from ...transport.job_pickler import JobPickler
 
 # %% ../../../nbs/source/loaders/loop/indices.ipynb #bbead6da
-def _reduce_elements(tensor: torch.Tensor) -> Any:
+def _reduce_elements(tensor: torch.Tensor) -> object:
     "A plain tensor as its own elements. A subclass is reduced to a plain tensor first."
     with without_subclasses():
         if type(tensor) is not torch.Tensor or tensor.__dict__ or tensor.requires_grad or not is_simple(tensor):
@@ -39,7 +38,7 @@ def _reduce_elements(tensor: torch.Tensor) -> Any:
     return tensor_over, (Call(storage_from, data), dense.dtype, 0, tuple(dense.shape), ())
 
 # %% ../../../nbs/source/loaders/loop/indices.ipynb #16422fd8
-def _reduce_inherited_class(cls: type) -> Any:
+def _reduce_inherited_class(cls: type) -> object:
     "For a forked worker, in which the parent's classes have the same ids."
     if is_importable_by_name(cls):
         return NotImplemented
@@ -58,7 +57,7 @@ def dump_indices(item: object, is_forked: bool) -> bytes:
     "The pickle of what torch puts on a worker's queue."
     if _is_plain(item):
         return pickle.dumps(item)
-    overrides: dict[type, Any] = {torch.Tensor: _reduce_elements}
+    overrides: dict[type, object] = {torch.Tensor: _reduce_elements}
     if is_forked:
         overrides[type] = _reduce_inherited_class
     file = io.BytesIO()

@@ -36,7 +36,7 @@ from ...workers.options import options
 class LoaderWith:
     "A loader as torch's iterator sees it: the same, but for some attributes."
 
-    def __init__(self, loader: Loader, **attributes: Any) -> None:
+    def __init__(self, loader: Loader, **attributes: object) -> None:
         self.__dict__.update(attributes, original=loader)
 
     def __getattr__(self, name: str) -> Any:
@@ -79,7 +79,7 @@ def _initialise(init: Callable, plan: Plan | None, iterator: LoaderIterator, loa
 def patch_init(original: Callable[..., None]) -> Callable[..., None]:
     "An `__init__` for torch's iterator that gives it our context, and leaves the loader as it is."
 
-    def __init__(iterator: LoaderIterator, loader: Loader, *args: Any, **kwargs: Any) -> None:
+    def __init__(iterator: LoaderIterator, loader: Loader, *args: object, **kwargs: object) -> None:
         _initialise(functools.partial(original, **kwargs), None, iterator, loader, *args)
 
     return __init__
@@ -103,7 +103,7 @@ def patch_serial_init(original: Callable[..., None]) -> Callable[..., None]:
 def patch_reset(original: Callable[..., None]) -> Callable[..., None]:
     "The start of an epoch. If it is cut short, persistent workers are between two epochs, and are not used again."
 
-    def reset(iterator: LoaderIterator, loader: Loader, first_iter: bool = False, *args: Any, **kwargs: Any) -> None:
+    def reset(iterator: LoaderIterator, loader: Loader, first_iter: bool = False, *args: Any, **kwargs: object) -> None:
         loop = loop_of(iterator)
         try:
             if loop is not None and loop.seeded is not None:
@@ -118,10 +118,10 @@ def patch_reset(original: Callable[..., None]) -> Callable[..., None]:
     return reset
 
 # %% ../../../nbs/source/loaders/loop/iterator.ipynb #63079c90
-def patch_next(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def patch_next(original: Callable[[object], object]) -> Callable[[Any], object]:
     "The step to the next batch."
 
-    def next_data(iterator: LoaderIterator) -> Any:
+    def next_data(iterator: LoaderIterator) -> object:
         loop = loop_of(iterator)
         if loop is None:
             return original(iterator)
@@ -135,10 +135,10 @@ def patch_next(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return next_data
 
 # %% ../../../nbs/source/loaders/loop/iterator.ipynb #5c9d524a
-def patch_wait(original: Callable[..., tuple[bool, Any]]) -> Callable[..., tuple[bool, Any]]:
+def patch_wait(original: Callable[..., tuple[bool, object]]) -> Callable[..., tuple[bool, object]]:
     "The wait for a batch, which gives (whether one came, the batch). It is cut into seconds, to look at the workers."
 
-    def try_get_data(iterator: LoaderIterator, timeout: float = torch_internals.STATUS_SECONDS) -> tuple[bool, Any]:
+    def try_get_data(iterator: LoaderIterator, timeout: float = torch_internals.STATUS_SECONDS) -> tuple[bool, object]:
         loop = loop_of(iterator)
         if loop is None:
             return original(iterator, timeout)
@@ -160,7 +160,7 @@ def patch_wait(original: Callable[..., tuple[bool, Any]]) -> Callable[..., tuple
 
 # %% ../../../nbs/source/loaders/loop/iterator.ipynb #962acaa8
 @contextlib.contextmanager
-def planned_iterator(loader: Loader, plan: Plan) -> Iterator[Iterator[Any]]:
+def planned_iterator(loader: Loader, plan: Plan) -> Iterator[Iterator[object]]:
     "torch's iterator over `loader`, which follows `plan` with our workers, whether or not the patches are applied."
     iterator = WorkerIterator.__new__(WorkerIterator)
     try:

@@ -197,7 +197,7 @@ class Loop:
         self.whereabouts.note_sent(item)
         worker.tell(Index(dump_indices(item, worker.is_forked), self._seed))
 
-    def _open_batch(self, key: Any, load: Callable[[], Any]) -> Any:
+    def _open_batch(self, key: object, load: Callable[[], object]) -> object:
         "Load a batch. If it is an error, or cannot be loaded, give the error that names its item."
         try:
             result = load()
@@ -209,7 +209,7 @@ class Loop:
         self.whereabouts.note_received(key)
         return result
 
-    def _handle(self, worker: Worker) -> tuple[Any, Any] | None:
+    def _handle(self, worker: Worker) -> tuple[object, object] | None:
         "Act on one message from `worker`. Gives (key, batch) if it was a batch."
         try:
             message, load = worker.receive_now()
@@ -230,7 +230,7 @@ class Loop:
             self.failure = Failure(worker)
         return None
 
-    def _read_one(self, workers: list[Worker], seconds: float, wakers: Sequence[Any] = ()) -> tuple[Any, Any] | None:
+    def _read_one(self, workers: list[Worker], seconds: float, wakers: Sequence[Any] = ()) -> tuple[Any, object] | None:
         "Wait for one message from `workers`, or for one of the `wakers`. Gives the result, if the message is one."
         for worker in workers:
             # With `wakers`, this is the pin-memory thread, and the other thread may be in the middle of a send.
@@ -251,7 +251,7 @@ class Loop:
             return None
         return self._handle(by_connection[ready[0]]) if ready[0] in by_connection else ready[0].recv()
 
-    def next_result(self, seconds: float, wakers: Sequence[Any] = ()) -> tuple[Any, Any] | None:
+    def next_result(self, seconds: float, wakers: Sequence[object] = ()) -> tuple[object, object] | None:
         "The next (key, batch) from any worker. `None` after `seconds`, or once the loop has failed or is closed."
         deadline = time.monotonic() + seconds
         with self._reading:

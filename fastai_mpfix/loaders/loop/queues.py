@@ -166,6 +166,6 @@ class LoopContext:
         "The event that tells workers to stop."
         return _DoneEvent(self.loop)
 
-    def Process(self, target: Callable[..., None], args: tuple[Any, ...]) -> _Process:
+    def Process(self, target: Callable[..., None], args: tuple[object, ...]) -> _Process:
         "A worker, already started: torch would add a misleading warning to an error from `start`."
         return _Process(self.loop, self.loop.start_worker(target, args))

@@ -17,7 +17,6 @@ __all__ = ['SKIPPED_ITEMS', 'is_loading_a_batch', 'warn_of_irregularity', 'Seede
 import itertools
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -65,7 +64,7 @@ class SeededLoop:
         return None if view.is_stream else cls(view)
 
     @property
-    def loader_overrides(self) -> dict[str, Any]:
+    def loader_overrides(self) -> dict[str, object]:
         "What torch's iterator should read in place of the loader's own attributes."
         return {} if self.sampler is None else {INDEX_SAMPLER: self.sampler}
 
@@ -84,7 +83,7 @@ class SeededLoop:
         "Have an iterator with no workers seed each batch."
         places = itertools.count()
 
-        def fetch(original: Callable[[Any], Any], index: Any) -> Any:
+        def fetch(original: Callable[[object], object], index: object) -> object:
             with self.generators.for_batch(self.seed, next(places)), Undo() as undo:
                 undo.set(_this_thread, "is_loading", True)
                 return original(index)

@@ -92,13 +92,13 @@ class _Batches:
         self.link, self.indices, self.tracker = link, indices, indices.tracker
         self.where = f"in DataLoader worker process {worker_id}"
 
-    def _send(self, key: Any, result: Any) -> None:
+    def _send(self, key: object, result: object) -> None:
         error = error_in(result)
         if error is not None:
             error.position, error.samples = self.link.progress.position(), list(map(or_its_repr, self.tracker.samples))
         self.link.send(Batch(key), result)
 
-    def put(self, item: tuple[Any, Any]) -> None:
+    def put(self, item: tuple[object, object]) -> None:
         key, result = item
         if error_in(result) is None:
             self.link.progress.note(Stage.WAITING)  # Sending may wait for the parent, which is no stall.

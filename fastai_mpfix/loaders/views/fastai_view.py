@@ -51,7 +51,7 @@ def _names_in_own_methods(dl: FastaiLoader) -> set[str]:
     return {name for function in functions for name in names_in(function.__code__)}
 
 # %% ../../../nbs/source/loaders/views/fastai_view.ipynb #7a48903d
-def _handed_over(chunkify: Callable[[Any], Iterator[list[Any]]], items: Any) -> Iterator[list[Any]]:
+def _handed_over(chunkify: Callable[[Any], Iterator[list[object]]], items: object) -> Iterator[list[object]]:
     """fastai's chunks of `items`, each of which is freed once it is collated.
 
     fastai's generator holds a chunk until it has loaded all of the next, which doubles the memory that a worker's items
@@ -71,7 +71,7 @@ def _begin_epoch(dl: FastaiLoader) -> None:
 class _TrialSetUp(NamedTuple):
     "The `worker_init_fn` of a trial. It begins the epoch on the worker's copy, with the draws of batch -1."
 
-    worker_init_fn: Callable[[int], Any]
+    worker_init_fn: Callable[[int], object]
     loop_seed: LoopSeed
 
     def __call__(self, worker_id: int) -> None:
@@ -115,7 +115,7 @@ class FastaiView(TorchView):
         return not any(is_user_code(function) for function in functions_in(self.outer.sample))
 
     @property
-    def drawers(self) -> list[Any]:
+    def drawers(self) -> list[object]:
         # A `sample` of the user's may need every worker to have an equal copy of the loader's generator.
         skipped = {*_PARENT_ONLY, EPOCH_INDICES} if self._shards_by_batch else {*_PARENT_ONLY, EPOCH_INDICES, "rng"}
         variables = vars(self.inner)
@@ -127,7 +127,7 @@ class FastaiView(TorchView):
         return [*self.item_makers, *own]
 
     @property
-    def state_roots(self) -> list[Any]:
+    def state_roots(self) -> list[object]:
         return [self.inner]
 
     @property
@@ -161,10 +161,10 @@ class FastaiView(TorchView):
         if functions_in(dl.chunkify) == [fastai_s_own] and not is_user_code(fastai_s_own) and not dl.prebatched:
             dl.chunkify = functools.partial(_handed_over, dl.chunkify)
 
-    def tracked(self, index: Any, is_batched: bool, tracker: Tracker) -> Any:
+    def tracked(self, index: object, is_batched: bool, tracker: Tracker) -> object:
         return index
 
-    def name_item(self, sample: Any) -> str:
+    def name_item(self, sample: object) -> str:
         if self.is_stream:
             return "an item of the stream"
         items: Any = self.inner.dataset
@@ -180,33 +180,33 @@ class FastaiView(TorchView):
             return f"{text} ({shortened(row)})"
         return f"{text} ({shortened(items[int(sample)])})"
 
-    def batch_samples(self, place: int, index: Any, is_batched: bool) -> list[Any] | None:
+    def batch_samples(self, place: int, index: object, is_batched: bool) -> list[object] | None:
         indices, size = vars(self.outer).get(EPOCH_INDICES), self.outer.bs or 1
         if self.irregularity or not isinstance(indices, Sized):
             return None
         return list(itertools.islice(indices, place * size, (place + 1) * size))  # type: ignore[call-overload]
 
-    def load_batch(self, samples: list[Any], is_batched: bool) -> Any:
+    def load_batch(self, samples: list[object], is_batched: bool) -> object:
         dl = self.inner
         items = [item for item in map(dl.do_item, samples) if item is not None]
         return dl.do_batch(items[0] if dl.prebatched else items)
 
-    def as_yielded(self, batch: Any) -> Any:
+    def as_yielded(self, batch: object) -> object:
         dl = self.outer
         to_device = library_name("fastai.torch_core", "to_device")
         return dl.after_batch(batch if dl.device is None else to_device(batch, dl.device))
 
-    def load_trial_here(self, trial: Any, seed_batch: Callable[[int], None]) -> Any:
+    def load_trial_here(self, trial: object, seed_batch: Callable[[int], None]) -> object:
         seed_batch(-1)
         batches = self.batches_here(trial)
         seed_batch(0)
         return next(batches)
 
-    def batches_here(self, trial: Any) -> Iterator[Any]:
+    def batches_here(self, trial: object) -> Iterator[object]:
         _begin_epoch(self.inner)
         return iter(self.inner.create_batches(iter(getattr(self.inner, EPOCH_INDICES))))
 
-    def wrap_collation(self, trial: Any, wrap: Callable[[Any], Any], undo: Undo) -> None:
+    def wrap_collation(self, trial: object, wrap: Callable[[object], object], undo: Undo) -> None:
         undo.set(vars(self.inner), "do_batch", wrap(self.inner.do_batch))
 
     @property
@@ -217,7 +217,7 @@ class FastaiView(TorchView):
         if self.collates_lists and most_items < (self.inner.bs or 0):
             undo.set(vars(self.inner), "bs", most_items)
 
-    def trial_loader(self, workers: int, context: Any, loop_seed: LoopSeed, batches: int | None = None) -> Any:
+    def trial_loader(self, workers: int, context: Any, loop_seed: LoopSeed, batches: int | None = None) -> object:
         dl = self.inner  # `DistributedDL.get_idxs` talks to the other ranks.
         if workers and "before_iter" in vars(dl):
             return None  # It may prepare the dataset, and is not sent to workers.

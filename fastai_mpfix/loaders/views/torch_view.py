@@ -36,9 +36,9 @@ from .tracking import TrackedIndices, Tracker
 class WorkerParts:
     "All that a worker has of the loader that torch's iterator was given."
 
-    dataset: Any
-    collate_fn: Callable[[Any], Any]
-    worker_init_fn: Callable[[int], Any] | None
+    dataset: object
+    collate_fn: Callable[[object], object]
+    worker_init_fn: Callable[[int], object] | None
 
 # %% ../../../nbs/source/loaders/views/torch_view.ipynb #8bda4255
 def shortened(value: object) -> str:
@@ -73,16 +73,16 @@ class TorchView:
         return {}
 
     @property
-    def drawers(self) -> list[Any]:
+    def drawers(self) -> list[object]:
         "All that may hold a generator which items draw from."
         return self.item_makers
 
     @property
-    def state_roots(self) -> list[Any]:
+    def state_roots(self) -> list[object]:
         "All that loading a batch may change."
         return self.item_makers
 
-    def generators_to_reseed(self) -> list[Any]:
+    def generators_to_reseed(self) -> list[object]:
         "A stream has none, since its workers may rely on equal copies to divide it."
         return [] if self.is_stream else find_generators(self.item_makers)
 
@@ -106,7 +106,7 @@ class TorchView:
     def track(self, tracker: Tracker) -> None:
         "In a worker, before its first item: have this copy of the loader tell `tracker` of its items."
 
-    def tracked(self, index: Any, is_batched: bool, tracker: Tracker) -> Any:
+    def tracked(self, index: object, is_batched: bool, tracker: Tracker) -> object:
         "In a worker: what to give torch's loop in place of `index`, so that `tracker` hears of each item."
         dataset = self.loader.dataset
         if self.is_stream:
@@ -122,40 +122,40 @@ class TorchView:
         indices.tracker = tracker
         return indices
 
-    def name_item(self, sample: Any) -> str:
+    def name_item(self, sample: object) -> str:
         "The item for `sample`, as an error names it."
         dataset, text = self.loader.dataset, f"item {shortened(sample)}"
         if isinstance(dataset, Subset) and isinstance(sample, int) and 0 <= sample < len(dataset):
             return f"{text} (item {int(dataset.indices[sample])} of the dataset under the Subset)"
         return text
 
-    def batch_samples(self, place: int, index: Any, is_batched: bool) -> list[Any] | None:
+    def batch_samples(self, place: int, index: object, is_batched: bool) -> list[object] | None:
         "The samples of the batch at `place`, for which torch sent `index`. `None` if they cannot be known."
         if self.is_stream:
             return None
         return list(index) if is_batched and isinstance(index, Iterable) else [index]
 
-    def load_batch(self, samples: list[Any], is_batched: bool) -> Any:
+    def load_batch(self, samples: list[object], is_batched: bool) -> object:
         "In this process: the batch that a worker would make of `samples`."
         index = samples if is_batched else samples[0]
         return fetch_by_index(self.loader.dataset, self.loader.collate_fn, index, is_batched)
 
-    def as_yielded(self, batch: Any) -> Any:
+    def as_yielded(self, batch: object) -> object:
         "What a loop over the loader gives for a worker's `batch`."
         return batch
 
-    def load_trial_here(self, trial: Any, seed_batch: Callable[[int], None]) -> Any:
+    def load_trial_here(self, trial: Any, seed_batch: Callable[[int], None]) -> object:
         "In this process: the first batch of what `trial_loader` gave."
         is_batched = trial.batch_sampler is not None
         index = next(iter(trial.batch_sampler if is_batched else trial.sampler))
         seed_batch(0)
         return self.load_batch(index if is_batched else [index], is_batched)
 
-    def batches_here(self, trial: Any) -> Iterator[Any]:
+    def batches_here(self, trial: Any) -> Iterator[object]:
         "In this process: the batches of what `trial_loader` gave for no workers."
         return iter(trial)
 
-    def wrap_collation(self, trial: Any, wrap: Callable[[Any], Any], undo: Undo) -> None:
+    def wrap_collation(self, trial: Any, wrap: Callable[[object], object], undo: Undo) -> None:
         "Have `batches_here` collate with `wrap(its_own_way)`, until `undo` is closed."
         undo.set(trial, "collate_fn", wrap(trial.collate_fn))
 
@@ -176,7 +176,7 @@ class TorchView:
         "Give the batches of later trials at most this many items, until `undo` is closed."
         undo.set(self, "_most_items", most_items)
 
-    def trial_loader(self, workers: int, context: Any, loop_seed: LoopSeed, batches: int | None = None) -> Any:
+    def trial_loader(self, workers: int, context: object, loop_seed: LoopSeed, batches: int | None = None) -> object:
         """A loader whose use changes nothing of this one's. `None` if there is none.
 
         It has at least the first batch of each worker, or the first `batches` with the usual number read ahead.

@@ -44,12 +44,12 @@ class Tracker:
         self.progress.note(Stage.ITEM, self.place, len(self.samples), _as_number(sample))
         self.samples.append(sample)
 
-    def collate(self, collate_fn: Callable[[Any], Any], items: Any) -> Any:
+    def collate(self, collate_fn: Callable[[object], object], items: object) -> object:
         "Call `collate_fn`."
         self.progress.note(Stage.COLLATING, self.place)
         return collate_fn(items)
 
-    def fastai_item(self, do_item: Callable[[Any], Any], sample: Any) -> Any:
+    def fastai_item(self, do_item: Callable[[object], object], sample: object) -> object:
         "Call a fastai loader's `do_item`."
         self.begin_item(sample)
         item = do_item(sample)
@@ -57,7 +57,7 @@ class Tracker:
             self.on_skip()
         return item
 
-    def noting_stops(self, step: Callable[[Any], Any], argument: Any) -> Any:
+    def noting_stops(self, step: Callable[[Any], object], argument: object) -> object:
         "Call a step that fastai runs inside `map`, where a `StopIteration` ends this worker's share with no error."
         try:
             return step(argument)
@@ -68,7 +68,7 @@ class Tracker:
             raise
 
 # %% ../../../nbs/source/loaders/views/tracking.ipynb #23b23d92
-class TrackedIndices(list[Any]):
+class TrackedIndices(list[object]):
     "A batch's indices. torch reads each just before it loads that item, so reading one notes it."
 
     tracker: Tracker

@@ -59,7 +59,7 @@ class Manifest(NamedTuple):
     alive: list[int]
 
 # %% ../../../nbs/source/transport/results/batch_buffers.ipynb #e204c544
-def _lease(buffer: np.ndarray, on_release: Any, *args: Any) -> np.ndarray:
+def _lease(buffer: np.ndarray, on_release: Any, *args: object) -> np.ndarray:
     window = Window(address_of(buffer), buffer.size, buffer)
     weakref.finalize(window, on_release, *args).atexit = False
     return np.asarray(window)

@@ -47,7 +47,7 @@ def _rebuild_tensor(cls: type[Tensor], requires_grad: bool, *layout: Any) -> Ten
     return tensor if cls is Tensor and not requires_grad else make_subclass(cls, tensor, requires_grad)
 
 # %% ../../../nbs/source/transport/results/batches.ipynb #b77431b1
-def _reduce_array(array: np.ndarray) -> Any:
+def _reduce_array(array: np.ndarray) -> object:
     """An array arrives as a copy, as in stock.
 
     Over a lent buffer it would be shared with every later fork, and it would be read-only if the worker's was.
@@ -59,13 +59,13 @@ def _reduce_array(array: np.ndarray) -> Any:
     return NotImplemented if state else (np.copy, (Call(make, *arguments),))
 
 # %% ../../../nbs/source/transport/results/batches.ipynb #b998e961
-def _rebuild_error(cls: Any, base: Any, arguments: tuple[Any, ...]) -> BaseException:
+def _rebuild_error(cls: object, base: Any, arguments: tuple[object, ...]) -> BaseException:
     error = base.__new__(cls, *arguments)
     base.__init__(error, *arguments)
     return error
 
 # %% ../../../nbs/source/transport/results/batches.ipynb #1297a690
-def _reduce_error(error: BaseException) -> Any:
+def _reduce_error(error: BaseException) -> object:
     "Pickle calls an exception's class with its `args`, which fails or garbles when `__init__` takes others."
     base: Any = next(cls for cls in type(error).__mro__ if cls.__module__ == "builtins")
     if type(error).__reduce__ is not base.__reduce__:
@@ -102,7 +102,7 @@ class BatchPickler(DefinitionPickler):
             self._block_storages[block] = _storage_call(block.start, len(block), owner)
         return self._block_storages[block]
 
-    def reduce_tensor(self, tensor: Tensor) -> Any:
+    def reduce_tensor(self, tensor: Tensor) -> object:
         "A tensor of any ordinary class, with its attributes."
         with without_subclasses():
             if not is_simple(tensor):
@@ -124,7 +124,7 @@ class BatchPickler(DefinitionPickler):
         arguments = type(tensor), requires_grad, storage, data.dtype, offset, tuple(data.shape), data.stride()
         return _rebuild_tensor, arguments, get_state(tensor) or None, None, None, set_state
 
-    def reduce_storage(self, storage: Any) -> Any:
+    def reduce_storage(self, storage: Any) -> object:
         "A storage that is in the batch by itself, or inside a tensor that torch reduces."
         if type(storage) is torch.TypedStorage:
             is_on_cpu = untyped_storage(storage).device.type == "cpu"
@@ -138,12 +138,12 @@ class BatchPickler(DefinitionPickler):
             return same_as(self._block_storage(whole, storage))
         return same_as(_storage_call(start, size, storage))
 
-    def reduce_function(self, function: FunctionType) -> Any:
+    def reduce_function(self, function: FunctionType) -> object:
         if self.by_name(function):
             return NotImplemented
         return tokens.reduce_by_token(function, False) or super().reduce_function(function)
 
-    def reduce_class(self, cls: type) -> Any:
+    def reduce_class(self, cls: type) -> object:
         if cls.__module__ == "builtins":
             return super().reduce_class(cls)
         return tokens.reduce_by_token(cls, self.by_name(cls)) or super().reduce_class(cls)
@@ -182,6 +182,6 @@ def dump_batch(batch: object) -> tuple[bytes, list[np.ndarray]]:
     return stream, parts
 
 # %% ../../../nbs/source/transport/results/batches.ipynb #b6359b87
-def load_batch(stream: bytes, parts: list[np.ndarray]) -> Any:
+def load_batch(stream: bytes, parts: list[np.ndarray]) -> object:
     "The batch that `dump_batch` was given."
     return pickle.loads(stream or parts[-1].data, buffers=parts)

@@ -54,10 +54,10 @@ def _stack_into(outbox: Outbox, items: Sequence[Tensor]) -> Tensor | None:
     return stacked
 
 # %% ../../../nbs/source/transport/results/collation.ipynb #81b3ffe3
-def patch_collate(original: Callable[..., Any]) -> Callable[..., Any]:
+def patch_collate(original: Callable[..., object]) -> Callable[..., object]:
     "torch's rule for collating tensors, with the result that it gives in the main process."
 
-    def collate_tensors(batch: Any, *, collate_fn_map: Any = None) -> Any:
+    def collate_tensors(batch: Any, *, collate_fn_map: object = None) -> object:
         first, outbox = batch[0], Outbox.current
         unshadow(first)
         refuse_hidden_properties(type(first))

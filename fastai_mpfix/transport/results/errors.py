@@ -35,7 +35,7 @@ class WorkerTraceback(Exception):
     "The text of a traceback from another process."
 
 # %% ../../../nbs/source/transport/results/errors.ipynb #8ea0353a
-def or_its_repr(value: Any) -> Any:
+def or_its_repr(value: object) -> object:
     "`value` if it can go to the parent, and otherwise its `repr`."
     try:
         dumps(value)
@@ -86,7 +86,7 @@ class WorkerError(ExceptionWrapper):
         self.exc_msg = "".join(traceback.format_exception(error))
         self.transform = _failed_transform(error)
         self.position: Any = None  # Where in its loop the worker was, if a loader's worker sets it.
-        self.samples: list[Any] = []  # The indices of the batch so far, where only the worker knows them.
+        self.samples: list[object] = []  # The indices of the batch so far, where only the worker knows them.
         self.stop = stop_notice(error) if isinstance(error, StopIteration) else None
         self.advice = ""  # This and the next are for the parent to set.
         self.before_raising: Callable[[], None] | None = None
@@ -109,7 +109,7 @@ class WorkerError(ExceptionWrapper):
         error.__cause__ = WorkerTraceback(text.rstrip())
         return error
 
-    def reraise(self) -> Any:
+    def reraise(self) -> object:
         if self.before_raising is not None:
             self.before_raising()
         raise self.error()

@@ -117,10 +117,10 @@ class Cleaner:
         changed = [(module, name) for module, before in libraries for name in changed_variables(before, vars(module))]
         return [f"{module.__name__}.{name}" for module, name in changed if _is_the_user_s(vars(module).get(name))]
 
-    def patch_atexit(self, original: Callable[..., Any]) -> Callable[..., Any]:
+    def patch_atexit(self, original: Callable[..., object]) -> Callable[..., object]:
         "An `atexit.register` that notes the user's handlers. Python cannot list them."
 
-        def register(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def register(function: object, /, *args: object, **kwargs: object) -> object:
             is_from_the_user = is_user_module(sys._getframe(1).f_globals.get("__name__"))
             self.has_exit_handlers |= is_from_the_user and not self.resting.is_importing
             return original(function, *args, **kwargs)
@@ -138,7 +138,7 @@ class Cleaner:
                 thread.join(max(deadline - time.monotonic(), 0))
         return [thread for thread in suspects if thread.is_alive()]
 
-    def _files_to_flush(self) -> list[Any]:
+    def _files_to_flush(self) -> list[object]:
         "The job's, and those of the top level, which stay open. The search is made only if some file is open."
         statuses = [status for number, status in open_descriptors().items() if number > 2]
         if not any(stat.S_ISREG(each.st_mode) and each.st_nlink for each in statuses):
@@ -200,7 +200,7 @@ class Cleaner:
             self.resting.accept(aspect)
         return ""
 
-    def clean(self, session: Session, payload: list[Any]) -> str:
+    def clean(self, session: Session, payload: list[object]) -> str:
         """End `session`, and release the job's `payload` and all that it left.
 
         Returns why the worker must exit, or nothing if it is clean.

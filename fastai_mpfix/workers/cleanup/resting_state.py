@@ -52,7 +52,7 @@ class Aspect(NamedTuple):
     "One kind of state."
 
     read: Callable[[], dict[Any, Any]]
-    put_back: Callable[[Any, Any], Any] | None = None
+    put_back: Callable[[Any, Any], object] | None = None
 
 # %% ../../../nbs/source/workers/cleanup/resting_state.ipynb #4a7fb3c1
 def all_loggers() -> list[logging.Logger]:
@@ -61,11 +61,11 @@ def all_loggers() -> list[logging.Logger]:
     return [logging.root, *(each for each in known if isinstance(each, logging.Logger))]
 
 # %% ../../../nbs/source/workers/cleanup/resting_state.ipynb #11ef1313
-def _read_log_parts() -> dict[Any, Any]:
+def _read_log_parts() -> dict[object, object]:
     return {(logger, part): True for logger in all_loggers() for part in (*logger.handlers, *logger.filters)}
 
 # %% ../../../nbs/source/workers/cleanup/resting_state.ipynb #3b1f7c8b
-def _put_back_log_part(key: tuple[logging.Logger, Any], value: Any) -> None:
+def _put_back_log_part(key: tuple[logging.Logger, object], value: object) -> None:
     logger, part = key
     parts: list[Any] = logger.handlers if isinstance(part, logging.Handler) else logger.filters
     if value is not ABSENT:
@@ -80,7 +80,7 @@ def _put_back_log_part(key: tuple[logging.Logger, Any], value: Any) -> None:
 _NEW_LOGGER = logging.NOTSET, True, False
 
 # %% ../../../nbs/source/workers/cleanup/resting_state.ipynb #ddf76402
-def _read_log_levels() -> dict[Any, Any]:
+def _read_log_levels() -> dict[object, object]:
     settings = {logger: (logger.level, logger.propagate, logger.disabled) for logger in all_loggers()}
     return {logger: each for logger, each in settings.items() if each != _NEW_LOGGER}
 
@@ -90,18 +90,18 @@ def _put_back_log_level(logger: logging.Logger, value: Any) -> None:
     logger.setLevel(level)
 
 # %% ../../../nbs/source/workers/cleanup/resting_state.ipynb #cccb61f0
-def _read_exit_handlers() -> dict[Any, Any]:
+def _read_exit_handlers() -> dict[object, object]:
     "multiprocessing keeps its finalizers by (priority, number). It runs those with a priority as a worker exits."
     registry = list(util._finalizer_registry.items())  # type: ignore[attr-defined]
     return {key: finalizer._callback for key, finalizer in registry if key[0] is not None}
 
 # %% ../../../nbs/source/workers/cleanup/resting_state.ipynb #27390c0e
-def _read_threads() -> dict[Any, Any]:
+def _read_threads() -> dict[object, object]:
     "A native library's thread that has called into Python is listed as a dummy. Like its other threads, it is its own."
     return {thread: True for thread in threading.enumerate() if type(thread).__name__ != "_DummyThread"}
 
 # %% ../../../nbs/source/workers/cleanup/resting_state.ipynb #a8dd322d
-def _read_settings() -> dict[Any, Any]:
+def _read_settings() -> dict[object, object]:
     "The settings of the process, each under the words for it."
     mask = os.umask(0o077)
     os.umask(mask)
@@ -136,14 +136,14 @@ _ASPECTS = [
 ]
 
 # %% ../../../nbs/source/workers/cleanup/resting_state.ipynb #59630bb4
-def _user_namespaces() -> dict[int, tuple[ModuleType | type, dict[str, Any]]]:
+def _user_namespaces() -> dict[int, tuple[ModuleType | type, dict[str, object]]]:
     "The script, the user's modules and their classes, each with a copy of its variables."
     modules = [sys.modules["__main__"], *user_modules().values()]
     owners: list[Any] = [*modules, *(cls for module in modules for cls in own_classes(module))]
     return {id(owner): (owner, dict(variables_in(owner))) for owner in owners}
 
 # %% ../../../nbs/source/workers/cleanup/resting_state.ipynb #3398a903
-def _changed_keys(before: dict[Any, Any], now: dict[Any, Any]) -> list[Any]:
+def _changed_keys(before: dict[Any, object], now: dict[Any, object]) -> list[Any]:
     if before == now:
         return []
     return [key for key in before.keys() | now.keys() if before.get(key, ABSENT) != now.get(key, ABSENT)]
@@ -163,7 +163,7 @@ class RestingState:
         self.session = Session()  # That of the job at hand.
         self._importers: list[FrameType] = []
 
-    def _add_footprints(self, owner: ModuleType | type, variables: dict[str, Any]) -> None:
+    def _add_footprints(self, owner: ModuleType | type, variables: dict[str, object]) -> None:
         "What a module has imported from a library is not the user's, and a star import brings thousands of names."
         with guessing(f"`{owner.__name__}` could not be inspected", self.doubts.append):
             names = class_variables(owner) if isinstance(owner, type) else own_names(owner)
@@ -183,7 +183,7 @@ class RestingState:
         # A package keeps a submodule that another thread has imported.
         return [name for name in changed if name not in sys.modules] or sorted(self._changed_contents())
 
-    def additions(self, aspect: Aspect) -> dict[Any, Any]:
+    def additions(self, aspect: Aspect) -> dict[Any, object]:
         "The entries of `aspect` that are new or different."
         now = aspect.read()
         return {key: now[key] for key in _changed_keys(self.aspects[aspect], now) if key in now}
@@ -236,14 +236,14 @@ class RestingState:
                     aspect.put_back(key, resting.get(key, ABSENT))
 
 # %% ../../../nbs/source/workers/cleanup/resting_state.ipynb #4e7cc34b
-def patch_import(resting: RestingState, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def patch_import(resting: RestingState, original: Callable[[object], object]) -> Callable[[object], object]:
     """A `_load_unlocked` for importlib that tells `resting` of each import by the main thread.
 
     Python has no public hook for the end of an import. importlib looks this function up by name for each module that
     it has found and must now run. So an import that finds nothing, as fastai's of `mkl` in each job, costs no survey.
     """
 
-    def load(spec: Any) -> Any:
+    def load(spec: Any) -> object:
         if resting.is_importing or threading.current_thread() is not threading.main_thread():
             return original(spec)
         deferred: list[Callable[[], None]] = []

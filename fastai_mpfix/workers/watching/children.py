@@ -17,7 +17,6 @@ import multiprocessing
 import os
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import psutil
 
@@ -28,11 +27,11 @@ _HELPERS = ("torch_shm_manager", "resource_tracker")  # They serve other process
 _GRACE = 0.5  # Seconds for a child to end by itself, and as many again after it is asked to.
 
 # %% ../../../nbs/source/workers/watching/children.ipynb #15a5a97b
-def patch_start(progress: Progress, original: Callable[[Any], None]) -> Callable[[Any], None]:
+def patch_start(progress: Progress, original: Callable[[object], None]) -> Callable[[object], None]:
     "A `Process.start` that works in a worker. The worker stays daemonic, or joblib would start a pool in each."
     worker = os.getpid()
 
-    def start(process: Any) -> None:
+    def start(process: object) -> None:
         # `start` reads this private setting, and the public `daemon` cannot be set once a process is running.
         settings = multiprocessing.current_process()._config  # type: ignore[attr-defined]
         was_daemon, settings["daemon"] = settings.get("daemon"), False
