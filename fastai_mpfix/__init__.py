@@ -41,7 +41,7 @@ Modules:
 - `fastai_mpfix.exports.stripping`: What a Learner leaves behind when it is exported
 - `fastai_mpfix.lazy`: For video readers, clients and other handles that each process must make for itself
 - `fastai_mpfix.loaders.count.automatic`: Where stock has no workers and the user gave no number: load here, and decide between loops
-- `fastai_mpfix.loaders.count.early_start`: In a notebook, workers that were asked for import while the user builds the model
+- `fastai_mpfix.loaders.count.early_start`: In a notebook, workers start while the user builds the model
 - `fastai_mpfix.loaders.count.fastai_options`: The worker options that fastai overrules or drops
 - `fastai_mpfix.loaders.count.pace`: Whether workers would pay, from the time that a loader takes without them
 - `fastai_mpfix.loaders.count.suitability`: Whether a loader that stock runs in this process would give the same in workers

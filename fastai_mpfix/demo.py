@@ -19,7 +19,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -97,7 +96,7 @@ def main(arguments: list[str] | None = None) -> int:
             splitter=RandomSplitter(seed=0),
         )
         dls = block.dataloaders(write_digits(Path(folder)), path=folder, num_workers=2)
-        learn: Any = Learner(dls, small_cnn(), metrics=accuracy, cbs=PickleCheckCallback())
+        learn = Learner(dls, small_cnn(), metrics=accuracy, cbs=PickleCheckCallback())
         stopwatch = _Stopwatch()
         learn.fit_one_cycle(4, 1e-2, cbs=stopwatch)
     score = learn.recorder.values[-1][-1]

@@ -17,7 +17,6 @@ import pickle
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 # %% ../nbs/source/report.ipynb #82bf03c3
 class Kind(enum.Enum):
@@ -136,7 +135,7 @@ class PickleCheckError(pickle.PicklingError):
     def __str__(self) -> str:
         return str(self.report)  # fastai rewrites the `args` of an error that passes through a callback.
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[PickleReport]]:
         return type(self), (self.report,)
 
 # %% ../nbs/source/report.ipynb #49ee23cc

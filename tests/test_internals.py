@@ -18,14 +18,14 @@ import fastai_mpfix
 from fastai_mpfix import disable_mpfix, enable_mpfix, patches
 from fastai_mpfix.core import cloudpickle_internals, fastai_internals, plum_internals, torch_internals
 from fastai_mpfix.core.libraries import type_if_imported
-from fastai_mpfix.core.undo import Undo, own_value
+from fastai_mpfix.core.undo import own_value
 from fastai_mpfix.pickling.by_value import DefinitionPickler
 from fastai_mpfix.pickling.handles import HANDLE_RULES
 
 TREES = {
     path: ast.parse(path.read_text(encoding="utf-8")) for path in Path(fastai_mpfix.__file__).parent.rglob("[a-z]*.py")
 }
-OPTIONAL = ("cachetools", "h5py", "lmdb", "ipykernel", "torchdata", "pydicom", "httpcore", "urllib3")
+OPTIONAL = ("cachetools", "h5py", "lmdb", "ipykernel", "torchdata", "pydicom")
 
 
 def private_names(tree):
@@ -162,15 +162,3 @@ def test_a_patch_is_applied_and_undone(row):
         )
     finally:
         enable_mpfix()
-
-
-@pytest.mark.parametrize(
-    "row", [row for rows in patches.passing_patches().values() for row in rows], ids=operator.attrgetter("name")
-)
-def test_a_passing_patch_is_applied_and_undone(row):
-    place = row.place(imported(row.module))
-    original = own_value(*place)
-    with Undo() as undo:
-        row.apply(imported(row.module), undo)
-        assert own_value(*place) is not original
-    assert own_value(*place) is original

@@ -7,6 +7,8 @@ whether every worker gave the same part of a stream, and whether a worker would 
 Each check takes a loader's view and the user's name for it, and gives a report. To add one, write it here, and call it
 from `targets` for `check_pickle`, or from `callback` for a fit.
 
+A *view* wraps a torch or fastai loader, and answers for either in the same way.
+
 ## Trial batches
 
 Whatever begins an epoch (shuffling, `before_iter`, a sampler's draw) happens to a copy: the worker's, or one made here."""

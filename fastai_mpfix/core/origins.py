@@ -20,7 +20,6 @@ import sys
 import sysconfig
 from collections.abc import Callable
 from types import FunctionType, ModuleType
-from typing import Any
 
 from .libraries import FASTAI, namespace, package_of
 
@@ -77,7 +76,7 @@ def is_user_module(module_name: object) -> bool:
     return _is_user_file(file) if isinstance(file, str) else not is_importable(module_name)
 
 # %% ../../nbs/source/core/origins.ipynb #a58860f4
-def is_user_code(definition: Any) -> bool:
+def is_user_code(definition: object) -> bool:
     "Whether the user wrote this function or class."
     if isinstance(definition, FunctionType):
         return is_user_module(definition.__globals__.get("__name__"))

@@ -10,6 +10,8 @@ the rest only if they would take much longer than its start.
 The default is an ordinary number, bound as each function is defined. To tell it from the same number given by the user,
 the patches swap it for a `DefaultCount`, which the functions hand on to each other.
 
+*Stock* is torch and fastai without this package.
+
 ## `parallel` and `map`
 
 Any function may change the program's objects, and no watch can be sure that a later item will not. So with no count given, it
@@ -96,7 +98,7 @@ def patch_defaults(original: Any) -> object:
 # %% ../../nbs/source/loaders/pools.ipynb #84bbacf1
 def _until_a_pool_pays(work: Callable[..., list[Any]], items: list[Any], processes: int) -> Generator[Any, None, int]:
     "The results of `work` on the first `items`, in pieces. Returns how many those were."
-    side_by_side = min(processes, launch.usable_cores()) if launch.may_start_unasked() else 1
+    side_by_side = min(processes, launch.usable_cores()) if launch.may_start_processes() else 1
     share_saved = 1 - 1 / max(side_by_side, 1)
     seconds = 0.0
     for start in range(0, len(items), _TEXTS_AT_ONCE):

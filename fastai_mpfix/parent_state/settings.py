@@ -5,6 +5,8 @@ says which variables could hold such a setting, for `transport.variables` to sen
 definitions or what it imported from a library. It also says which values are *plain*: data, or a configuration object
 made of data. A model or a connection is not plain.
 
+A *job* is the work of one loop or one check, as it is sent to a worker.
+
 ## The variables of a class or a module
 
 A *change* is `(owner, name, value)`: something to assign in a worker, for one job."""
@@ -88,7 +90,10 @@ def is_plain(value: object, most_parts: float = math.inf) -> bool:
 
 # %% ../../nbs/source/parent_state/settings.ipynb #b4e7c353
 def own_table(value: Any) -> dict[Any, object]:
-    "A dict itself, or the attributes of a plain record: what can be filled in place, key by key. Else an empty dict."
+    """A dict itself, or the attributes of a plain record. Anything else gives an empty dict.
+
+    A worker fills such a table in place, key by key, so that all references to it stay one.
+    """
     if type(value) in (dict, defaultdict, OrderedDict):
         return value
     is_record = type(value) in (SimpleNamespace, argparse.Namespace) or is_user_code(type(value))
@@ -127,10 +132,12 @@ def _per_process_names(source: str) -> set[str]:
     "The variables that the top level of a module makes from its process's id or a new temporary path."
     names = {"getpid", "current_process", "mkdtemp", "mkstemp", "TemporaryDirectory", "NamedTemporaryFile"}
     statements = ast.parse(source).body if any(name in source for name in names) else []
-    pairs: list[Any] = [(each.targets[0], each.value) for each in statements if isinstance(each, ast.Assign)]
+    nodes = [node for each in statements if not hasattr(each, "decorator_list") for node in ast.walk(each)]
+    pairs: list[Any] = [(node.target, node.value) for node in nodes if isinstance(node, ast.AnnAssign) and node.value]
+    pairs += [(target, node.value) for node in nodes if isinstance(node, ast.Assign) for target in node.targets]
     for target, value in pairs:
-        if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
-            pairs += zip(target.elts, value.elts)
+        if isinstance(target, ast.Tuple):  # Each name gets its own value, or else the whole, as from `mkstemp()`.
+            pairs += zip(target.elts, getattr(value, "elts", [value] * len(target.elts)))
     for target, value in sorted(pairs, key=lambda pair: (pair[0].lineno, pair[0].col_offset)):
         if names.intersection(re.findall(r"\w+", ast.unparse(value))):
             names.add(ast.unparse(target))
@@ -139,19 +146,23 @@ def _per_process_names(source: str) -> set[str]:
 # %% ../../nbs/source/parent_state/settings.ipynb #0986bf51
 @until_changed
 def own_names(module: ModuleType) -> list[str]:
-    "The variables of a user's module, less its definitions, what it imported from libraries, and a process's own."
+    """The variables of a user's module that could hold a setting. It is kept until one of them is assigned.
+
+    That leaves out the module's functions and classes, what it imported from libraries, and what each process makes
+    for itself.
+    """
     if "__file__" not in namespace(module):
         return []
     code = code_on_disk(module.__name__)
     imported = [name for name in names_in(code, "IMPORT_NAME") if not is_user_module(name)]
     libraries = [namespace(sys.modules.get(name)) for name in imported]
     per_process = _per_process_names("".join(linecache.getlines(code.co_filename))) if code.co_names else set()
-    renamed = [each.get(name) for each in libraries for name in names_in(code, "IMPORT_FROM")]
-    tables = set(map(id, values_of_kind(renamed, (dict, list, set))))
+    by_name = [each.get(name) for each in libraries for name in names_in(code, "IMPORT_FROM")]
+    imported_ids = set(map(id, values_of_kind(by_name, (dict, list, set))))
     defined = {inner.co_name for inner in nested_code(code)}
 
     def is_own(name: str, value: Any) -> bool:
-        is_a_library_s = id(value) in tables or any(each.get(name, ABSENT) is value for each in libraries)
+        is_a_library_s = id(value) in imported_ids or any(each.get(name, ABSENT) is value for each in libraries)
         if _is_private(name) or name in per_process or is_a_library_s:
             return False
         is_definition = issubclass(type(value), (type, FunctionType)) and value.__name__ == name

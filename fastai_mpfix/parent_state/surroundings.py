@@ -4,6 +4,8 @@ A forked worker inherits the working folder, `sys.path`, the environment and eac
 that stays alive between loops has those of its start, or the defaults. `Surroundings` captures them in the main process
 as each *job*, a loop's work, is pickled. `enter` applies them in the worker, before anything of the job is imported.
 
+The *parent* is the main process.
+
 ## Library settings
 
 Each row is a module, how to read a setting, and how to write it. A worker writes it when it imports that module."""

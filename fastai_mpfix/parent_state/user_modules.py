@@ -5,6 +5,8 @@ two ways. If the user reloads a module, a worker that is kept has the old code. 
 new worker has code that the main process lacks. This module lists the user's modules, counts the reloads, and warns of
 the edits. It tells an edit by compiling the file and comparing that with the running functions.
 
+The *parent* is the main process. A *warm* worker is a spawned one that stays alive between loops.
+
 A warm worker keeps the modules that it has imported. When one is reloaded in the parent, the version changes and the
 pool replaces its workers, which is the one way to be sure that none of the old code is left."""
 

@@ -8,6 +8,8 @@ payload, and its changes. A change is a patch or a setting that the user has put
 that the pickles have in common stay one object. The user's [variables](variables.ipynb) come beside the stream, and are
 applied first.
 
+A worker is *retired* when it exits, so that a clean one can take its place.
+
 ## Changes that cannot be pickled
 
 Most of the user's patches are never called in a worker, so one that cannot be pickled must not stop the loop. It is

@@ -7,6 +7,10 @@ and a value that cannot be sent or loaded costs a warning, and never the loop.
 
 A small, plain variable always goes. Any other goes only if the job's code mentions it outside a constructor.
 
+*Stock* is torch and fastai without this package. A *job* is the work of one loop or one check, as it is sent to a
+worker. A *session* records what a job has assigned in a worker, and undoes it afterwards. A worker is *retired* when it
+exits, so that a clean one can take its place.
+
 ## Adoption
 
 This is the worker's side. A list, a set, a dict or a plain record is filled in place, so

@@ -27,6 +27,8 @@ A worker is lent again only if it is `IDLE` and its channel is sound. So whereve
 whose state is in doubt is ended. To add a message, give it a class here and a place in the diagram, and handle it in
 `link` or `handle`.
 
+The *link* is a worker's end of its pipe to the main process.
+
 ## From a worker
 
 Each of these travels in an `Envelope`, which can carry a value with large parts in shared memory.

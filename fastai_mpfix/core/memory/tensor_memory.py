@@ -9,8 +9,8 @@ rebuilds is made here, and always on the CPU, whatever the program's default dev
 # %% auto #0
 __all__ = ['is_simple', 'storage_bytes', 'storage_over', 'storage_from', 'tensor_over']
 
-# %% ../../../nbs/source/core/memory/tensor_memory.ipynb #f5257153
-from typing import Any
+# %% ../../../nbs/source/core/memory/tensor_memory.ipynb #cc7cc391
+from collections.abc import Sized
 
 import numpy as np
 import torch
@@ -30,7 +30,7 @@ def storage_bytes(storage: torch.UntypedStorage) -> np.ndarray:
     return bytes_at(storage.data_ptr(), storage.nbytes(), storage)
 
 # %% ../../../nbs/source/core/memory/tensor_memory.ipynb #bd56f953
-def storage_over(data: Any) -> torch.UntypedStorage:
+def storage_over(data: Sized) -> torch.UntypedStorage:
     """A storage over the writable buffer `data`, which stays valid for as long as the storage lives.
 
     `share_memory_()`, which putting a tensor on a queue calls too, moves a storage and lets go of its old memory. An

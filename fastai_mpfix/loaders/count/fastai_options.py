@@ -7,6 +7,9 @@ note whether the number was theirs. `patch_iterators` then chooses where each lo
 fastai gives torch a *stand-in* in place of its own loader, and that holds the real worker count. What this package adds
 to a loader is kept on the stand-in as plain data, so that a pickled loader opens without it.
 
+*Stock* is torch and fastai without this package. A *job* is the work of one loop or one check, as it is sent to a
+worker.
+
 ## The loop
 
 A number from the user is never overruled. With none, a loader has stock's workers from the first batch. Where stock has none,
@@ -41,7 +44,7 @@ from ..loop.iterator import loop_of
 from ..loop.same_batches import is_loading_a_batch
 from ..views.fastai_view import FastaiView
 from ...report import PickleCheckError, PickleReport, describe_error
-from ...workers.launch import may_start_unasked
+from ...workers.launch import may_start_processes
 
 # %% ../../../nbs/source/loaders/count/fastai_options.ipynb #6037b316
 def _argument(position: int, name: str, args: tuple[object, ...], kwargs: dict[str, object], default: object) -> Any:
@@ -131,8 +134,8 @@ def patch_iterators(original: tuple[Any, Any]) -> tuple[object, object]:
 
     def batches(stand_in: StandIn) -> Iterator[object]:
         here = serial_batches(without_workers, stand_in)
-        # A loader inside a dataset is part of its item, and draws from the streams of that item's batch.
-        has_no_room = spawns_unasked(stand_in) and (is_loading_a_batch() or not may_start_unasked())
+        # A loader inside a dataset is part of its item, and draws from the random generators of that item's batch.
+        has_no_room = spawns_unasked(stand_in) and (is_loading_a_batch() or not may_start_processes())
         if has_no_room or workers_are_off():
             return here
         if not worker_count.is_automatic(stand_in):

@@ -8,6 +8,8 @@ The real count is on the *stand-in*, which fastai gives to torch in place of its
 it. `default_count` is the count if the user did not choose it, and `stock_counts` pairs the count with the one that
 stock fastai would have. Both lapse if other code sets the stand-in's count directly.
 
+*Stock* is torch and fastai without this package.
+
 ## The `num_workers` attribute
 
 To fastai, `dl.num_workers` is the count of shards. It reads 1 in the main process, and in stock, setting it to 2 loses half

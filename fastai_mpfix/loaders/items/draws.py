@@ -11,6 +11,8 @@ A generator's own state plays no part, since it may never have been seeded. It h
 the dataset's generators. Equal generators, such as one for an image and one for its mask, share a label and so stay in
 step.
 
+*Stock* is torch and fastai without this package.
+
 ## Randomness
 
 torch seeds only the global generators. One that a dataset holds would start from the same state in every worker and

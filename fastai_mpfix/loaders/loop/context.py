@@ -5,6 +5,8 @@ come in. A `WorkerContext` on a loader marks it for our workers, and holds the s
 gives the queues and processes of a `Loop`. To anyone else it is an ordinary context, whose processes also take notebook
 functions.
 
+The *stand-in* is the `_FakeLoader` that a fastai loader gives to torch in its own place.
+
 ## Giving it to a loader
 
 A context object from the user is left alone. A method's name gets ours."""

@@ -29,7 +29,10 @@ from ...transport.job_pickler import JobPickler
 
 # %% ../../../nbs/source/loaders/loop/indices.ipynb #bbead6da
 def _reduce_elements(tensor: torch.Tensor) -> object:
-    "A plain tensor as its own elements. A subclass is reduced to a plain tensor first."
+    """A plain CPU tensor as the bytes of its own elements, from which a dense tensor is rebuilt.
+
+    Any other is left to its usual reduction. For a subclass that holds a plain tensor, which comes here in its turn.
+    """
     with without_subclasses():
         if type(tensor) is not torch.Tensor or tensor.__dict__ or tensor.requires_grad or not is_simple(tensor):
             return NotImplemented
@@ -39,14 +42,18 @@ def _reduce_elements(tensor: torch.Tensor) -> object:
 
 # %% ../../../nbs/source/loaders/loop/indices.ipynb #16422fd8
 def _reduce_inherited_class(cls: type) -> object:
-    "For a forked worker, in which the parent's classes have the same ids."
+    """A class that cannot be imported, as its `id`.
+
+    A forked worker has the same class at the same `id`, and `tokens.redeem` finds it there. It raises for a class
+    that was made after the fork.
+    """
     if is_importable_by_name(cls):
         return NotImplemented
     return tokens.redeem, (id(cls), cls.__qualname__)
 
 # %% ../../../nbs/source/loaders/loop/indices.ipynb #04909d5f
 def _is_plain(item: object) -> bool:
-    "Whether `item` is torch's usual (number, index or list of indices), which needs no pickler of ours."
+    "Whether `item` is `None`, or torch's usual pair of a batch's number and its plain index or list of indices."
     if type(item) is not tuple or len(item) != 2 or type(item[0]) is not int:
         return item is None
     index = item[1]

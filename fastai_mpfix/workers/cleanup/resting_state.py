@@ -8,6 +8,9 @@ place: putting back a flag without undoing what it guards would be worse than ei
 What an import does is not the job's doing: a new process would do the same, and the import will not run again. So the
 changes made during an import become part of the resting state.
 
+*Stock* is torch and fastai without this package. A *session* records what a job has assigned in a worker, and undoes it
+afterwards.
+
 ## The aspects
 
 Each aspect of the process lists itself as a dict. Those that can be put back do so for one entry, where `ABSENT` stands for

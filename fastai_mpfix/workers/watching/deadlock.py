@@ -25,7 +25,7 @@ _WAITS = (0, 9)  # FUTEX_WAIT and FUTEX_WAIT_BITSET.
 
 # %% ../../../nbs/source/workers/watching/deadlock.ipynb #8a03e42a
 def _waits_for_ever(call: str) -> bool:
-    "`call` is a thread's `syscall` file: the call's number, and then its arguments."
+    "`call` is a thread's `syscall` file. For a futex it has the call's number, address, operation, value and timeout."
     number, *arguments = call.split()
     if number != _FUTEX_CALLS.get(platform.machine()):
         return False
@@ -34,7 +34,7 @@ def _waits_for_ever(call: str) -> bool:
 
 # %% ../../../nbs/source/workers/watching/deadlock.ipynb #4f441753
 def _endless_waits(pid: int, ignored_thread: int) -> dict[str, list[str]] | None:
-    "How often each thread has been switched out, if all are waiting for ever."
+    "If all threads are waiting for ever: the lines in which Linux counts each one's context switches."
     switches = {}
     for thread in Path(f"/proc/{pid}/task").iterdir():
         if thread.name != str(ignored_thread):
@@ -47,7 +47,9 @@ def _endless_waits(pid: int, ignored_thread: int) -> dict[str, list[str]] | None
 def cannot_wake(pid: int, ignored_thread: int) -> bool:
     """Whether no thread of `pid` can ever run again, apart from `ignored_thread`. False where that cannot be seen.
 
-    The threads are read one by one, and could be taking turns. So they are read twice, and none may have run between.
+    The caller ignores the worker's thread that reads our pipe, which wakes no other library's thread, and checks
+    itself that no alarm is set. The threads are read one by one, and could be taking turns. So they are read twice,
+    and none may have run between.
     """
     try:
         first = _endless_waits(pid, ignored_thread)

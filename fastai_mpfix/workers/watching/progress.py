@@ -29,9 +29,9 @@ from ...core.memory.shared_memory import Segment, map_segment
 from ...core.torch_internals import worker_loop
 
 # %% ../../../nbs/source/workers/watching/progress.ipynb #e22d24b0
-_POSITION = struct.Struct("qqqqd")
+_POSITION = struct.Struct("qqqqd")  # The fields of a `Position`.
 _LINK = struct.Struct("q?")  # The system's id for the link's thread, and whether an alarm is set.
-_CHILD, _MOST_CHILDREN = struct.Struct("qd"), 56
+_CHILD, _MOST_CHILDREN = struct.Struct("qd"), 56  # A process id and its start time, and how many fit before the stack.
 _LINK_AT, _CHILDREN_AT, _STACK_AT, _SIZE = 64, 128, 1024, 1 << 14
 # One that programs and runtimes are unlikely to use: a real-time one on Linux, and SIGINFO on macOS.
 STACK_SIGNAL = signal.SIGRTMAX - 3 if hasattr(signal, "SIGRTMAX") else getattr(signal, "SIGINFO", 0)
@@ -43,7 +43,7 @@ class Stage(enum.IntEnum):
 
     WAITING = 0
     SETTING_UP = 1  # In `worker_init_fn`.
-    BATCH = 2  # Somewhere in a batch whose items cannot be told apart.
+    BATCH = 2  # Somewhere in a batch that is loaded in one call, as by `__getitems__` or from a stream.
     ITEM = 3
     COLLATING = 4
 
@@ -66,14 +66,20 @@ def _attach(handle: Any) -> "Progress":
 
 # %% ../../../nbs/source/workers/watching/progress.ipynb #6ce35f76
 class Progress:
-    "One worker's page. It pickles only as that worker's process starts."
+    """One worker's page. `handle` is its descriptor, or on Windows its name, and `owner` keeps that open.
+
+    multiprocessing can pass a descriptor on only while it starts a process, so the page can be pickled only then.
+    """
 
     def __init__(self, memory: np.ndarray, handle: int | str | None, owner: Segment | None = None) -> None:
         self.memory, self.handle, self._owner = memory.data, handle, owner
 
     @classmethod
     def new(cls) -> "Progress":
-        "With no room for shared memory, each process gets a page of its own, and errors alone name their item."
+        """A new page. With no room for shared memory, each process gets one of its own.
+
+        An exception then still names its item, since the worker adds that itself. A crash or a stall does not.
+        """
         try:
             segment = Segment(_SIZE)
         except OSError:
@@ -96,7 +102,7 @@ class Progress:
 
     @property
     def children(self) -> list[tuple[int, float]]:
-        "The id and the start time of the worker's children, as of its last start of one through multiprocessing."
+        "The id and the start time of each child of the worker. It notes them whenever it calls `Process.start`."
         return [(pid, started) for pid, started in _CHILD.iter_unpack(self.memory[_CHILDREN_AT:_STACK_AT]) if pid]
 
     @children.setter
@@ -106,7 +112,11 @@ class Progress:
 
     @property
     def link_thread(self) -> tuple[int, bool]:
-        "The system's id for the link's thread, and whether an alarm was set when the stack was last written."
+        """The system's id for the link's thread, and whether an alarm was set when the stack was last written.
+
+        The test for a deadlock needs both. That thread always waits for the parent, and an alarm could still wake
+        the worker.
+        """
         return _LINK.unpack_from(self.memory, _LINK_AT)
 
     def listen_for_requests(self, link_thread: threading.Thread) -> None:
@@ -125,6 +135,7 @@ class Progress:
         _LINK.pack_into(self.memory, _LINK_AT, threading.get_native_id(), has_alarm)
         calls = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
         start = max((i for i, call in enumerate(calls) if call.name == worker_loop.__name__), default=0)
+        # The index is negative: of a stack that is too long for the page, the end is kept.
         text = "".join(traceback.format_list(calls[start:])).encode(errors="replace")[_STACK_AT - _SIZE :]
         self.memory[_STACK_AT : _STACK_AT + len(text)] = text
 
