@@ -48,6 +48,7 @@ def assert_epochs_match(build):
     assert_same(two_epochs(0), two_epochs(2))
 
 
+@pytest.mark.slow
 @settings(derandomize=True, max_examples=25, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(st.integers(0, 30), st.integers(1, 9), st.integers(1, 3), st.booleans(), st.booleans(), st.booleans())
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -180,6 +181,7 @@ def test_a_batch_may_be_the_list_of_its_items(method):
     assert list(DataLoader(range(5), bs=2, num_workers=2, do_batch=lambda items: items)) == [[0, 1], [2, 3], [4]]
 
 
+@pytest.mark.slow
 def test_our_context_is_also_an_ordinary_one():
     context = worker_context("spawn")
     answers = context.Queue()

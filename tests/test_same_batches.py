@@ -109,6 +109,7 @@ def reseed_everything(_):
     getattr(data.get_worker_info().dataset, "legacy", np.random).seed(0)
 
 
+@pytest.mark.slow
 @settings(derandomize=True, max_examples=30, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(
     seed=st.integers(0, 99),
