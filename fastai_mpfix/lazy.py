@@ -87,7 +87,6 @@ for _name, _operation in _OPERATIONS.items():
 def per_worker(factory: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
     "Stand for `factory(*args, **kwargs)`, which is made on first use in each process."
     if not callable(factory):
-        raise TypeError(
-            f"per_worker takes a factory and its arguments, as in per_worker(open, path), not {factory!r:.80}"
-        )
+        usage = "per_worker takes a factory and its arguments, as in per_worker(open, path)"
+        raise TypeError(f"{usage}, not {factory!r:.80}")
     return PerWorker(factory, args, kwargs, {})

@@ -19,7 +19,7 @@ from ...report import html_list, html_page, html_table
 # %% ../../../nbs/source/checks/profiler/profile_report.ipynb #48f48abf
 _ABOUT_AS_FAST = 0.9
 _NOTICEABLE_WAIT = 0.15
-_BAR_WIDTH = 20
+_BAR = 20  # The characters of the longest bar.
 
 # %% ../../../nbs/source/checks/profiler/profile_report.ipynb #53ce4dee
 class _Row(NamedTuple):
@@ -57,10 +57,9 @@ class LoaderProfile:
         findings = []
         if self.step_seconds is not None and self.waiting_share is not None:
             verdict = "is a bottleneck" if self.waiting_share >= _NOTICEABLE_WAIT else "is not the bottleneck"
-            findings.append(
-                f"The loader {verdict}: with num_workers={self.workers}, training spends {self.waiting_share:.0%} of "
-                f"its time waiting for data. A step takes {in_time_units(self.step_seconds)}."
-            )
+            wait = f"training spends {self.waiting_share:.0%} of its time waiting for data"
+            step = f"A step takes {in_time_units(self.step_seconds)}"
+            findings.append(f"The loader {verdict}: with num_workers={self.workers}, {wait}. {step}.")
         if self.stages:
             slowest = max(self.stages, key=self.stages.__getitem__)
             share = self.stages[slowest] / sum(self.stages.values())
@@ -81,9 +80,7 @@ class LoaderProfile:
         for titles, rows in self._tables().items():
             lines = [_Row(*titles, 0), *rows]
             left, right = (max(len(line[column]) for line in lines) for column in (0, 1))  # type: ignore[arg-type]
-            texts = [
-                f"  {label:<{left}}  {figure:>{right}}  {'#' * round(bar * _BAR_WIDTH)}" for label, figure, bar in lines
-            ]
+            texts = [f"  {row.label:<{left}}  {row.figure:>{right}}  {'#' * round(row.bar * _BAR)}" for row in lines]
             blocks.append("\n".join(map(str.rstrip, texts)))
         return "\n\n".join(blocks)
 

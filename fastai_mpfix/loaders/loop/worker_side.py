@@ -123,14 +123,13 @@ class _ParentIsAlive:
     def is_alive(self) -> bool:
         return True
 
-# %% ../../../nbs/source/loaders/loop/worker_side.ipynb #cc949367
+# %% ../../../nbs/source/loaders/loop/worker_side.ipynb #11ec3452
 def loop_patches(module: str = worker_loop.__module__) -> list[Patch]:
     "What a worker changes, for one job, in the module of the loop that it runs."
-    return [
-        Patch(module, "ExceptionWrapper", always(WorkerError), "An error keeps its class and its arguments."),
-        # The link ends the worker when the parent dies, so nothing is lost.
-        Patch(module, "ManagerWatchdog", always(_ParentIsAlive), "torch's watchdog leaks a handle on Windows."),
-    ]
+    errors = Patch(module, "ExceptionWrapper", always(WorkerError), "An error keeps its class and its arguments.")
+    # The link ends the worker when the parent dies, so nothing is lost without the watchdog.
+    watchdog = Patch(module, "ManagerWatchdog", always(_ParentIsAlive), "torch's watchdog leaks a handle on Windows.")
+    return [errors, watchdog]
 
 # %% ../../../nbs/source/loaders/loop/worker_side.ipynb #9b28859e
 @dataclass

@@ -88,9 +88,8 @@ class FastaiView(TorchView):
 
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
-        self.chain = [
-            fastai_internals.loader_behind(loader.dataset)
-        ]  # The user's loader, then any it wraps, as `DistributedDL` does.
+        # The user's loader, and then any that it wraps, as `DistributedDL` does.
+        self.chain = [fastai_internals.loader_behind(loader.dataset)]
         while is_fastai_loader(wrapped := instance_variables(self.chain[-1]).get("dl")):
             self.chain.append(wrapped)
         self.outer, self.inner = self.chain[0], self.chain[-1]
@@ -118,13 +117,8 @@ class FastaiView(TorchView):
     def drawers(self) -> list[object]:
         # A `sample` of the user's may need every worker to have an equal copy of the loader's generator.
         skipped = {*_PARENT_ONLY, EPOCH_INDICES} if self._shards_by_batch else {*_PARENT_ONLY, EPOCH_INDICES, "rng"}
-        variables = vars(self.inner)
-        own = [
-            variables[name]
-            for name in sorted(variables.keys() - skipped)
-            if not fastai_internals.is_stand_in(variables[name])
-        ]
-        return [*self.item_makers, *own]
+        own = [vars(self.inner)[name] for name in sorted(vars(self.inner).keys() - skipped)]
+        return [*self.item_makers, *itertools.filterfalse(fastai_internals.is_stand_in, own)]
 
     @property
     def state_roots(self) -> list[object]:

@@ -184,10 +184,8 @@ class Cleaner:
             return "a process that the job started is still running"
         for doubt in self.resting.doubts:
             return doubt
-        for name in [
-            *self.resting.additions(resting_state.SETTINGS),
-            *(f"`{each}`" for each in self.resting.changed_names()),
-        ]:
+        variables = [f"`{name}`" for name in self.resting.changed_names()]
+        for name in [*self.resting.additions(resting_state.SETTINGS), *variables]:
             return f"the job changed {name}"
         if session.has_survivors():
             return "something still holds the job's data"
