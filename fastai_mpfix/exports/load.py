@@ -41,9 +41,7 @@ def _is_cut_short(source: Any) -> bool:
 def load(stock: Callable[..., Any], fname: object, cpu: bool, pickle_module: Any) -> Any:
     "What the patched `load_learner` does: fastai's own function, `stock`, with our unpickler and clear errors."
     if _is_cut_short(fname):
-        raise pickle.UnpicklingError(
-            f"{fname} is truncated or empty: it is not a whole export. Copy or export it again."
-        )
+        raise pickle.UnpicklingError(f"{fname} is truncated or empty, and no whole export. Copy or export it again.")
 
     class Unpickler(PortableLoading, getattr(pickle_module, "Unpickler", pickle.Unpickler)):  # type: ignore[misc]
         def load(self) -> object:

@@ -42,7 +42,7 @@ import torch
 from ...core.functions import changed_variables, functions_in, own_classes, variables_in
 from ...core.memory.descriptors import open_descriptors
 from ...core.notices import guessing
-from ...core.origins import is_library_file, is_user_code
+from ...core.origins import is_library_file, is_user_code, is_user_file
 from ...core.undo import ABSENT, Undo, assign
 from ...parent_state.settings import class_variables, own_names
 from ...parent_state.snapshot import Footprint
@@ -98,6 +98,11 @@ def _read_exit_handlers() -> dict[object, object]:
     registry = list(util._finalizer_registry.items())  # type: ignore[attr-defined]
     return {key: finalizer._callback for key, finalizer in registry if key[0] is not None}
 
+# %% ../../../nbs/source/workers/cleanup/resting_state.ipynb #32143dc9
+def _read_cached_lines() -> dict[object, object]:
+    "The files in `linecache`, less the libraries' source: torch formats a stack as it seeds, and would read it again."
+    return {name: True for name in list(linecache.cache) if not str(name).endswith(".py") or is_user_file(str(name))}
+
 # %% ../../../nbs/source/workers/cleanup/resting_state.ipynb #27390c0e
 def _read_threads() -> dict[object, object]:
     "A native library's thread that has called into Python is listed as a dummy. Like its other threads, it is its own."
@@ -135,7 +140,7 @@ _ASPECTS = [
     *(THREADS, DESCRIPTORS, EXIT_HANDLERS, SETTINGS, CHILDREN, LOG_PARTS),
     Aspect(_read_log_levels, _put_back_log_level),
     Aspect(lambda: {None: logging.root.manager.disable}, lambda _, level: logging.disable(level)),
-    Aspect(lambda: dict.fromkeys(linecache.cache, True), lambda name, _: linecache.cache.pop(name, None)),
+    Aspect(_read_cached_lines, lambda name, _: linecache.cache.pop(name, None)),
 ]
 
 # %% ../../../nbs/source/workers/cleanup/resting_state.ipynb #59630bb4
