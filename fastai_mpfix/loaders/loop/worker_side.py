@@ -22,8 +22,10 @@ import functools
 import inspect
 import pickle
 import sys
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 from torch.utils.data import get_worker_info
@@ -123,13 +125,23 @@ class _ParentIsAlive:
     def is_alive(self) -> bool:
         return True
 
+# %% ../../../nbs/source/loaders/loop/worker_side.ipynb #6e4e4dd6
+_SHORT_STACKS = SimpleNamespace(
+    **vars(traceback) | {"format_stack": functools.partial(traceback.format_stack, limit=3)}
+)
+
 # %% ../../../nbs/source/loaders/loop/worker_side.ipynb #11ec3452
 def loop_patches(module: str = worker_loop.__module__) -> list[Patch]:
     "What a worker changes, for one job, in the module of the loop that it runs."
     errors = Patch(module, "ExceptionWrapper", always(WorkerError), "An error keeps its class and its arguments.")
     # The link ends the worker when the parent dies, so nothing is lost without the watchdog.
     watchdog = Patch(module, "ManagerWatchdog", always(_ParentIsAlive), "torch's watchdog leaks a handle on Windows.")
-    return [errors, watchdog]
+    # Seeding a device that has not started is put off, and torch formats the whole stack in case that fails later. A
+    # worker seeds each device twice for a job, which takes a tenth of the time of a short loop.
+    short_stacks = always(_SHORT_STACKS)
+    devices = [name for name in ("torch.cuda", "torch.xpu", "torch.mtia") if name in sys.modules]
+    seeding = [Patch(name, "traceback", short_stacks, "Seeding is quicker.", only_with="traceback") for name in devices]
+    return [errors, watchdog, *seeding]
 
 # %% ../../../nbs/source/loaders/loop/worker_side.ipynb #9b28859e
 @dataclass
