@@ -111,12 +111,12 @@ def same_batches_ratios(folder: Path, workers: int, rounds: int = 16) -> list[fl
 
 def tracking_ratios(folder: Path) -> list[float]:
     "Loading the digits' items with the notes that name a failed one, over loading them without."
-    dl, tracker = workloads.digits(folder, 0).train, Tracker(Progress.new(), on_skip=print)
+    dl, tracker = workloads.digits(folder, 0).train, Tracker(Progress.new(), on_skip=print, warn=print)
     ratios = []
     for _ in range(15):  # The notes are timed around an empty item, since they are far below the noise of a real one.
         tracker.begin_batch(0)
         loading = seconds(lambda: [dl.do_item(i) for i in range(dl.n)])
-        noting = seconds(lambda: [tracker.fastai_item(abs, True, i) for i in range(dl.n)])
+        noting = seconds(lambda: [tracker.fastai_item(abs, i) for i in range(dl.n)])
         ratios.append(1 + noting / loading)
     return ratios
 
