@@ -22,7 +22,7 @@ from .checks.targets import check_pickle
 from .closures import picklable
 from .core.import_hook import ImportWatcher
 from .core.patching import Patch, always
-from .core.plum_internals import reduce_dispatcher
+from .core.plum_internals import patch_binding, patch_resolve, reduce_dispatcher
 from .core.torch_internals import COLLATE_TABLE, SerialIterator, WorkerIterator
 from .core.undo import Undo
 from .exports.load import patch_load_learner
@@ -88,6 +88,8 @@ _FASTAI_LOADER_PATCHES = [
 _COPYREG = "copyreg:dispatch_table"
 _FASTAI_PATCHES = [
     Patch("plum", "Function", always(reduce_dispatcher), "A `Transform` pickles as its rules.", _COPYREG, is_new=True),
+    Patch("plum", "_function._BoundFunction.__init__", patch_binding, "Binds a rule to a transform in less time."),
+    Patch("plum", "Function.resolve_method", patch_resolve, "Remembers that a type has no rule, for speed."),
     Patch("fastai.learner", "Learner.export", always(export), "Writes atomically, and makes the file travel."),
     Patch("fastai.learner", "load_learner.__code__", patch_load_learner, "Opens files from other systems and Pythons."),
     Patch.new("fastai.learner", "Learner.check_pickle", check_pickle, "Adds `learn.check_pickle()`."),

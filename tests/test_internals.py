@@ -135,6 +135,22 @@ def test_plum_s_names():
     assert Double.encodes in plum_internals.dispatcher_type()._instances
 
 
+def test_a_bound_rule_is_what_plum_makes():
+    class Scale(Transform):
+        def encodes(self, x: int):
+            return self.factor * x
+
+    first, second = Scale(), Scale()
+    first.factor, second.factor = 2, 3
+    assert [each.encodes(5) for each in (first, second, first)] == [10, 15, 10]
+    ours = vars(second.encodes.__func__)
+    disable_mpfix()
+    try:
+        assert ours == vars(second.encodes.__func__)
+    finally:
+        enable_mpfix()
+
+
 def test_cloudpickle_s_names():
     function = cloudpickle_internals.function_by_value(DefinitionPickler(io.BytesIO()), lambda: TREES)
     assert function.make is cloudpickle_internals.MAKE_FUNCTION and list(function.slots["__globals__"]) == ["TREES"]
