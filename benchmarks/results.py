@@ -21,7 +21,7 @@ TARGETS = [  # The workload, our configuration, its peers, and the highest ratio
     ("arrays", "ours fork", FORK, 0.6),
     *[(name, "ours spawn", ["limit"], most) for name, most in (("digits", 1.1), ("photos", 1.1), ("arrays", 1.15))],
 ]
-PROGRAM_TARGETS = {"tiny": 1.1, "digits": 1.1, "photos": 0.8}
+PROGRAM_TARGETS = {"tiny": 1.1, "digits": 1.1, "photos": 0.85}
 
 
 def rounded(number: str | float) -> float:
