@@ -26,22 +26,18 @@ from ..pickling.portable import PortableLoading
 class _MissingModule(Exception):
     "Carries an `ImportError` past fastai, which drops it."
 
-# %% ../../nbs/source/exports/load.ipynb #1e2d824f
+# %% ../../nbs/source/exports/load.ipynb #6e8ffd3e
 def _is_cut_short(source: Any) -> bool:
-    if not isinstance(source, (str, os.PathLike)):
-        position = source.tell()
-        try:
-            return b"PK\x03\x04".startswith(source.read(4)) and not zipfile.is_zipfile(source)
-        finally:
-            source.seek(position)
-    with open(source, "rb") as file:
-        return _is_cut_short(file)
+    "Whether a path or a stream holds only the start of a zip file, which is what torch writes."
+    if isinstance(source, (str, os.PathLike)):
+        with open(source, "rb") as file:
+            return _is_cut_short(file)
+    source.seek(0)
+    return b"PK\x03\x04".startswith(source.read(4)) and not zipfile.is_zipfile(source)
 
 # %% ../../nbs/source/exports/load.ipynb #4c93bdcc
 def load(stock: Callable[..., Any], fname: object, cpu: bool, pickle_module: Any) -> Any:
     "What the patched `load_learner` does: fastai's own function, `stock`, with our unpickler and clear errors."
-    if _is_cut_short(fname):
-        raise pickle.UnpicklingError(f"{fname} is truncated or empty, and no whole export. Copy or export it again.")
 
     class Unpickler(PortableLoading, getattr(pickle_module, "Unpickler", pickle.Unpickler)):  # type: ignore[misc]
         def load(self) -> object:
@@ -65,6 +61,12 @@ def load(stock: Callable[..., Any], fname: object, cpu: bool, pickle_module: Any
         error = missing.args[0]
         message = f"{fname} needs the module {error.name!r}, which cannot be imported ({error})."
         raise type(error)(f"{message} Install it, or put it on sys.path.", name=error.name) from error
+    except (RuntimeError, EOFError, OSError, pickle.UnpicklingError) as error:
+        # Not before `stock` has run, since with several ranks it first waits for rank 0 to write the file.
+        if isinstance(error, (FileNotFoundError, PermissionError, IsADirectoryError)) or not _is_cut_short(fname):
+            raise
+        message = f"{fname} is truncated or empty: it is not a whole export. Copy or export it again."
+        raise pickle.UnpicklingError(message) from error
     for dl in filter(is_fastai_loader, getattr(learn.dls, "loaders", [])):
         set_count(stand_in_of(dl), stand_in_of(dl).num_workers, is_default=True)  # It was for another machine.
     return learn

@@ -1,0 +1,39 @@
+"""What the package decides on systems and devices that the tests may not have, with their behaviour imitated."""
+
+import errno
+import io
+import linecache
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+from fastai.data.core import Datasets, TfmdDL
+from fastai.learner import Learner, load_learner
+from torch.utils.data import DataLoader
+
+from support import Items, eventually, is_running, posix_only, run_script, values
+
+pytestmark = [pytest.mark.timeout(240), pytest.mark.filterwarnings("ignore:load_learner")]
+
+
+@pytest.fixture
+def learn(tmp_path):
+    data = Datasets(torch.ones(8, 1), [[torch.clone], [torch.clone]], splits=[range(4), range(4, 8)])
+    dls = data.dataloaders(bs=2, num_workers=0, device="cpu")
+    return Learner(dls, torch.nn.Linear(1, 1), torch.nn.MSELoss(), path=tmp_path)
+
+
+def test_load_learner_waits_at_the_barrier_for_the_file(learn, tmp_path, monkeypatch):
+    monkeypatch.setattr("fastai.learner.distrib_barrier", learn.export)  # As if rank 0 wrote it meanwhile.
+    assert load_learner(tmp_path / "export.pkl").model.bias == learn.model.bias
+    with pytest.raises(FileNotFoundError):
+        load_learner(tmp_path / "another.pkl")
