@@ -673,6 +673,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'fastai_mpfix/exports/save.py'),
                                            'fastai_mpfix.exports.save._atomically': ( 'source/exports/save.html#_atomically',
                                                                                       'fastai_mpfix/exports/save.py'),
+                                           'fastai_mpfix.exports.save._put_in_place': ( 'source/exports/save.html#_put_in_place',
+                                                                                        'fastai_mpfix/exports/save.py'),
                                            'fastai_mpfix.exports.save._reduce_closed_file': ( 'source/exports/save.html#_reduce_closed_file',
                                                                                               'fastai_mpfix/exports/save.py'),
                                            'fastai_mpfix.exports.save._reduce_partial': ( 'source/exports/save.html#_reduce_partial',

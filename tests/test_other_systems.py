@@ -37,3 +37,25 @@ def test_load_learner_waits_at_the_barrier_for_the_file(learn, tmp_path, monkeyp
     assert load_learner(tmp_path / "export.pkl").model.bias == learn.model.bias
     with pytest.raises(FileNotFoundError):
         load_learner(tmp_path / "another.pkl")
+
+
+def refuse(*args, **kwargs):
+    raise PermissionError(errno.EPERM, "Operation not permitted")
+
+
+@pytest.mark.parametrize("call, outcome", [("chmod", refuse), ("replace", refuse), ("access", lambda *_: False)])
+def test_an_export_overwrites_wherever_open_can(learn, tmp_path, monkeypatch, call, outcome):
+    learn.export()
+    torch.nn.init.constant_(learn.model.bias, 7)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, call, outcome)
+        learn.export()
+    assert load_learner(tmp_path / "export.pkl").model.bias == 7 and os.listdir(tmp_path) == ["export.pkl"]
+
+
+def test_an_export_that_cannot_be_put_in_place_is_kept(learn, tmp_path):
+    (tmp_path / "export.pkl").mkdir()
+    with pytest.raises(OSError, match="is kept as") as caught:
+        learn.export()
+    (draft,) = tmp_path.glob(".*.tmp")
+    assert draft.name in str(caught.value) and load_learner(draft).model.bias == learn.model.bias

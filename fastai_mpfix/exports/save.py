@@ -27,6 +27,7 @@ import operator
 import os
 import pickle
 import shutil
+import tempfile
 import uuid
 import warnings
 from collections.abc import Iterator
@@ -142,23 +143,42 @@ def export_problems(obj: object, name: str, load: bool = True) -> list[Problem]:
     problems = diagnose_pickle(pickler, file, {name: obj}) if load else problems_in(pickler, {name: obj})
     return list(map(in_an_export, problems))
 
+# %% ../../nbs/source/exports/save.ipynb #ba944867
+def _put_in_place(draft: Path, path: Path) -> None:
+    """Make the finished `draft` the file at `path`: by a rename, or else as stock does, by writing into it.
+
+    A network share may refuse `chmod`, and Windows refuses to replace a file that is open. A device or a pipe must
+    stay what it is.
+    """
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            shutil.copymode(path, draft)
+        if path.is_file() or not path.exists():
+            return os.replace(draft, path)
+    try:
+        with open(draft, "rb") as source, open(path, "wb") as target:
+            shutil.copyfileobj(source, target)
+    except OSError as error:
+        raise OSError(error.errno, f"{error.strerror}. The finished export is kept as {draft}", str(path)) from error
+    draft.unlink()
+
 # %% ../../nbs/source/exports/save.ipynb #759866a2
 @contextlib.contextmanager
 def _atomically(path: Path) -> Iterator[Any]:
     path = Path(os.path.realpath(path))  # Write through a link, as `open` does.
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot export to {path}: the folder {path.parent} does not exist")
+    is_beside_it = os.access(path.parent, os.W_OK) or not path.exists()  # A file may be writable, and its folder not.
+    draft = Path(path.parent if is_beside_it else tempfile.gettempdir(), f".{uuid.uuid4().hex}.tmp")
     try:
         with open(draft, "xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, draft)
-        os.replace(draft, path)
-    finally:
+    except BaseException:
         draft.unlink(missing_ok=True)
+        raise
+    _put_in_place(draft, path)
 
 # %% ../../nbs/source/exports/save.ipynb #e5ae1e99
 def export(self: Any, fname: Any = "export.pkl", pickle_module: object = cloudpickle, pickle_protocol: int = 2) -> None:
