@@ -725,6 +725,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                             'fastai_mpfix/loaders/count/fastai_options.py'),
                                                            'fastai_mpfix.loaders.count.fastai_options.patch_default_count': ( 'source/loaders/count/fastai_options.html#patch_default_count',
                                                                                                                               'fastai_mpfix/loaders/count/fastai_options.py'),
+                                                           'fastai_mpfix.loaders.count.fastai_options.patch_distributed_init': ( 'source/loaders/count/fastai_options.html#patch_distributed_init',
+                                                                                                                                 'fastai_mpfix/loaders/count/fastai_options.py'),
                                                            'fastai_mpfix.loaders.count.fastai_options.patch_from_name_func': ( 'source/loaders/count/fastai_options.html#patch_from_name_func',
                                                                                                                                'fastai_mpfix/loaders/count/fastai_options.py'),
                                                            'fastai_mpfix.loaders.count.fastai_options.patch_iterators': ( 'source/loaders/count/fastai_options.html#patch_iterators',

@@ -79,6 +79,7 @@ _FASTAI_LOADER_PATCHES = [
     Patch(_LOAD, "DataLoader.new", loaders.patch_new, "Hands the worker options on."),
     Patch(_LOAD, "_loaders", loaders.patch_iterators, "Chooses where a loop runs, and gives its workers back."),
     Patch(_DATA, "TfmdDL.__init__", loaders.patch_default_count, "Tells the default count from one that is given."),
+    Patch("fastai.distributed", "DistributedDL.__init__", loaders.patch_distributed_init, "Hands the options on."),
     Patch.new(_LOAD, "DataLoader.num_workers", worker_count.loader_property, "Setting it loses no data."),
     Patch.new(_DATA, "DataLoaders.num_workers", worker_count.loaders_property, "The same for every loader at once."),
     Patch("fastai.vision.data", "ImageDataLoaders.from_name_func", loaders.patch_from_name_func, "Takes lambdas."),

@@ -17,6 +17,7 @@ import psutil
 import pytest
 import torch
 from fastai.data.core import Datasets, TfmdDL
+from fastai.distributed import DistributedDL
 from fastai.learner import Learner, load_learner
 from torch.utils.data import DataLoader
 
@@ -59,3 +60,17 @@ def test_an_export_that_cannot_be_put_in_place_is_kept(learn, tmp_path):
         learn.export()
     (draft,) = tmp_path.glob(".*.tmp")
     assert draft.name in str(caught.value) and load_learner(draft).model.bias == learn.model.bias
+
+
+def on_macos(dataset, **options):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "platform", "darwin")
+        return TfmdDL(dataset, device="cpu", **options)
+
+
+def test_a_distributed_loader_has_the_options_of_the_one_that_it_wraps(spawn, monkeypatch):
+    monkeypatch.setattr(DistributedDL, "_broadcast", lambda self, indices, rank: indices)  # It needs CUDA.
+    process_ids = Items(lambda i: os.getpid())
+    assert torch.cat(list(DistributedDL(on_macos(process_ids, bs=2), 0, 1))).tolist() == [os.getpid()] * 8
+    given = DistributedDL(on_macos(process_ids, bs=2, num_workers=2, prefetch_factor=7), 0, 1)
+    assert os.getpid() not in torch.cat(list(given)) and given.fake_l.prefetch_factor == 7

@@ -20,7 +20,7 @@ def test_importing_is_quiet_and_can_be_undone(tmp_path):
         assert not psutil.Process().children()
         assert not [name for name in sys.modules if name.startswith(("fastai.vision", "fastai.text", "fastai.tabular"))]
         assert not {"h5py", "lmdb", "decord"} & sys.modules.keys()
-        import fastai.text.core, fastai.vision.all as fastai, torchvision.tv_tensors
+        import fastai.distributed, fastai.text.core, fastai.vision.all as fastai, torchvision.tv_tensors
         import fastai_mpfix, fastai_mpfix.patches as table
         if importlib.util.find_spec("torchdata"): import torchdata.stateful_dataloader
         else: table.PATCHES[:] = [each for each in table.PATCHES if not each.module.startswith("torchdata")]
