@@ -21,6 +21,8 @@ from fastai.distributed import DistributedDL
 from fastai.learner import Learner, load_learner
 from torch.utils.data import DataLoader
 
+from fastai_mpfix import check_pickle
+
 from support import Items, eventually, is_running, posix_only, run_script, values
 
 pytestmark = [pytest.mark.timeout(240), pytest.mark.filterwarnings("ignore:load_learner")]
@@ -74,3 +76,27 @@ def test_a_distributed_loader_has_the_options_of_the_one_that_it_wraps(spawn, mo
     assert torch.cat(list(DistributedDL(on_macos(process_ids, bs=2), 0, 1))).tolist() == [os.getpid()] * 8
     given = DistributedDL(on_macos(process_ids, bs=2, num_workers=2, prefetch_factor=7), 0, 1)
     assert os.getpid() not in torch.cat(list(given)) and given.fake_l.prefetch_factor == 7
+
+
+class DefaultDeviceIsAGpu(torch.overrides.TorchFunctionMode):
+    """Refuses a CPU generator for a tensor that was made with no device, as a GPU's kernels do."""
+
+    last_made = None
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if function is torch.Tensor.random_ and args[0] is self.last_made and kwargs.get("generator") is not None:
+            raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
+        result = function(*args, **kwargs)
+        if function is torch.empty and kwargs.get("device") is None:
+            self.last_made = result
+        return result
+
+
+def test_loops_and_checks_with_a_gpu_as_the_default_device(spawn):
+    with DefaultDeviceIsAGpu():
+        assert len(list(on_macos(range(8), bs=4))) == 2
+        before = torch.get_rng_state()
+        assert check_pickle(DataLoader(range(8), 4, num_workers=1)).ok
+        assert torch.equal(before, torch.get_rng_state())
+        assert check_pickle(TfmdDL(range(8), bs=4, num_workers=1, device="cpu")).ok

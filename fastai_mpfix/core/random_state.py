@@ -8,7 +8,7 @@ a seeded program with the numbers that it would have drawn anyway."""
 
 # %% auto #0
 __all__ = ['GENERATOR_KINDS', 'GLOBAL_GENERATORS', 'core_of', 'generator_state', 'generator_fingerprint', 'global_generators',
-           'SavedStates', 'random_state_kept']
+           'SavedStates', 'keep_device_draws', 'default_device', 'random_state_kept']
 
 # %% ../../nbs/source/core/random_state.ipynb #666d1f5d
 import pickle
@@ -73,6 +73,18 @@ class SavedStates:
                 generator.set_state(state)
             else:
                 core_of(generator).state = state
+
+# %% ../../nbs/source/core/random_state.ipynb #4a6aa344
+def keep_device_draws(device: torch.device, undo: Undo) -> None:
+    "Have `undo` put back the generator of `device`, if that is an accelerator."
+    if device.type not in ("cpu", "meta"):
+        module = torch.get_device_module(device)
+        undo.callback(module.set_rng_state, module.get_rng_state(device), device)
+
+# %% ../../nbs/source/core/random_state.ipynb #557dd4d3
+def default_device() -> torch.device:
+    "Where a new tensor goes. `torch.get_default_device` can fail on torch 2.6."
+    return torch.empty(0).device
 
 # %% ../../nbs/source/core/random_state.ipynb #10689d9e
 def random_state_kept(others: Iterable[object] = ()) -> Undo:

@@ -29,7 +29,7 @@ from .step_time import time_steps
 from .throughput import Bench
 from ..targets import is_learner, loaders_in, usual_name
 from ...core.objects import instance_variables
-from ...core.random_state import random_state_kept
+from ...core.random_state import default_device, keep_device_draws, random_state_kept
 from ...core.undo import Undo
 from ...loaders.count.early_start import no_early_start
 from ...loaders.count.pace import pace_of
@@ -61,9 +61,7 @@ def _left_as_it_was(obj: Any, view: TorchView, device: torch.device | None) -> I
     holders = [*view.state_roots, *([obj.model, *obj.cbs] if is_learner(obj) else [])]
     generators = find_generators([*view.drawers, *map(instance_variables, holders)])
     with leaving_no_trace(view.state_roots), no_early_start(), random_state_kept(generators) as undo:
-        if device is not None:
-            module = torch.get_device_module(device)
-            undo.callback(module.set_rng_state, module.get_rng_state(device), device)
+        keep_device_draws(device or default_device(), undo)
         undo.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")  # The program's own loop gives them.
         yield undo

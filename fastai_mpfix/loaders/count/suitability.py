@@ -24,7 +24,8 @@ from types import FunctionType
 from ...core.fastai_internals import EPOCH_INDICES
 from ...core.functions import names_in
 from ...core.origins import is_user_code
-from ...core.random_state import generator_fingerprint, random_state_kept
+from ...core.random_state import generator_fingerprint
+from ...core.undo import Undo
 from ..items.comparison import differences, fields
 from ..items.draws import Generators, LoopSeed
 from ..loop.iterator import loop_of, planned_iterator
@@ -66,7 +67,7 @@ def why_it_cannot_go(view: FastaiView) -> str:
 @contextlib.contextmanager
 def in_workers(view: FastaiView, count: int, indices: object, plan: Plan) -> Iterator[Iterator[object]]:
     "The batches that `count` workers make of `indices`. The loader is changed only while they are sent their job."
-    with random_state_kept() as undo:  # torch draws a seed, of which the plan's takes the place.
+    with Undo() as undo:
         undo.set(vars(view.loader), "num_workers", count)
         undo.set(vars(view.outer), EPOCH_INDICES, indices)
         undo.set(vars(view.outer), "drop_last", view.outer.drop_last and not plan.is_trial)

@@ -27,6 +27,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ...core import torch_internals
+from ...core.random_state import default_device, keep_device_draws, random_state_kept
 from ...core.torch_internals import Loader, LoaderIterator, WorkerIterator, base_seed, shut_down
 from .context import WorkerContext, context_of
 from .loop import Loop
@@ -167,7 +168,9 @@ def planned_iterator(loader: Loader, plan: Plan) -> Iterator[Iterator[object]]:
     "torch's iterator over `loader`, which follows `plan` with our workers, whether or not the patches are applied."
     iterator = WorkerIterator.__new__(WorkerIterator)
     try:
-        _initialise(WorkerIterator.__init__, plan, iterator, loader)
+        with random_state_kept() as undo:  # torch draws a seed on the default device. The plan's takes its place.
+            keep_device_draws(default_device(), undo)
+            _initialise(WorkerIterator.__init__, plan, iterator, loader)
         yield iterator
     finally:
         shut_down(iterator)

@@ -72,7 +72,7 @@ class SeededLoop:
 
     def draw_seed(self) -> int:
         "A seed, drawn as torch's iterator draws its own."
-        return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=self.generator))
+        return int(torch.empty((), dtype=torch.int64).random_(generator=self.generator))
 
     def begin(self, seed: int) -> None:
         "Start a loop."

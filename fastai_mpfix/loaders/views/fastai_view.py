@@ -21,7 +21,6 @@ from collections.abc import Callable, Iterator, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch.utils.data import get_worker_info
 
 from ...core import fastai_internals
@@ -217,7 +216,7 @@ class FastaiView(TorchView):
             return None  # It may prepare the dataset, and is not sent to workers.
         trial: Any = copy.copy(stand_in_of(dl))
         trial.dataset, trial.num_workers, trial.chosen_context = trial, workers, context.method
-        trial.generator, trial.pin_memory = torch.Generator(), False
+        trial.generator, trial.pin_memory = None, False
         if batches is None:
             trial.prefetch_factor = 1
         trial.worker_init_fn = _TrialSetUp(trial.worker_init_fn, loop_seed)

@@ -21,7 +21,6 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from ...core.objects import Omitted
@@ -198,4 +197,4 @@ class TorchView:
         if workers:
             read_ahead = 1 if batches is None else loader.prefetch_factor or 2
             order |= {"timeout": loader.timeout, "prefetch_factor": read_ahead, "multiprocessing_context": context}
-        return DataLoader(**vars(self.parts), **order, num_workers=workers, generator=torch.Generator())
+        return DataLoader(**vars(self.parts), **order, num_workers=workers)

@@ -43,6 +43,7 @@ from ...core.functions import changed_variables, functions_in, own_classes, vari
 from ...core.memory.descriptors import open_descriptors
 from ...core.notices import guessing
 from ...core.origins import is_library_file, is_user_code, is_user_file
+from ...core.random_state import default_device
 from ...core.undo import ABSENT, Undo, assign
 from ...parent_state.settings import class_variables, own_names
 from ...parent_state.snapshot import Footprint
@@ -118,7 +119,7 @@ def _read_settings() -> dict[object, object]:
         **{f"the handler of {each.name}": signal.getsignal(each) for each in _SIGNALS},
         "the umask": mask,
         "the default timeout of sockets": socket.getdefaulttimeout(),
-        "torch's default device": torch.empty(0).device,  # `get_default_device` can fail on torch 2.6.
+        "torch's default device": default_device(),
         "torch's inter-op threads": torch.get_num_interop_threads(),
         "the priority": hasattr(os, "getpriority") and os.getpriority(os.PRIO_PROCESS, 0),
         "the alarm": hasattr(signal, "getitimer") and signal.getitimer(signal.ITIMER_REAL),
