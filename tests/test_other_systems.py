@@ -22,6 +22,7 @@ from fastai.learner import Learner, load_learner
 from torch.utils.data import DataLoader
 
 from fastai_mpfix import check_pickle
+from fastai_mpfix.workers.watching.progress import STACK_SIGNAL
 
 from support import Items, eventually, is_running, posix_only, run_script, values
 
@@ -100,3 +101,10 @@ def test_loops_and_checks_with_a_gpu_as_the_default_device(spawn):
         assert check_pickle(DataLoader(range(8), 4, num_workers=1)).ok
         assert torch.equal(before, torch.get_rng_state())
         assert check_pickle(TfmdDL(range(8), bs=4, num_workers=1, device="cpu")).ok
+
+
+@posix_only
+def test_a_stray_request_for_a_stack_harms_no_loop(method):
+    batches = iter(DataLoader(Items(lambda i: (time.sleep(2.5 * i), os.getpid())[1], 2), num_workers=1))
+    threading.Timer(0.3, os.kill, (int(next(batches)), STACK_SIGNAL)).start()
+    assert len(list(batches)) == 1

@@ -33,8 +33,8 @@ _POSITION = struct.Struct("qqqqd")  # The fields of a `Position`.
 _LINK = struct.Struct("q?")  # The system's id for the link's thread, and whether an alarm is set.
 _CHILD, _MOST_CHILDREN = struct.Struct("qd"), 56  # A process id and its start time, and how many fit before the stack.
 _LINK_AT, _CHILDREN_AT, _STACK_AT, _SIZE = 64, 128, 1024, 1 << 14
-# One that programs and runtimes are unlikely to use: a real-time one on Linux, and SIGINFO on macOS.
-STACK_SIGNAL = signal.SIGRTMAX - 3 if hasattr(signal, "SIGRTMAX") else getattr(signal, "SIGINFO", 0)
+# One that programs and runtimes are unlikely to use, and that no key sends, as Ctrl-T does SIGINFO on macOS.
+STACK_SIGNAL = signal.SIGRTMAX - 3 if hasattr(signal, "SIGRTMAX") else getattr(signal, "SIGVTALRM", 0)
 NO_NUMBER = -(1 << 63)
 
 # %% ../../../nbs/source/workers/watching/progress.ipynb #6a295d26
@@ -127,6 +127,7 @@ class Progress:
         """
         _LINK.pack_into(self.memory, _LINK_AT, link_thread.native_id or 0, False)
         if isinstance(self.handle, int):
+            os.lseek(self.handle, _STACK_AT, os.SEEK_SET)  # So that a stray signal cannot overwrite the position.
             faulthandler.register(STACK_SIGNAL, self.handle)
 
     def write_stack(self) -> None:
