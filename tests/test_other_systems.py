@@ -108,3 +108,13 @@ def test_a_stray_request_for_a_stack_harms_no_loop(method):
     batches = iter(DataLoader(Items(lambda i: (time.sleep(2.5 * i), os.getpid())[1], 2), num_workers=1))
     threading.Timer(0.3, os.kill, (int(next(batches)), STACK_SIGNAL)).start()
     assert len(list(batches)) == 1
+
+
+@pytest.mark.parametrize("stamp", [None, 1e9], ids=["newer IPython", "Colab"])
+def test_a_worker_s_traceback_has_the_line_of_a_cell(spawn, monkeypatch, stamp):
+    cell, name, variables = "def invert(i):\n    return 1 / i\n", "<ipython-input-1-0123456789ab>", {"__name__": "cell"}
+    monkeypatch.setitem(linecache.cache, name, (len(cell), stamp, cell.splitlines(keepends=True), name))
+    exec(compile(cell, name, "exec"), variables)
+    with pytest.raises(ZeroDivisionError) as caught:
+        values(Items(variables["invert"]))
+    assert "return 1 / i" in str(caught.value.__cause__)

@@ -25,6 +25,7 @@ import contextlib
 import functools
 import io
 import linecache
+import os
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -88,11 +89,15 @@ class Delivery(NamedTuple):
     descriptors: list[int]
     segments: list[Segment]
 
-# %% ../../nbs/source/transport/job.ipynb #6b2fc3e3
+# %% ../../nbs/source/transport/job.ipynb #0c57b52f
 def _cell_sources(files: set[str]) -> dict[str, object]:
-    "IPython keeps each cell in `linecache` as (size, time, lines, name), with `None` for the time."
-    entries = {name: linecache.cache.get(name, ()) for name in files}
-    return {name: entry for name, entry in entries.items() if len(entry) == 4 and entry[1] is None}
+    """The entries of `linecache` for code that is in no file, as a notebook's cells are.
+
+    Each is (size, time, lines, name). Colab's IPython stores a time, with which a worker's `linecache` would look for
+    the file and drop the entry, so it goes as `None`.
+    """
+    entries = {name: linecache.cache.get(name, ()) for name in files if not os.path.exists(name)}
+    return {name: (entry[0], None, *entry[2:]) for name, entry in entries.items() if len(entry) == 4}
 
 # %% ../../nbs/source/transport/job.ipynb #7b83d6a2
 @dataclass
