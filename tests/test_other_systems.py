@@ -118,3 +118,29 @@ def test_a_worker_s_traceback_has_the_line_of_a_cell(spawn, monkeypatch, stamp):
     with pytest.raises(ZeroDivisionError) as caught:
         values(Items(variables["invert"]))
     assert "return 1 / i" in str(caught.value.__cause__)
+
+
+@pytest.mark.slow
+def test_an_item_s_subprocess_is_ended_without_waitid(method):
+    def start(i):
+        vars(os).pop("waitid", None)
+        return subprocess.Popen([sys.executable, "-c", "import time; time.sleep(60)"]).pid
+
+    (child,) = values(Items(start, 1))
+    assert eventually(lambda: not is_running(child), 20)
+
+
+@posix_only
+def test_persistent_workers_see_edits_with_few_descriptors(tmp_path):
+    code = """
+        import resource, torch, fastai_mpfix
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+        torch.multiprocessing.set_sharing_strategy("file_system")  # The only one that macOS has.
+        rows = [torch.zeros(1) for _ in range(100)]
+        options = {"num_workers": 1, "multiprocessing_context": "spawn", "persistent_workers": True}
+        dl = torch.utils.data.DataLoader(rows, 100, **options)
+        list(dl)
+        for row in rows: row += 1
+        print(int(list(dl)[0].sum()))
+    """
+    assert run_script(tmp_path, code).split() == ["100"]

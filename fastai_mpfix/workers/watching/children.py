@@ -50,7 +50,7 @@ def patch_start(progress: Progress, original: Callable[[object], None]) -> Calla
 def _may_have_children() -> bool:
     "A quick test, since psutil finds children by reading every process on the machine."
     if not hasattr(os, "waitid"):
-        return bool(multiprocessing.active_children())
+        return True  # Windows has no quick test, and nor has macOS before Python 3.13.
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # It neither waits nor takes a child's status.
     except ChildProcessError:
