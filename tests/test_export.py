@@ -180,6 +180,18 @@ def test_unlabelled_bytecode_of_another_python_is_refused():
             portable.PortableUnpickler(io.BytesIO(data.replace(code, bytes([code[0] - 2]) + code[1:]))).load()
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="bytecode has no caches")
+def test_unlabelled_bytecode_that_opens_alike_but_has_other_caches_is_refused():
+    function = lambda text: text.upper  # noqa: E731
+    code, data = function.__code__.co_code, cloudpickle.dumps(function)
+    steps = [code[i : i + 2] for i in range(0, len(code), 2)]
+    last_slot = max(i for i, step in enumerate(steps) if step == b"\0\0")
+    foreign = b"".join([*steps[:last_slot], *steps[last_slot + 1 :], steps[-1]])
+    assert portable.PortableUnpickler(io.BytesIO(data)).load()("a")() == "A"
+    with pytest.raises(pickle.UnpicklingError, match="another version"):
+        portable.PortableUnpickler(io.BytesIO(data.replace(code, foreign))).load()
+
+
 @pytest.mark.parametrize("path", sorted(TRAIN.parent.glob("names/*.pkl")), ids=lambda path: path.stem)
 def test_the_names_in_every_format_version_resolve(path):
     things = pickle.loads(path.read_bytes())

@@ -120,13 +120,21 @@ class _Bytecode:
         return CodeType(*built(self.arguments))
 
     def looks_native(self) -> bool:
-        "For a file with no label: whether it opens as this Python's functions do. 3.11 and 3.12 look alike."
-        operations = next(value for value in self.arguments if isinstance(value, bytes))[::2]
+        """For a file with no label: whether this Python could have compiled it.
+
+        From 3.11, a function opens with RESUME, and many operations are followed by a fixed number of zeroed slots, as
+        their cache. Each version has other numbers, so foreign code soon has an operation where this one expects a slot,
+        or the reverse. `dis._unpack_opargs` steps over the slots, and is the one reader that needs no code object.
+        """
         if "RESUME" not in dis.opmap:
             return len(self.arguments) == 16
-        names = [dis.opname[operation] for operation in operations]
+        bytecode = next(value for value in self.arguments if isinstance(value, bytes))
+        offsets = [offset for offset in range(0, len(bytecode), 2) if bytecode[offset]]
+        names = [dis.opname[bytecode[offset]] for offset in offsets]
         opening = ("MAKE_CELL", "COPY_FREE_VARS", "RETURN_GENERATOR", "POP_TOP", "EXTENDED_ARG", "NOP")
-        return len(self.arguments) == 18 and next((name for name in names if name not in opening), "") == "RESUME"
+        if len(self.arguments) != 18 or next((name for name in names if name not in opening), "") != "RESUME":
+            return False
+        return offsets == [step[0] for step in dis._unpack_opargs(bytecode)]  # type: ignore[attr-defined]
 
 # %% ../../nbs/source/pickling/portable.ipynb #02d31e9e
 @dataclasses.dataclass
