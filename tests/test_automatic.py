@@ -125,6 +125,15 @@ def test_a_long_part_of_a_loop_counts_as_watched(warm, batches, then):
     assert set(places(itertools.islice(loader, batches))) == {"here"} and epochs(loader, 1) == [then]
 
 
+@pytest.mark.parametrize("is_held", [True, False], ids=["held", "made"])
+def test_items_that_use_a_device_stay_here(warm, is_held):
+    table = torch.ones(2, device="meta") if is_held else None
+    make = (lambda i: len(table)) if is_held else (lambda i: torch.ones(1, device="meta"))
+    loader = on_macos(slowly(lambda i: (os.getpid(), make(i))))
+    assert [{int(batch[0][0]) for batch in loader} for _ in range(2)] == [{os.getpid()}] * 2
+    assert "GPU" in pace_of(loader.fake_l).stays_because
+
+
 def seeded_run(drop_last, **count):
     random.seed(0), np.random.seed(0), torch.manual_seed(0)
     own = np.random.default_rng(0)

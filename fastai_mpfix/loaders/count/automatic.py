@@ -34,11 +34,14 @@ import timeit
 import warnings
 from collections.abc import Callable, Iterator
 
+import torch
+
 from ...core.fastai_internals import EPOCH_INDICES
 from ...core.undo import Undo
 from .pace import pace_of
-from .suitability import Comparison, findings_of, in_workers, why_it_cannot_go
+from .suitability import ON_A_GPU, Comparison, findings_of, in_workers, why_it_cannot_go
 from .worker_count import count_that_fits, spawns_unasked
+from ..items.search import find_held
 from ..loop.context import context_of
 from ..loop.plan import Plan
 from ..loop.same_batches import SeededLoop
@@ -158,8 +161,13 @@ class AutomaticLoop:
                 undo.set(vars(inner), "do_item", functools.partial(self._noting_skips, inner.do_item))
             began = time.perf_counter()
             batch = next(self.stock_batches, _END)
-        if batch is not _END:
-            self.pace.note_batch(time.perf_counter() - began)
+        if batch is _END:
+            return batch
+        seconds = time.perf_counter() - began
+        with self._staying_on_error():
+            if not self.pace.has_loaded and find_held([batch], (torch.Tensor,), lambda tensor: not tensor.is_cpu):
+                self._stay(ON_A_GPU)
+        self.pace.note_batch(seconds)
         return batch
 
     def _load_here(self) -> Iterator[object]:
