@@ -2164,6 +2164,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                   'fastai_mpfix/transport/results/batches.py'),
                                                         'fastai_mpfix.transport.results.batches._reduce_error': ( 'source/transport/results/batches.html#_reduce_error',
                                                                                                                   'fastai_mpfix/transport/results/batches.py'),
+                                                        'fastai_mpfix.transport.results.batches._reduce_on_device': ( 'source/transport/results/batches.html#_reduce_on_device',
+                                                                                                                      'fastai_mpfix/transport/results/batches.py'),
                                                         'fastai_mpfix.transport.results.batches._storage_call': ( 'source/transport/results/batches.html#_storage_call',
                                                                                                                   'fastai_mpfix/transport/results/batches.py'),
                                                         'fastai_mpfix.transport.results.batches.dump_batch': ( 'source/transport/results/batches.html#dump_batch',

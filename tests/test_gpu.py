@@ -21,7 +21,7 @@ from fastai.vision.all import (
 from PIL import Image
 from torch.utils.data import DataLoader
 
-from fastai_mpfix import PickleCheckCallback
+from fastai_mpfix import PickleCheckCallback, check_pickle
 from fastai_mpfix.demo import small_cnn
 
 from support import Items, assert_same, run_script, values
@@ -130,6 +130,21 @@ def test_a_cuda_tensor_reaches_a_worker_by_copy_as_on_windows(request, spawn, mo
     table = torch.arange(4.0, device="cuda")
     assert values(Items(lambda i: (table.add_(1).device.type, table.tolist()), 1)) == [("cuda", [1, 2, 3, 4])]
     assert table.tolist() == [0, 1, 2, 3]
+
+
+def test_rows_of_a_cuda_table_come_back_without_the_table(request, spawn):
+    need("cuda", request)
+    table = torch.arange(4000.0, device="cuda").reshape(1000, 4)
+    rows = values(Items(lambda i: table[i], 4))
+    assert torch.equal(torch.stack(rows), table[:4]) and rows[0].untyped_storage().nbytes() == 16
+
+
+def test_a_default_device(device, spawn):
+    with torch.device(device):
+        before = torch.get_device_module(device).get_rng_state() if device.type != "cpu" else torch.get_rng_state()
+        assert check_pickle(DataLoader(["a", "b"], num_workers=1)).ok
+        after = torch.get_device_module(device).get_rng_state() if device.type != "cpu" else torch.get_rng_state()
+    assert torch.equal(before, after)
 
 
 def test_distrib_ctx(request, tmp_path):

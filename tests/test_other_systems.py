@@ -144,3 +144,8 @@ def test_persistent_workers_see_edits_with_few_descriptors(tmp_path):
         print(int(list(dl)[0].sum()))
     """
     assert run_script(tmp_path, code).split() == ["100"]
+
+
+def test_a_view_of_a_table_on_a_device_comes_back_without_the_table(method):
+    (column,) = values(Items(lambda i: torch.empty(4, 1000, device="meta")[:, 0], 1))
+    assert column.is_meta and column.shape == (4,) and column.stride() == (1,)

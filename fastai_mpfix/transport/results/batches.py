@@ -30,7 +30,7 @@ from ...culprits.tolerant import PROTOCOL
 from ...pickling.by_value import Call, DefinitionPickler, ReducerMethod, as_method, same_as
 from ...pickling.mp_objects import is_shared_type, reduce_shared
 from ...report import Refused
-from ...tensors import get_state, is_ordinary, set_state
+from ...tensors import get_state, is_ordinary, rebuild_tensor, set_state
 from .. import tokens
 from .batch_buffers import SMALL
 from .overlaps import Extent, shared_blocks
@@ -47,6 +47,15 @@ def _storage_call(address: int, size: int, owner: object) -> Call:
 def _rebuild_tensor(cls: type[Tensor], requires_grad: bool, *layout: Any) -> Tensor:
     tensor = tensor_over(*layout)
     return tensor if cls is Tensor and not requires_grad else make_subclass(cls, tensor, requires_grad)
+
+# %% ../../../nbs/source/transport/results/batches.ipynb #fe40a360
+def _reduce_on_device(tensor: Tensor) -> object:
+    "torch pickles a tensor's whole storage, so a few rows of a table on a GPU go as a copy of those rows."
+    is_strided = tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
+    if tensor.is_cpu or not is_strided or tensor.untyped_storage().nbytes() <= tensor.nbytes:
+        return NotImplemented
+    arguments = type(tensor), torch.detach(tensor).clone(), tensor.requires_grad
+    return rebuild_tensor, arguments, get_state(tensor) or None, None, None, set_state
 
 # %% ../../../nbs/source/transport/results/batches.ipynb #b77431b1
 def _reduce_array(array: np.ndarray) -> object:
@@ -108,7 +117,7 @@ class BatchPickler(DefinitionPickler):
         "A tensor of any ordinary class, with its attributes."
         with without_subclasses():
             if not is_simple(tensor):
-                return NotImplemented
+                return _reduce_on_device(tensor)
             requires_grad, data = tensor.requires_grad, torch.detach(tensor)
             if requires_grad and not tensor.is_leaf and type(tensor) is Tensor:
                 fix = "call .detach() on it, or use torch.no_grad()"
