@@ -149,3 +149,11 @@ def test_persistent_workers_see_edits_with_few_descriptors(tmp_path):
 def test_a_view_of_a_table_on_a_device_comes_back_without_the_table(method):
     (column,) = values(Items(lambda i: torch.empty(4, 1000, device="meta")[:, 0], 1))
     assert column.is_meta and column.shape == (4,) and column.stride() == (1,)
+
+
+def test_a_torch_that_cannot_move_memory_is_not_asked_what_is_pinned(spawn, monkeypatch):
+    monkeypatch.setattr("fastai_mpfix.transport.large_data.CAN_SWAP_MEMORY", False)
+    asked = []
+    monkeypatch.setattr(torch.Tensor, "is_pinned", asked.append)
+    table = torch.arange(1e6)
+    assert values(Items(lambda i: table[i].item(), 2)) == [0, 1] and not asked

@@ -163,8 +163,9 @@ class LargeDataCache:
         if home is not None:
             return Buffer(size, None, home, address - address_of(home.memory))
         data = bytes_at(address, size, storage)
-        is_pinned = tensor_over(storage, torch.uint8, 0, (size,), ()).is_pinned()
-        if may_move and CAN_SWAP_MEMORY and storage.resizable() and not is_pinned:
+        is_movable = may_move and CAN_SWAP_MEMORY and storage.resizable()
+        # Asked last: on torch 2.6, which cannot swap memory, `is_pinned` starts CUDA, and later forks then fail.
+        if is_movable and not tensor_over(storage, torch.uint8, 0, (size,), ()).is_pinned():
             return Buffer(size, data, movable=storage)
         return self.add_buffer(data, storage, (address, size))
 
