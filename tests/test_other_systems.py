@@ -22,6 +22,7 @@ from fastai.learner import Learner, load_learner
 from torch.utils.data import DataLoader
 
 from fastai_mpfix import check_pickle
+from fastai_mpfix.core.memory import system_memory
 from fastai_mpfix.workers.watching.progress import STACK_SIGNAL
 
 from support import Items, eventually, is_running, posix_only, run_script, values
@@ -157,3 +158,11 @@ def test_a_torch_that_cannot_move_memory_is_not_asked_what_is_pinned(spawn, monk
     monkeypatch.setattr(torch.Tensor, "is_pinned", asked.append)
     table = torch.arange(1e6)
     assert values(Items(lambda i: table[i].item(), 2)) == [0, 1] and not asked
+
+
+@pytest.mark.parametrize("free, is_shared", [(10**10, False), (10**7, True)])
+def test_on_windows_a_tensor_too_large_to_reserve_in_each_worker_is_shared(spawn, monkeypatch, free, is_shared):
+    monkeypatch.setattr(system_memory, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(system_memory, "free_memory", lambda: free)
+    table = torch.arange(1e6)
+    assert values(Items(lambda i: (table[i].item(), table.is_shared()), 2)) == [(0, is_shared), (1, is_shared)]

@@ -21,6 +21,7 @@ import enum
 import functools
 import importlib
 import io
+import math
 import operator
 import random
 from dataclasses import dataclass, field
@@ -141,6 +142,7 @@ class JobPickler(DefinitionPickler):
     `omit` gives the attributes to leave out of some objects, by `id`. `replayed` are the names that the worker gets by
     replaying the script; with `skip_optional`, those that cannot be pickled are left to the replay. A `dry_run` hands
     no shared object over, so its pickle shows what fails but cannot be loaded. `apart` keeps large data out.
+    Large tensors beyond the first `most_moved` bytes are shared both ways, as in stock.
     `mentioned` are the names in the job's code, as far as they are known. With them, a method that nothing calls
     does not bring in its globals.
     """
@@ -155,6 +157,7 @@ class JobPickler(DefinitionPickler):
         skip_optional: bool = False,
         apart: bool = False,
         tensors: Tensors = Tensors.COPY,
+        most_moved: float = math.inf,
         dry_run: bool = False,
         mentioned: set[str] | None = None,
         **options: Any,
@@ -165,7 +168,7 @@ class JobPickler(DefinitionPickler):
         self.skip_optional, self.apart, self.tensors, self.dry_run = skip_optional, apart, tensors, dry_run
         self.globals = GlobalsChooser(_pickles, self.replayed, skip_optional, mentioned)
         self.tables: dict[int, dict[str, str]] = {}  # What `settings_tables` gives.
-        self._shared_storages = 0
+        self._shared_storages, self._room_to_move = 0, most_moved
         self.needs = Needs()
         self._mapped_files = MappedFiles()
         self._container_keys: dict[int, tuple[Any, Any]] = {}
@@ -329,7 +332,9 @@ class JobPickler(DefinitionPickler):
         if storage.device.type != "cpu":
             return NotImplemented
         size = storage.nbytes()
-        if self.tensors is Tensors.SHARE and size:
+        is_moved = self.tensors is Tensors.MOVE and size >= MANY_BYTES
+        self._room_to_move -= size if is_moved else 0
+        if (self.tensors is Tensors.SHARE and size) or (is_moved and self._room_to_move < 0):
             self._shared_storages += 1
             with sharing_by_name(self._shared_storages > descriptor_limit() // 4):
                 with contextlib.suppress(RuntimeError):  # No room. Stock fails, where a copy has its present values.

@@ -26,6 +26,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ...core import torch_internals
+from ...core.memory.system_memory import room_for_private_views
 from ...core.notices import warn_once
 from ...core.torch_internals import Loader, LoaderIterator, WorkerIterator, shut_down
 from ...culprits.expressions import name_of
@@ -161,6 +162,7 @@ class Loop:
         if self._packing is None or self._packing.pickler.needs.has_shared_objects:
             tensors = Tensors.COPY if self.plan.is_trial else Tensors.SHARE if view.keeps_workers else Tensors.MOVE
             how: Any = {"omit": view.unsent, "replayed": replayed, "tensors": tensors, "set_ups": view.set_ups}
+            how["most_moved"] = room_for_private_views(self.count)
             try:
                 self._packing = pack(task, Handover(worker.process), **how)
             except Exception as error:
