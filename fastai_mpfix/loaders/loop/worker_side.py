@@ -25,11 +25,11 @@ import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 from torch.utils.data import get_worker_info
 
+from ...core.objects import Overlay
 from ...core.patching import Patch, always, apply_all
 from ...core.torch_internals import forget_worker_info, worker_loop
 from ..debugging.connections import InheritedSockets
@@ -125,11 +125,6 @@ class _ParentIsAlive:
     def is_alive(self) -> bool:
         return True
 
-# %% ../../../nbs/source/loaders/loop/worker_side.ipynb #6e4e4dd6
-_SHORT_STACKS = SimpleNamespace(
-    **vars(traceback) | {"format_stack": functools.partial(traceback.format_stack, limit=3)}
-)
-
 # %% ../../../nbs/source/loaders/loop/worker_side.ipynb #11ec3452
 def loop_patches(module: str = worker_loop.__module__) -> list[Patch]:
     "What a worker changes, for one job, in the module of the loop that it runs."
@@ -138,7 +133,7 @@ def loop_patches(module: str = worker_loop.__module__) -> list[Patch]:
     watchdog = Patch(module, "ManagerWatchdog", always(_ParentIsAlive), "torch's watchdog leaks a handle on Windows.")
     # Seeding a device that has not started is put off, and torch formats the whole stack in case that fails later. A
     # worker seeds each device twice for a job, which takes a tenth of the time of a short loop.
-    short_stacks = always(_SHORT_STACKS)
+    short_stacks = always(Overlay(traceback, format_stack=functools.partial(traceback.format_stack, limit=3)))
     devices = [name for name in ("torch.cuda", "torch.xpu", "torch.mtia") if name in sys.modules]
     seeding = [Patch(name, "traceback", short_stacks, "Seeding is quicker.", only_with="traceback") for name in devices]
     return [errors, watchdog, *seeding]
