@@ -100,24 +100,29 @@ _FASTAI_PATCHES = [
     Patch.new("fastai.data.block", "DataBlock.picklable", picklable, "Adds `block.picklable()`."),
 ]
 
-# %% ../nbs/source/patches.ipynb #4c276b5a
+# %% ../nbs/source/patches.ipynb #458ffa96
 _PARALLEL, _TEXT = "fastcore.parallel", "fastai.text.core"
 _TOKENIZERS = ("parallel_tokenize", "_tokenize_files", "tokenize_texts", "tokenize_df", "tokenize_csv")
-_ALWAYS_PARALLEL = (lambda param_name, num_workers, f=None: True).__code__
-# fastcore 2.3.34 has no pool of its own. Its `parallel` then uses Python's, and must stay off in Windows notebooks.
-_pool_patch = functools.partial(Patch, only_with="ProcessPoolExecutor")
+_of_own_pool = functools.partial(Patch, _PARALLEL, only_with="ProcessPoolExecutor")  # From 2.3.34 it has none.
 _POOL_PATCHES = [
-    _pool_patch(_PARALLEL, "ProcessPoolExecutor.__init__", pools.patch_executor, "Pools take notebook definitions."),
-    _pool_patch(_PARALLEL, "ProcessPoolExecutor.submit", pools.patch_submit, "So does each call, and its result."),
-    _pool_patch(_PARALLEL, "parallelable.__code__", always(_ALWAYS_PARALLEL), "Pools stay on in Windows notebooks."),
-    _pool_patch(_PARALLEL, "ProcessPoolExecutor.map", pools.patch_map, "There, only if they are asked for."),
-    _pool_patch(_TEXT, "parallel_tokenize.__code__", pools.patch_tokenize, "A few texts start no pool."),
-    _pool_patch(_PARALLEL, "parallel.__kwdefaults__", pools.patch_defaults, "Marks the default count."),
-    *(_pool_patch(_TEXT, f"{name}.__defaults__", pools.patch_defaults, "The same.") for name in _TOKENIZERS),
+    _of_own_pool("ProcessPoolExecutor.__init__", pools.patch_executor, "Pools take notebook definitions."),
+    _of_own_pool("ProcessPoolExecutor.submit", pools.patch_submit, "So does each call, and its result."),
+    Patch(_PARALLEL, "concurrent", pools.patch_concurrent, "The same where fastcore has no pool of its own."),
+    Patch(_PARALLEL, "parallelable", pools.patch_parallelable, "In Windows notebooks, a count gives a pool."),
+    _of_own_pool("ProcessPoolExecutor.map", pools.patch_map, "So does an option that needs one."),
+    Patch(_PARALLEL, "parallel.__kwdefaults__", pools.patch_defaults, "Marks the default count."),
+]
+_of_tokenizer = functools.partial(Patch, _TEXT, only_with="_pg_call")  # Before fastai 2.8.8 it uses no pool.
+_TOKENIZER_PATCHES = [
+    _of_tokenizer("ProcessPoolExecutor", pools.supply_pool, "Supplies the pool that fastcore has lost.", is_new=True),
+    _of_tokenizer("parallelable", always(lambda *_: True), "Tokenizers keep their pool in Windows notebooks."),
+    _of_tokenizer("parallel_tokenize.__code__", pools.patch_tokenize, "A few texts start no pool."),
+    *(_of_tokenizer(f"{name}.__defaults__", pools.patch_defaults, "Marks the default count.") for name in _TOKENIZERS),
 ]
 
 # %% ../nbs/source/patches.ipynb #050f7a13
 PATCHES = [*_TENSOR_PATCHES, *_TORCH_LOADER_PATCHES, *_FASTAI_LOADER_PATCHES, *_FASTAI_PATCHES, *_POOL_PATCHES]
+PATCHES += _TOKENIZER_PATCHES
 
 # %% ../nbs/source/patches.ipynb #85fccc04
 _watcher = ImportWatcher()

@@ -10,6 +10,7 @@ import textwrap
 import time
 from collections.abc import Mapping
 
+import fastcore.parallel
 import numpy as np
 import psutil
 import pytest
@@ -19,6 +20,9 @@ from torch.utils.data import DataLoader, Dataset
 # On macOS a program's "fork" gives spawned workers, since fastai sets it without being asked.
 METHODS = [each for each in multiprocessing.get_all_start_methods() if (sys.platform, each) != ("darwin", "fork")]
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals, limits or fork")
+needs_fastcore_s_pool = pytest.mark.skipif(
+    not hasattr(fastcore.parallel, "ProcessPoolExecutor"), reason="this fastcore has no pool of its own"
+)
 
 
 class Items(Dataset):

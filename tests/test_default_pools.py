@@ -5,17 +5,21 @@ import os
 import sys
 import time
 
+import fastai.text.core
+import fastcore.parallel
 import pytest
 from fastai.text.core import parallel_tokenize, tokenize_texts
-from fastcore.parallel import ProcessPoolExecutor, parallel
+from fastcore.parallel import parallel
 
 from fastai_mpfix.core import notices
 from fastai_mpfix.workers import launch
 
-from support import posix_only, run_script
+from support import needs_fastcore_s_pool, posix_only, run_script
 
 pytestmark = [pytest.mark.timeout(180), pytest.mark.skipif(launch.usable_cores() < 2, reason="needs two cores")]
-spawns_pools = pytest.mark.skipif(sys.platform == "darwin", reason="fastai forks its tokenizers on macOS")
+spawns_pools = pytest.mark.skipif(
+    sys.platform == "darwin" or not hasattr(fastai.text.core, "_pg_call"), reason="fastai's tokenizers spawn no pool"
+)
 
 
 @pytest.fixture
@@ -81,10 +85,20 @@ def in_a_windows_notebook(function, monkeypatch):
 
 def test_parallel_in_a_windows_notebook(spawn, quick_starts, monkeypatch):
     work = in_a_windows_notebook(lambda i, seconds: (time.sleep(seconds), (8 // i, os.getpid()))[1], monkeypatch)
-    short = parallel(work, [1, 2, 0], seconds=0, return_exceptions=True)
-    assert short[:2].itemgot(0) == [8, 4] and isinstance(short[2], ZeroDivisionError)
     assert parallel(work, range(1, 101), seconds=0.02) == [(8 // i, os.getpid()) for i in range(1, 101)]
     assert os.getpid() not in processes(parallel(work, [1], seconds=0, n_workers=1))
+
+
+@needs_fastcore_s_pool
+@pytest.mark.skipif("return_exceptions" not in parallel.__kwdefaults__, reason="this fastcore has no such option")
+def test_an_option_that_needs_a_pool_gets_one_there(spawn, monkeypatch):
+    results = parallel(in_a_windows_notebook(lambda i: 8 // i, monkeypatch), [1, 2, 0], return_exceptions=True)
+    assert results[:2] == [8, 4] and isinstance(results[2], ZeroDivisionError)
+
+
+def test_bare_processes_stay_off_there(monkeypatch, capsys):
+    in_a_windows_notebook(lambda: None, monkeypatch)
+    assert not fastcore.parallel.parallelable("n_workers", 2) and "n_workers" in capsys.readouterr().out
 
 
 def test_work_that_changes_the_notebook_s_objects_stays_there(spawn, quick_starts, monkeypatch):
@@ -94,24 +108,24 @@ def test_work_that_changes_the_notebook_s_objects_stays_there(spawn, quick_start
 
 
 @posix_only
+@needs_fastcore_s_pool
 def test_on_macos_a_pool_forks_as_in_stock_and_takes_a_lambda(fork, monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
-    with ProcessPoolExecutor(1) as executor:
+    with fastcore.parallel.ProcessPoolExecutor(1) as executor:
         assert executor.submit(lambda: type(multiprocessing.current_process()).__name__).result() == "ForkProcess"
         assert list(executor.map(abs, [-1])) == [1]
 
 
-def test_a_fastcore_with_no_pool_of_its_own_is_left_as_it_is(tmp_path):
+@spawns_pools
+def test_the_tokenizers_get_a_pool_where_fastcore_has_none(tmp_path):
     code = """
-        import fastcore.parallel as pools, torch
+        import fastcore.parallel as pools, multiprocessing, os
         vars(pools).pop("ProcessPoolExecutor", None)
         pools.__all__ = [name for name in pools.__all__ if name != "ProcessPoolExecutor"]
-        import fastai.text.core as text
-        def state():
-            functions = pools.parallel, pools.parallelable, text.parallel_tokenize, text.tokenize_df
-            return [id(part) for each in functions for part in (each.__code__, each.__defaults__, each.__kwdefaults__)]
-        stock = state()
+        from fastai.text.core import tokenize_texts
         import fastai_mpfix
-        print(state() == stock, hasattr(text.DataLoaders, "check_pickle"))
+        multiprocessing.set_start_method("spawn", force=True)
+        ((text, process),) = tokenize_texts(["a"], 1, rules=[], tok=lambda texts: [[each, os.getpid()] for each in texts])
+        print(text, process != os.getpid())
     """
-    assert run_script(tmp_path, code).split() == ["True", "True"]
+    assert run_script(tmp_path, code).split() == ["a", "True"]

@@ -6,13 +6,13 @@ import socket
 
 import pytest
 import torch
-from fastcore.parallel import ProcessPoolExecutor
+import fastcore.parallel
 from torch.utils.data.datapipes.iter import IterableWrapper
 from torch.utils.data.datapipes.map import SequenceWrapper
 
 from fastai_mpfix import disable_mpfix, enable_mpfix, stop_workers, worker_context
 
-from support import METHODS, Items, run_script, values
+from support import needs_fastcore_s_pool, METHODS, Items, run_script, values
 
 
 @pytest.mark.filterwarnings("ignore:'set_vital'")
@@ -53,6 +53,7 @@ def test_datapipes(method):
     assert values(SequenceWrapper(range(3)).map(lambda i: 2 * i)) == [0, 2, 4]
 
 
+@needs_fastcore_s_pool
 def test_what_a_pool_s_initializer_sets_up_stays(tmp_path):
     (tmp_path / "shared_state.py").write_text("RANK = None\ndef rank(): return RANK")
     code = """
@@ -74,9 +75,10 @@ def test_what_a_pool_s_initializer_sets_up_stays(tmp_path):
     assert run_script(tmp_path, code).split() == ["7", "7", "loaded", "7", "added", str(tmp_path.parent)] * 2
 
 
+@needs_fastcore_s_pool
 def test_a_pool_s_own_context_is_left_alone():
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, mp_context=context) as pool:
+    with fastcore.parallel.ProcessPoolExecutor(1, mp_context=context) as pool:
         assert pool._mp_context is context
 
 
