@@ -15,6 +15,7 @@ Modules:
 - `fastai_mpfix.core.cloudpickle_internals`: The one place that takes cloudpickle's reductions apart
 - `fastai_mpfix.core.fastai_internals`: The one place that uses the private names of fastai and fastcore
 - `fastai_mpfix.core.functions`: What a function uses, and what a module or a class holds
+- `fastai_mpfix.core.groups`: Patches that depend on each other are applied whole, or not at all
 - `fastai_mpfix.core.import_hook`: Act on a module when it is imported, without importing it
 - `fastai_mpfix.core.libraries`: Recognising another library's objects without importing it
 - `fastai_mpfix.core.locks`: A lock for the package's global state
@@ -27,6 +28,7 @@ Modules:
 - `fastai_mpfix.core.origins`: Whose code is this, and can a new process import it?
 - `fastai_mpfix.core.patching`: One change to another library, with its reason and its way back
 - `fastai_mpfix.core.plum_internals`: The one place that uses plum's private names
+- `fastai_mpfix.core.private_names`: Using another library's private names, so that one which has moved does not fail the import
 - `fastai_mpfix.core.random_state`: The process-wide generators of `random`, numpy and torch
 - `fastai_mpfix.core.torch_internals`: The one place that uses torch's private names, apart from the table of patches
 - `fastai_mpfix.core.undo`: Changes to other people's objects, and the way back

@@ -24,6 +24,7 @@ from typing import Any
 from .checks.loader_checks import check_differences, check_failure
 from .core.fastai_internals import is_fastai_loader
 from .core.functions import functions_in
+from .core.groups import EXPORTS, stood_aside
 from .core.origins import is_user_code
 from .loaders.count.worker_count import is_automatic
 from .loaders.debugging.in_process import workers_are_off
@@ -139,6 +140,8 @@ class PickleCheckCallback(_UntilFastaiIsImported):
         return lesser
 
     def _check_export(self, name: str, passing: list[object]) -> PickleReport:
+        if EXPORTS in stood_aside:
+            return PickleReport()
         learn = self.learn
         passing = [each for each in learn.cbs if any(each is given or type(each) is given for given in passing)]
         # Loading needs a process. A Learner that has no workers is not made to wait for one, unless it is strict.

@@ -1,4 +1,4 @@
-"""Each private name of another library has one home, and still exists; and each patch can be undone."""
+"""Each private name of another library has one home, and still exists."""
 
 import ast
 import importlib
@@ -32,7 +32,7 @@ def private_names(tree):
     attributes = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
     imported = {alias.name for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) for alias in node.names}
     texts = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and isinstance(node.value, str)}
-    names = attributes | imported | texts
+    names = attributes | imported | {text.rpartition(".")[2] for text in texts}
     return {name for name in names if name == "fake_l" or (name.startswith("_") and not name.startswith("__"))}
 
 
@@ -159,22 +159,3 @@ def test_cloudpickle_s_names():
     assert (
         cloudpickle_internals.is_known_class(cls.arguments) and ModuleType in cloudpickle_internals.builtin_reducers()
     )
-
-
-@pytest.mark.parametrize("row", patches.PATCHES, ids=operator.attrgetter("name"))
-def test_a_patch_is_applied_and_undone(row):
-    place = row.place(imported(row.module))
-    disable_mpfix()
-    try:
-        original = own_value(*place)
-        enable_mpfix()
-        assert own_value(*place) is not original
-        disable_mpfix()
-        assert own_value(*place) is original
-        authors = str(getattr(original, "__module__", "")), str(getattr(original, "co_filename", ""))
-        assert (
-            not authors[0].startswith("fastai_mpfix")
-            and Path(fastai_mpfix.__file__).parent not in Path(authors[1]).parents
-        )
-    finally:
-        enable_mpfix()

@@ -14,18 +14,16 @@ from support import METHODS, eventually, is_running, posix_only, run_script
 
 def test_importing_is_quiet_and_can_be_undone(tmp_path):
     code = """
-        import importlib.util, sys, psutil, torch
+        import sys, psutil, torch
         before = dict(vars(torch.Tensor))
         from fastai_mpfix import *
         assert not psutil.Process().children()
         assert not [name for name in sys.modules if name.startswith(("fastai.vision", "fastai.text", "fastai.tabular"))]
         assert not {"h5py", "lmdb", "decord"} & sys.modules.keys()
         import fastai.distributed, fastai.text.core, fastai.vision.all as fastai, torchvision.tv_tensors
-        import fastai_mpfix, fastai_mpfix.patches as table
-        if importlib.util.find_spec("torchdata"): import torchdata.stateful_dataloader
-        else: table.PATCHES[:] = [each for each in table.PATCHES if not each.module.startswith("torchdata")]
+        import fastai_mpfix
         assert not set(fastai_mpfix.__all__) & set(vars(fastai))
-        assert len(table._undo._exit_callbacks) == len(table.PATCHES) + 2, "a row was not applied"
+        assert not fastai_mpfix.core.groups.stood_aside and hasattr(fastai.DataBlock, "picklable")
         enable_mpfix()
         fastai.TensorImage([1]).size = 3
         disable_mpfix(); disable_mpfix()

@@ -20,6 +20,7 @@ from typing import Any
 
 from .loader_checks import check_differences, check_failure, try_loader
 from .summary import describe_job
+from ..core.groups import EXPORTS, FASTAI_LOADERS, require
 from ..core.libraries import type_if_imported
 from ..culprits.expressions import name_of
 from ..culprits.tolerant import PROTOCOL, tolerant
@@ -29,7 +30,7 @@ from ..loaders.items.draws import find_generators
 from ..loaders.loop.context import context_of
 from ..loaders.loop.loop import diagnose_loader, workers_goal
 from ..loaders.views.torch_view import TorchView
-from ..loaders.views.view import is_loader, view_of
+from ..loaders.views.view import is_left_to_stock, is_loader, view_of
 from ..parent_state.main_script import replayed_names
 from ..report import PickleReport, Problem, describe_error
 from ..transport.large_data import large_data
@@ -62,7 +63,7 @@ def loaders_in(obj: Any, name: str) -> Iterator[tuple[str, TorchView]]:
         for i, dl in enumerate(obj.loaders):
             attribute = ("train", "valid")[i] if i < 2 else f"loaders[{i}]"
             yield from loaders_in(dl, f"{name}.{attribute}")
-    elif is_loader(obj):
+    elif is_loader(obj) and not is_left_to_stock(obj):
         yield name, view_of(obj)
 
 # %% ../../nbs/source/checks/targets.ipynb #cfdde193
@@ -100,6 +101,7 @@ def _check_loader(view: TorchView, name: str) -> PickleReport:
 
 # %% ../../nbs/source/checks/targets.ipynb #464beab2
 def _check_workers(obj: object, name: str) -> PickleReport:
+    require(FASTAI_LOADERS)
     method = spawning_method()
     try:
         loaders = list(loaders_in(obj, name))
@@ -114,6 +116,7 @@ def _check_workers(obj: object, name: str) -> PickleReport:
 
 # %% ../../nbs/source/checks/targets.ipynb #f2532677
 def _check_export(obj: Any, name: str) -> PickleReport:
+    require(EXPORTS)
     if is_learner(obj):
         lacking = missing_new_empty(obj, name)
         with as_exported(obj, keep_loaders=not lacking):

@@ -18,7 +18,7 @@ from collections.abc import Callable
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
-from ..core.fastai_internals import is_fastai_loader, stand_in_of
+from ..core.fastai_internals import has_stand_in, is_fastai_loader, stand_in_of
 from ..loaders.count.worker_count import set_count
 from ..pickling.portable import PortableLoading
 
@@ -67,7 +67,7 @@ def load(stock: Callable[..., Any], fname: object, cpu: bool, pickle_module: Any
             raise
         message = f"{fname} is truncated or empty: it is not a whole export. Copy or export it again."
         raise pickle.UnpicklingError(message) from error
-    for dl in filter(is_fastai_loader, getattr(learn.dls, "loaders", [])):
+    for dl in filter(has_stand_in, filter(is_fastai_loader, getattr(learn.dls, "loaders", []))):
         set_count(stand_in_of(dl), stand_in_of(dl).num_workers, is_default=True)  # It was for another machine.
     return learn
 

@@ -16,7 +16,7 @@ import copy
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ..core.fastai_internals import drop_last_batch, is_fastai_loader
+from ..core.fastai_internals import drop_last_batch, has_stand_in, is_fastai_loader
 from ..core.libraries import type_if_imported
 from ..core.origins import is_user_code
 from ..core.random_state import random_state_kept
@@ -40,7 +40,7 @@ def empty_loaders(dls: Any) -> object:
     "`dls` without its items, and with the worker counts that stock fastai would have given it."
     with random_state_kept():
         empty = dls.new_empty()
-    for dl in filter(is_fastai_loader, getattr(empty, "loaders", [])):
+    for dl in filter(has_stand_in, filter(is_fastai_loader, getattr(empty, "loaders", []))):
         if not any(dl is live for live in getattr(dls, "loaders", [])):  # The user's `new_empty` may reuse them.
             restore_stock_count(dl)
     return empty

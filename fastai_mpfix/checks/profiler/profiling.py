@@ -28,6 +28,7 @@ from .profile_report import LoaderProfile
 from .step_time import time_steps
 from .throughput import Bench
 from ..targets import is_learner, loaders_in, usual_name
+from ...core.groups import FASTAI_LOADERS, require
 from ...core.objects import instance_variables
 from ...core.random_state import default_device, keep_device_draws, random_state_kept
 from ...core.undo import Undo
@@ -167,6 +168,7 @@ def profile_loader(obj: object) -> LoaderProfile:
     """
     from fastprogress import progress_bar  # It takes a second to import.
 
+    require(FASTAI_LOADERS)
     name, view = next(loaders_in(obj, usual_name(obj)), ("", None))
     if view is None:
         raise TypeError(f"profile_loader takes a DataLoader, DataLoaders or a Learner, not {obj!r:.80}")

@@ -16,6 +16,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from ...core.fastai_internals import StandIn
+from ...core.groups import FASTAI_LOADERS, require
 from ...core.torch_internals import Loader, detach_persistent_iterator
 from ...core.undo import Undo
 from ...workers.options import options
@@ -29,6 +30,7 @@ def no_workers() -> Iterator[None]:
     "Inside this context, every fastai and torch loader loads in this process. The loaders are left as they were."
     if not options.is_enabled:
         raise RuntimeError("no_workers() works through the package's patches. Call enable_mpfix() first.")
+    require(FASTAI_LOADERS)
     with Undo() as undo:
         undo.set(_open_contexts, undo, True)
         yield

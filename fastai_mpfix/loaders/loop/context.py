@@ -24,10 +24,12 @@ from typing import Any
 
 import torch
 
+from ...core.groups import WORKERS, stood_aside
 from ...core.torch_internals import Loader, WorkerIterator
 from .loop import Loop
 from .plan import Plan
 from .queues import LoopContext
+from ..views.view import is_left_to_stock
 from ...workers.executor import ByValueProcess
 from ...workers.launch import default_method
 
@@ -53,7 +55,7 @@ class WorkerContext(multiprocessing.context.BaseContext):
         caller = sys._getframe(2)
         variables = caller.f_locals if caller.f_code.co_name == "__init__" else {}
         iterator = variables.get("self")
-        if not isinstance(iterator, WorkerIterator):
+        if WORKERS in stood_aside or not isinstance(iterator, WorkerIterator):
             return self.get_context()
         if "_mpfix_context" not in vars(iterator):
             loop = Loop(self.get_start_method(), iterator, variables["loader"], Plan())
@@ -68,7 +70,7 @@ class WorkerContext(multiprocessing.context.BaseContext):
 
     def Process(self, *args: object, **kwargs: object) -> Any:
         maker, method = self._maker(), self.get_start_method()
-        if isinstance(maker, LoopContext) or method == "fork":
+        if isinstance(maker, LoopContext) or method == "fork" or WORKERS in stood_aside:
             return maker.Process(*args, **kwargs)
         return ByValueProcess(method, *args, **kwargs)
 
@@ -88,6 +90,8 @@ def worker_context(method: str | None = None) -> WorkerContext:
 # %% ../../../nbs/source/loaders/loop/context.ipynb #c32ce8dc
 def context_of(loader: Loader) -> Any:
     "The context that one of torch's loaders, or fastai's stand-in, should use."
+    if is_left_to_stock(loader):
+        return loader.multiprocessing_context
     chosen = vars(loader).get("chosen_context") or loader.multiprocessing_context
     if chosen is None or chosen is torch.multiprocessing or chosen is multiprocessing:
         return worker_context()

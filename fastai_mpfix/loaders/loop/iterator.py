@@ -25,7 +25,6 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ...core import torch_internals
 from ...core.objects import Overlay
 from ...core.random_state import default_device, keep_device_draws, random_state_kept
 from ...core.torch_internals import Loader, LoaderIterator, WorkerIterator, base_seed, shut_down
@@ -128,11 +127,14 @@ def patch_next(original: Callable[[object], object]) -> Callable[[Any], object]:
 
     return next_data
 
+# %% ../../../nbs/source/loaders/loop/iterator.ipynb #cdee3488
+_STATUS_SECONDS = 5  # How long torch waits for a batch before it looks at its workers.
+
 # %% ../../../nbs/source/loaders/loop/iterator.ipynb #5c9d524a
 def patch_wait(original: Callable[..., tuple[bool, object]]) -> Callable[..., tuple[bool, object]]:
     "The wait for a batch, which gives (whether one came, the batch). It is cut into seconds, to look at the workers."
 
-    def try_get_data(iterator: LoaderIterator, timeout: float = torch_internals.STATUS_SECONDS) -> tuple[bool, object]:
+    def try_get_data(iterator: LoaderIterator, timeout: float = _STATUS_SECONDS) -> tuple[bool, object]:
         loop = loop_of(iterator)
         if loop is None:
             return original(iterator, timeout)

@@ -27,7 +27,7 @@ from ...core.torch_internals import INDEX_SAMPLER, Loader, LoaderIterator, wrap_
 from ...core.undo import Undo
 from ..items.draws import Generators, LoopSeed, PrivateSampler, current_rank
 from ..views.torch_view import TorchView
-from ..views.view import view_of
+from ..views.view import is_left_to_stock, view_of
 from ...workers.options import options
 
 # %% ../../../nbs/source/loaders/loop/same_batches.ipynb #06fbdb5b
@@ -58,7 +58,7 @@ class SeededLoop:
     @classmethod
     def for_loader(cls, loader: Loader) -> "SeededLoop | None":
         "`None` if the option is off, or the loader is a stream, whose draws are left as they are."
-        if not options.same_batches:
+        if not options.same_batches or is_left_to_stock(loader):
             return None
         view = view_of(loader)
         if view.irregularity and loader.num_workers:

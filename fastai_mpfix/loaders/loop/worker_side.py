@@ -19,7 +19,6 @@ __all__ = ['INDEX_QUEUE', 'DATA_QUEUE', 'DONE_EVENT', 'IS_BATCHED', 'COLLATE', '
 
 # %% ../../../nbs/source/loaders/loop/worker_side.ipynb #be6dcb37
 import functools
-import inspect
 import pickle
 import sys
 import traceback
@@ -31,7 +30,7 @@ from torch.utils.data import get_worker_info
 
 from ...core.objects import Overlay
 from ...core.patching import Patch, always, apply_all
-from ...core.torch_internals import forget_worker_info, worker_loop
+from ...core.torch_internals import LOOP_ARGUMENTS, forget_worker_info, loop_places, worker_loop
 from ..debugging.connections import InheritedSockets
 from ..debugging.lost_state import ChangeReporter
 from ..items.draws import Generators, reseed
@@ -44,12 +43,11 @@ from ...workers.link import Link
 from ...workers.messages import Batch, Index, Skipped
 from ...workers.watching.progress import Stage
 
-# %% ../../../nbs/source/loaders/loop/worker_side.ipynb #7dba8d58
+# %% ../../../nbs/source/loaders/loop/worker_side.ipynb #e69bb3b9
 # The places of these among the arguments of torch's worker loop. Any beyond torch's own may differ between workers.
-_NAMES = list(inspect.signature(worker_loop).parameters)
-INDEX_QUEUE, DATA_QUEUE, DONE_EVENT = map(_NAMES.index, ("index_queue", "data_queue", "done_event"))
-IS_BATCHED, COLLATE, INITIALISE, WORKER_ID = map(_NAMES.index, ("auto_collation", "collate_fn", "init_fn", "worker_id"))
-COMMON_ARGUMENTS = len(_NAMES)
+INDEX_QUEUE, DATA_QUEUE, DONE_EVENT = loop_places("index_queue", "data_queue", "done_event")
+IS_BATCHED, COLLATE, INITIALISE, WORKER_ID = loop_places("auto_collation", "collate_fn", "init_fn", "worker_id")
+COMMON_ARGUMENTS = len(LOOP_ARGUMENTS)
 
 # %% ../../../nbs/source/loaders/loop/worker_side.ipynb #d6a3934c
 def error_in(result: object) -> WorkerError | None:
