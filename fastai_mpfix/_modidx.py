@@ -1563,6 +1563,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                   'fastai_mpfix/parent_state/user_state.py')},
             'fastai_mpfix.patches': { 'fastai_mpfix.patches._iterator_patches': ( 'source/patches.html#_iterator_patches',
                                                                                   'fastai_mpfix/patches.py'),
+                                      'fastai_mpfix.patches._refuse_old_fastai': ( 'source/patches.html#_refuse_old_fastai',
+                                                                                   'fastai_mpfix/patches.py'),
                                       'fastai_mpfix.patches.disable_mpfix': ( 'source/patches.html#disable_mpfix',
                                                                               'fastai_mpfix/patches.py'),
                                       'fastai_mpfix.patches.enable_mpfix': ('source/patches.html#enable_mpfix', 'fastai_mpfix/patches.py')},

@@ -15,7 +15,11 @@ where it was imported by name before this package."""
 __all__ = ['GROUPS', 'enable_mpfix', 'disable_mpfix']
 
 # %% ../nbs/source/patches.ipynb #1c455760
+import contextlib
 import functools
+import importlib.metadata
+
+from packaging.version import Version
 
 from . import shadows, tensors
 from .checks.profiler.profiling import profile_loader
@@ -164,6 +168,17 @@ GROUPS = [
 # %% ../nbs/source/patches.ipynb #85fccc04
 _watcher = ImportWatcher()
 
+# %% ../nbs/source/patches.ipynb #8ab8fd72
+def _refuse_old_fastai() -> None:
+    "pip keeps it out, but a `PYTHONPATH` or a later downgrade does not. A frozen program has no record of versions."
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        version = importlib.metadata.version("fastai")
+        if Version(version) < Version("2.8"):
+            raise ImportError(
+                f"fastai_mpfix needs fastai 2.8.1 or later, and this is {version}. There, a rule that you add to a "
+                'transform never reaches spawned workers, which give wrong batches. Run pip install "fastai>=2.8.1".'
+            )
+
 # %% ../nbs/source/patches.ipynb #645eabdc
 def enable_mpfix(reuse_workers: bool = True, reseed: bool = True, same_batches: bool = False) -> None:
     """Apply every patch, and set all three options.
@@ -173,6 +188,7 @@ def enable_mpfix(reuse_workers: bool = True, reseed: bool = True, same_batches: 
     """
     if same_batches and not reseed:
         raise ValueError("same_batches=True seeds a dataset's generators for each batch, so it needs reseed=True")
+    _refuse_old_fastai()
     options.reuse_workers, options.reseed, options.same_batches = reuse_workers, reseed, same_batches
     was_enabled, options.is_enabled = options.is_enabled, True
     if not reuse_workers:

@@ -161,3 +161,17 @@ def test_a_later_import_of_the_user_s_never_raises(tmp_path):
     assert (
         said.startswith("1 ") and "torchdata 99.0" in said and "you lose: its workers for torchdata's loader." in said
     )
+
+
+def test_fastai_2_7_is_refused_each_time_and_nothing_is_patched(tmp_path):
+    (tmp_path / "fastai-2.7.19.dist-info").mkdir()
+    (tmp_path / "fastai-2.7.19.dist-info" / "METADATA").write_text("Name: fastai\nVersion: 2.7.19\n")
+    code = """
+        import torch
+        for attempt in range(2):
+            try: import fastai_mpfix
+            except ImportError as error: print(error)
+        assert "__copy__" not in vars(torch.Tensor)
+    """
+    first, second = run_script(tmp_path, code).splitlines()
+    assert first == second and "this is 2.7.19" in first and "wrong batches" in first
