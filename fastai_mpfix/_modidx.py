@@ -681,6 +681,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                    'fastai_mpfix.demo._Stopwatch.before_fit': ( 'source/demo.html#_stopwatch.before_fit',
                                                                                 'fastai_mpfix/demo.py'),
                                    'fastai_mpfix.demo._digit_reader': ('source/demo.html#_digit_reader', 'fastai_mpfix/demo.py'),
+                                   'fastai_mpfix.demo._state_of': ('source/demo.html#_state_of', 'fastai_mpfix/demo.py'),
+                                   'fastai_mpfix.demo.info': ('source/demo.html#info', 'fastai_mpfix/demo.py'),
                                    'fastai_mpfix.demo.main': ('source/demo.html#main', 'fastai_mpfix/demo.py'),
                                    'fastai_mpfix.demo.small_cnn': ('source/demo.html#small_cnn', 'fastai_mpfix/demo.py'),
                                    'fastai_mpfix.demo.versions': ('source/demo.html#versions', 'fastai_mpfix/demo.py'),

@@ -175,3 +175,17 @@ def test_fastai_2_7_is_refused_each_time_and_nothing_is_patched(tmp_path):
     """
     first, second = run_script(tmp_path, code).splitlines()
     assert first == second and "this is 2.7.19" in first and "wrong batches" in first
+
+
+def test_info_names_the_versions_the_start_method_and_each_group(tmp_path):
+    code = """
+        import runpy, sys, fastai.data.load
+        del fastai.data.load._loaders
+        sys.argv[1:] = ["--info"]
+        runpy.run_module("fastai_mpfix", run_name="__main__")
+    """
+    said = run_script(tmp_path, code)
+    states = dict(line.strip().split(": ", 1) for line in said.partition("Patches:\n")[2].splitlines())
+    assert f"torch {torch.__version__}" in said and "Start method: " in said and "Accuracy" not in said
+    assert list(states) == [group.name for group in GROUPS] and states[WORKERS] == "applied"
+    assert states[FASTAI_LOADERS].startswith("not applied") and "_loaders" in states[FASTAI_LOADERS]
