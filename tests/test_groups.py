@@ -124,9 +124,9 @@ def test_what_works_when_workers_cannot_be_patched(stock, fork, tmp_path, target
             needs_workers()
 
 
-def test_a_name_that_the_code_of_a_class_no_longer_uses(stock, monkeypatch):
-    monkeypatch.setattr("fastai.data.load._FakeLoader", type("_FakeLoader", (), {}))
-    with pytest.warns(UserWarning, match="_FakeLoader in fastai .*it has no d"):
+def test_a_name_that_the_code_of_a_class_no_longer_uses(stock):
+    with pytest.MonkeyPatch.context() as patch, pytest.warns(UserWarning, match="_FakeLoader in fastai .*it has no d"):
+        patch.setattr("fastai.data.load._FakeLoader", type("_FakeLoader", (), {}))
         enable_mpfix()
 
 
@@ -141,7 +141,8 @@ def test_the_import_survives_names_that_it_reads_at_once(tmp_path):
             warnings.simplefilter("always", UserWarning)
             import fastai_mpfix
             from fastai_mpfix import *
-        print(len(caught), torch.utils.data.DataLoader.__iter__ is stock, pickle.loads(pickle.dumps(picklable(lambda: 7)))())
+        seven = pickle.loads(pickle.dumps(picklable(lambda: 7)))
+        print(len(caught), torch.utils.data.DataLoader.__iter__ is stock, seven())
     """
     assert run_script(tmp_path, code).split() == ["1", "True", "7"]
 

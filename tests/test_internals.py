@@ -3,7 +3,6 @@
 import ast
 import importlib
 import io
-import operator
 import pickle
 import sys
 from pathlib import Path
@@ -15,10 +14,9 @@ from fastai.vision.all import DataBlock, Learner, Transform, patch
 from torch.utils.data.datapipes.iter import IterableWrapper
 
 import fastai_mpfix
-from fastai_mpfix import disable_mpfix, enable_mpfix, patches
+from fastai_mpfix import disable_mpfix, enable_mpfix
 from fastai_mpfix.core import cloudpickle_internals, fastai_internals, plum_internals, torch_internals
 from fastai_mpfix.core.libraries import type_if_imported
-from fastai_mpfix.core.undo import own_value
 from fastai_mpfix.pickling.by_value import DefinitionPickler
 from fastai_mpfix.pickling.handles import HANDLE_RULES
 

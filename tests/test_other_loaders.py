@@ -4,15 +4,15 @@ import multiprocessing
 import os
 import socket
 
+import fastcore.parallel
 import pytest
 import torch
-import fastcore.parallel
 from torch.utils.data.datapipes.iter import IterableWrapper
 from torch.utils.data.datapipes.map import SequenceWrapper
 
 from fastai_mpfix import disable_mpfix, enable_mpfix, stop_workers, worker_context
 
-from support import needs_fastcore_s_pool, METHODS, Items, run_script, values
+from support import METHODS, Items, needs_fastcore_s_pool, run_script, values
 
 
 @pytest.mark.filterwarnings("ignore:'set_vital'")

@@ -1,24 +1,20 @@
 """What the package decides on systems and devices that the tests may not have, with their behaviour imitated."""
 
 import errno
-import io
 import linecache
 import os
-import signal
 import subprocess
 import sys
 import threading
 import time
-import traceback
-from pathlib import Path
 from types import SimpleNamespace
 
-import psutil
 import pytest
 import torch
 from fastai.data.core import Datasets, TfmdDL
 from fastai.distributed import DistributedDL
 from fastai.learner import Learner, load_learner
+from fastcore.imports import noop
 from torch.utils.data import DataLoader
 
 from fastai_mpfix import check_pickle
@@ -32,7 +28,7 @@ pytestmark = [pytest.mark.timeout(240), pytest.mark.filterwarnings("ignore:load_
 
 @pytest.fixture
 def learn(tmp_path):
-    data = Datasets(torch.ones(8, 1), [[torch.clone], [torch.clone]], splits=[range(4), range(4, 8)])
+    data = Datasets(torch.ones(8, 1), [[noop], [noop]], splits=[range(4), range(4, 8)])
     dls = data.dataloaders(bs=2, num_workers=0, device="cpu")
     return Learner(dls, torch.nn.Linear(1, 1), torch.nn.MSELoss(), path=tmp_path)
 

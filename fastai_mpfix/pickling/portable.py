@@ -123,8 +123,8 @@ class _Bytecode:
         """For a file with no label: whether this Python could have compiled it.
 
         From 3.11, a function opens with RESUME, and many operations are followed by a fixed number of zeroed slots, as
-        their cache. Each version has other numbers, so foreign code soon has an operation where this one expects a slot,
-        or the reverse. `dis._unpack_opargs` steps over the slots, and is the one reader that needs no code object.
+        their cache. Each version has other numbers, so foreign code soon has an operation where this one expects a
+        slot, or the reverse. `dis._unpack_opargs` steps over the slots, and needs no code object.
         """
         if "RESUME" not in dis.opmap:
             return len(self.arguments) == 16
