@@ -36,6 +36,7 @@ from torch import nn
 
 from .callback import PickleCheckCallback
 from .core.groups import Group, stood_aside
+from .core.libraries import library_and_version
 from .patches import GROUPS
 from .workers.launch import default_method, program_method, usable_cores
 
@@ -81,7 +82,7 @@ class _Stopwatch(Callback):
 def versions() -> str:
     "The versions that a bug report needs."
     names = "fastai_mpfix fastai fastcore fasttransform plum torch torchvision cloudpickle numpy".split()
-    packages = ", ".join(f"{name} {importlib.import_module(name).__version__}" for name in names)
+    packages = ", ".join(library_and_version(importlib.import_module(name).__name__) for name in names)
     return f"Python {platform.python_version()} on {platform.platform()}\n{packages}"
 
 # %% ../nbs/source/demo.ipynb #4e8f94e2

@@ -16,6 +16,7 @@ __all__ = ['GROUPS', 'enable_mpfix', 'disable_mpfix']
 
 # %% ../nbs/source/patches.ipynb #1c455760
 import contextlib
+import dataclasses
 import functools
 import importlib.metadata
 
@@ -64,6 +65,8 @@ _DISPATCH_PATCHES = [
     Patch("plum", "Function.resolve_method", patch_resolve, "Remembers that a type has no rule, for speed."),
     *plum_internals.SPEED_NAMES,
 ]
+# plum 2.5 has other modules, and is left as it is.
+_DISPATCH_PATCHES = [dataclasses.replace(row, only_with="_function") for row in _DISPATCH_PATCHES]
 _CODE_PATCHES = [
     *cloudpickle_internals.NAMES,
     *plum_internals.NAMES,

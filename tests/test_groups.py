@@ -7,6 +7,7 @@ import importlib.util
 import inspect
 import pickle
 import pkgutil
+import re
 import sys
 import warnings
 
@@ -97,8 +98,7 @@ REMOVABLE = [pair for pair in ROWS if not pair[1].is_new and pair[1].only_with !
 @pytest.mark.parametrize("group, row", REMOVABLE, ids=[row.name for _, row in REMOVABLE])
 def test_a_moved_name_costs_its_group_and_one_warning(stock, group, row):
     (warning,) = enable_without(row)
-    library = sys.modules[package_of(row.module)]
-    assert f"{library.__name__} {library.__version__}" in warning and group.name in stood_aside
+    assert re.search(rf" in {package_of(row.module)} \d+\.\d+", warning) and group.name in stood_aside
     assert all(each.feature in warning for each in GROUPS if each.name in stood_aside)
     for (each, change), old, new in zip(CHANGES, stock, values_now()):
         assert (old is new) == (each.name in stood_aside), change.name

@@ -13,6 +13,8 @@ __all__ = ['FASTAI', 'MACHINERY', 'package_of', 'namespace', 'is_in_notebook', '
            'library_name', 'type_if_imported']
 
 # %% ../../nbs/source/core/libraries.ipynb #f62b71e7
+import contextlib
+import importlib.metadata
 import sys
 from types import ModuleType
 from typing import Any
@@ -48,7 +50,10 @@ class _NoInstances:
 def library_and_version(module_name: str) -> str:
     "Such as 'torch 2.14.1', for any of that library's modules."
     library = package_of(module_name)
-    return f"{library} {namespace(sys.modules.get(library)).get('__version__', '(of unknown version)')}"
+    version = namespace(sys.modules.get(library)).get("__version__")
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        version = version or importlib.metadata.version(library)  # The newest fastcore has no `__version__`.
+    return f"{library} {version or '(of unknown version)'}"
 
 # %% ../../nbs/source/core/libraries.ipynb #9bf82d64
 def missing_name(module_name: str, name: str) -> ImportError:
