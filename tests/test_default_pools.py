@@ -125,7 +125,7 @@ def test_the_tokenizers_get_a_pool_where_fastcore_has_none(tmp_path):
         from fastai.text.core import tokenize_texts
         import fastai_mpfix
         multiprocessing.set_start_method("spawn", force=True)
-        ((text, process),) = tokenize_texts(["a"], 1, rules=[], tok=lambda texts: [[*texts, os.getpid()]])
-        print(text, process != os.getpid())
+        ((text, process),) = tokenize_texts(["a"], 1, rules=[], tok=lambda texts: [[*texts, str(os.getpid())]])
+        print(text, int(process) != os.getpid())
     """
     assert run_script(tmp_path, code).split() == ["a", "True"]
