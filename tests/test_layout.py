@@ -118,5 +118,5 @@ def test_a_name_that_a_released_pickle_can_hold_is_importable(address):
 
 
 def test_a_profile_of_format_2_loads():
-    profile = pickle.loads((ROOT / "tests" / "formats" / "v2-profile.pkl").read_bytes())
+    profile = pickle.loads((ROOT / "tests" / "formats" / "profile-v2.pkl").read_bytes())
     assert profile.best_workers == 2 and "decode" in str(profile)
