@@ -164,9 +164,10 @@ class AutomaticLoop:
         if batch is _END:
             return batch
         seconds = time.perf_counter() - began
-        with self._staying_on_error():
-            if not self.pace.has_loaded and find_held([batch], (torch.Tensor,), lambda tensor: not tensor.is_cpu):
-                self._stay(ON_A_GPU)
+        if not self.pace.has_loaded:
+            with self._staying_on_error():
+                if find_held([batch], (torch.Tensor,), lambda tensor: not tensor.is_cpu):
+                    self._stay(ON_A_GPU)
         self.pace.note_batch(seconds)
         return batch
 
