@@ -457,6 +457,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                   'fastai_mpfix/core/patching.py'),
                                             'fastai_mpfix.core.patching.Patch.apply': ( 'source/core/patching.html#patch.apply',
                                                                                         'fastai_mpfix/core/patching.py'),
+                                            'fastai_mpfix.core.patching.Patch.is_needed': ( 'source/core/patching.html#patch.is_needed',
+                                                                                            'fastai_mpfix/core/patching.py'),
                                             'fastai_mpfix.core.patching.Patch.name': ( 'source/core/patching.html#patch.name',
                                                                                        'fastai_mpfix/core/patching.py'),
                                             'fastai_mpfix.core.patching.Patch.new': ( 'source/core/patching.html#patch.new',

@@ -94,7 +94,7 @@ def _state_of(group: Group) -> str:
         return f"not applied, since its library cannot be imported ({error})"
     if group.name in stood_aside:
         return f"not applied, since {stood_aside[group.name]}"
-    is_needed = any(not patch.only_with or hasattr(module, patch.only_with) for patch, module in rows)
+    is_needed = any(patch.is_needed(module) for patch, module in rows)
     return "applied" if is_needed else "not needed with these versions"
 
 # %% ../nbs/source/demo.ipynb #d1011947

@@ -10,6 +10,7 @@ import pkgutil
 import re
 import sys
 import warnings
+from pathlib import Path
 
 import plum
 import pytest
@@ -19,6 +20,7 @@ from fastai.learner import Learner, load_learner
 from fastai.torch_core import TensorImage
 from torch.utils.data import DataLoader
 
+import fastai_mpfix
 from fastai_mpfix import PickleCheckCallback, check_pickle, disable_mpfix, enable_mpfix, no_workers, picklable
 from fastai_mpfix.core import notices
 from fastai_mpfix.core.groups import FASTAI_LOADERS, WORKERS, stood_aside
@@ -34,8 +36,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:load_learner")
 def is_in_use(row):
     if not importlib.util.find_spec(package_of(row.module)):
         return False
-    module = importlib.import_module(row.module)
-    return not row.only_with or hasattr(module, row.only_with)
+    return row.is_needed(importlib.import_module(row.module))
 
 
 ROWS = [(group, row) for group in GROUPS for row in group.patches if is_in_use(row)]
@@ -90,6 +91,9 @@ def test_every_patch_is_applied_and_undone(stock):
     assert [row.name for (_, row), old, new in zip(CHANGES, stock, values_now()) if old is new] == []
     disable_mpfix()
     assert [row.name for (_, row), old, new in zip(CHANGES, stock, values_now()) if old is not new] == []
+    for original in stock:
+        assert not str(getattr(original, "__module__", "")).startswith("fastai_mpfix")
+        assert Path(fastai_mpfix.__file__).parent not in Path(str(getattr(original, "co_filename", ""))).parents
 
 
 REMOVABLE = [pair for pair in ROWS if not pair[1].is_new and pair[1].only_with != "ProcessPoolExecutor"]

@@ -55,9 +55,13 @@ class Patch:
             return pkgutil.resolve_name(self.table), getattr(module, self.target)
         return functools.reduce(getattr, path, module), last
 
+    def is_needed(self, module: ModuleType) -> bool:
+        "False if the patch is `only_with` a name that `module` lacks."
+        return not self.only_with or hasattr(module, self.only_with)
+
     def apply(self, module: ModuleType, undo: Undo) -> None:
         "Apply the patch, until `undo` is closed."
-        if self.only_with and not hasattr(module, self.only_with):
+        if not self.is_needed(module):
             return
         owner, name = self.place(module)
         original = own_value(owner, name)
