@@ -1,7 +1,7 @@
 """Giving torch's iterator a loop, and ending it when Ctrl-C leaves the iterator in doubt
 
 These are the patches of torch's iterator. torch takes its queues and processes from a loader's multiprocessing context. So a
-new iterator is shown a `Overlay`, which is the user's loader with the context of a `Loop`, and that loop runs our workers.
+new iterator is shown an `Overlay`, which is the user's loader with the context of a `Loop`, and that loop runs our workers.
 A `Plan` tells the loop anything special, such as that it is a check. The patches also seed each epoch for `same_batches`, the
 option that makes a run the same at any worker count, and look at the workers while torch waits for a batch.
 
