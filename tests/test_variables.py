@@ -217,12 +217,12 @@ def test_an_object_that_cannot_be_inspected_fails_no_loop(helper):
     module = helper("""
         class Unbound(list):
             def __iter__(self): raise RuntimeError("working outside of a context")
-        CURRENT = Unbound()
-        def item(i): return 1
+        CURRENT, SIZE = Unbound(), 1
+        def item(i): return SIZE
     """)
-    with pytest.warns(UserWarning, match="will not see.*outside of a context"):  # The job does not use it.
-        assert list(DataLoader([0], None, num_workers=1, collate_fn=module.item)) == [1]
-    assert first(module.item) == 1  # `Items` calls `vars`, so this job may use it, and pickling it fails.
+    module.SIZE = 2  # Only a change makes the worker look into the other variables.
+    assert list(DataLoader([0], None, num_workers=1, collate_fn=module.item)) == [2]  # The job does not use it.
+    assert first(module.item) == 2  # `Items` calls `vars`, so this job may use it, and pickling it fails.
 
 
 def test_set_up_behind_a_key_runs_once_in_a_worker_after_it_has_run_here(helper, soonest):

@@ -37,7 +37,7 @@ import torch
 from ..core.fastai_internals import CLASS_DOCS
 from ..core.functions import functions_in, names_in, nested_code, until_changed, values_of_kind
 from ..core.libraries import namespace, type_if_imported
-from ..core.objects import IMMUTABLE, attributes_of, instance_variables, levels
+from ..core.objects import IMMUTABLE, attributes_of, instance_variables, items_in, levels
 from ..core.origins import MAIN, is_user_code, is_user_module
 from ..core.random_state import GENERATOR_KINDS
 from ..core.undo import ABSENT
@@ -62,7 +62,7 @@ def plain_parts(value: Any) -> list[object] | None:
     if issubclass(kind, dict):
         return [*dict.keys(value), *dict.values(value)]
     if issubclass(kind, _COLLECTIONS) or kind is type_if_imported("fastcore.foundation", "L"):
-        return list(value)
+        return list(items_in(value) or value)
     if kind is np.ndarray:
         return value.ravel().tolist() if value.dtype.hasobject else []
     if issubclass(kind, torch.Tensor):
