@@ -16,6 +16,7 @@ import argparse
 import importlib.metadata
 import multiprocessing
 import platform
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -37,6 +38,7 @@ from torch import nn
 from .callback import PickleCheckCallback
 from .core.groups import Group, stood_aside
 from .core.libraries import library_and_version
+from .core.notices import guessing
 from .patches import GROUPS
 from .workers.launch import default_method, program_method, usable_cores
 
@@ -87,13 +89,12 @@ def versions() -> str:
 
 # %% ../nbs/source/demo.ipynb #4e8f94e2
 def _state_of(group: Group) -> str:
-    "A row is applied only once its module is imported, so this imports them."
-    try:
-        rows = [(patch, importlib.import_module(patch.module)) for patch in group.patches]
-    except ImportError as error:
-        return f"not applied, since its library cannot be imported ({error})"
+    "Only the rows whose modules are imported count: `fastai.distributed`, for one, needs a package that is optional."
+    rows = [(patch, sys.modules[patch.module]) for patch in group.patches if patch.module in sys.modules]
     if group.name in stood_aside:
         return f"not applied, since {stood_aside[group.name]}"
+    if not rows:
+        return "not applied, since its library cannot be imported"
     is_needed = any(patch.is_needed(module) for patch, module in rows)
     return "applied" if is_needed else "not needed with these versions"
 
@@ -101,9 +102,11 @@ def _state_of(group: Group) -> str:
 def info() -> str:
     "The versions, the start method, and whether each group of patches is applied."
     method = f"Start method: {program_method()} for the program, {default_method()} for workers; {usable_cores()} cores"
-    for group in GROUPS:
-        _state_of(group)  # An import for a later group can make an earlier one stand aside.
-    return "\n".join([versions(), method, "Patches:", *(f"  {group.name}: {_state_of(group)}" for group in GROUPS)])
+    lines = [versions(), method]
+    for name in dict.fromkeys(patch.module for group in GROUPS for patch in group.patches):
+        with guessing(f"{name} cannot be imported", lines.append):
+            importlib.import_module(name)  # A row is applied only once its module is imported.
+    return "\n".join([*lines, "Patches:", *(f"  {group.name}: {_state_of(group)}" for group in GROUPS)])
 
 # %% ../nbs/source/demo.ipynb #f2497153
 def main(arguments: list[str] | None = None) -> int:

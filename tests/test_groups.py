@@ -186,7 +186,7 @@ def test_info_names_the_versions_the_start_method_and_each_group(tmp_path):
     code = """
         import runpy, sys, fastai.data.load
         del fastai.data.load._loaders
-        sys.argv[1:] = ["--info"]
+        sys.argv[1:], sys.modules["accelerate"] = ["--info"], None  # Without it, `fastai.distributed` raises NameError.
         runpy.run_module("fastai_mpfix", run_name="__main__")
     """
     said = run_script(tmp_path, code)
