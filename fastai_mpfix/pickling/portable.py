@@ -25,11 +25,13 @@ import pickle
 import sys
 import weakref
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 from ..core import cloudpickle_internals
-from ..core.functions import functions_in
+from ..core.functions import functions_in, globals_of, nested_code
+from ..core.libraries import namespace
+from ..core.origins import look_up
 from .by_value import Call, DefinitionPickler, ReducerMethod, as_method, same_as
 from .source import compile_function, source_of
 from ..shadows import unshadow_class
@@ -139,7 +141,6 @@ class _Bytecode:
 # %% ../../nbs/source/pickling/portable.ipynb #02d31e9e
 @dataclasses.dataclass
 class _Sourceless:
-    name: str
     version: str
 
 # %% ../../nbs/source/pickling/portable.ipynb #b1a5c476
@@ -155,6 +156,26 @@ def _remake_generated_methods(cls: type, attributes: dict[str, Any]) -> dict[str
     options = _options(attributes["__dataclass_params__"], _CLASS_OPTIONS)
     hook = {"__post_init__": None} if "__post_init__" in attributes or hasattr(cls, "__post_init__") else {}
     return dict(vars(dataclasses.make_dataclass(cls.__name__, fields, namespace=hook, **options)))
+
+# %% ../../nbs/source/pickling/portable.ipynb #b23896a6
+def _redefine(empty: FunctionType) -> bool:
+    """Give a function whose code is lost that of the program's function of the same name, if there is one.
+
+    A stock export from another Python then opens as one of fastai 2.7 did, once the program has defined its functions
+    again. The rules of a transform share a name, and are told apart by their annotations.
+    """
+    outermost = empty.__qualname__.partition(".<locals>.")[0]
+    found = look_up(namespace(sys.modules.get(empty.__module__)), outermost)
+    namesakes = functions_in(getattr(found, "encodes", found))  # A name may now mean a transform of the function.
+    for own in [each for each in namesakes if each.__qualname__ == outermost]:
+        is_same_rule = len(namesakes) == 1 or repr(own.__annotations__) == repr(empty.__annotations__)
+        codes = [code for code in nested_code(own.__code__) if code.co_name == empty.__qualname__.rpartition(".")[2]]
+        is_known = is_same_rule and len(codes) == 1 and codes[0].co_name != "<lambda>"
+        if is_known and len(codes[0].co_freevars) == len(empty.__code__.co_freevars):
+            empty.__code__ = codes[0]
+            empty.__globals__.update(globals_of(own) | empty.__globals__)
+            return True
+    return False
 
 # %% ../../nbs/source/pickling/portable.ipynb #8eefced7
 _made_by_loading: weakref.WeakSet[type] = weakref.WeakSet()
@@ -190,11 +211,12 @@ class PortableLoading:
 
     def load(self) -> Any:
         obj = super().load()  # type: ignore[misc]
-        for function in self._sourceless.values():
+        lost = {each.__qualname__: code.version for each, code in self._sourceless.items() if not _redefine(each)}
+        for version in lost.values():
             raise pickle.UnpicklingError(
-                f"The function {function.name} was saved as bytecode for Python {function.version}, with no source, "
-                f"and this is Python {python_version()}. Load it on the Python that saved it, or define the function "
-                "in a file or a notebook cell and save it again with fastai_mpfix imported."
+                f"The code of {', '.join(lost)} was saved as bytecode for Python {version}, with no source, and this "
+                f"is Python {python_version()}. Define each again before you load the file. A lambda has no name to "
+                "find it by: load the file on the Python that saved it, and save it again with this package imported."
             )
         return obj
 
@@ -207,7 +229,7 @@ class PortableLoading:
         elif source:
             code = compile_function(source, f"<{name}>")
         else:
-            return _Sourceless(name, version)
+            return _Sourceless(version)
         if source:
             _loaded_sources[code] = source
         return code
@@ -217,8 +239,7 @@ class PortableLoading:
 
     def _new_function(self, make: Callable[..., object], code: object, *arguments: Any) -> object:
         if isinstance(code, _Bytecode):
-            _, name, *_ = [value for value in code.arguments if isinstance(value, str)]  # The file's name is first.
-            code = code.build() if code.looks_native() else _Sourceless(name, "of another version")
+            code = code.build() if code.looks_native() else _Sourceless("of another version")
         if not isinstance(code, _Sourceless):
             return make(code, *arguments)
         # An empty function with as many free variables, so that loading goes on and `load` can name what is lost.
