@@ -9,18 +9,20 @@ its iterator."""
 
 # %% auto #0
 __all__ = ['TENSOR_NAMES', 'without_subclasses', 'make_subclass', 'object_state', 'rebuild_parameter', 'rebuild_from_type',
-           'CAN_SWAP_MEMORY', 'CHILD_MODULES', 'give_parametrized_class', 'give_parametrized_property', 'LOADER_NAMES',
-           'LOADERS', 'ExceptionWrapper', 'WorkerIterator', 'SerialIterator', 'INDEX_SAMPLER', 'DataPipeWrapper',
-           'COLLATE_TABLE', 'worker_loop', 'TORCHDATA_NAMES', 'STATEFUL_ITERATOR', 'LOOP_ARGUMENTS', 'swap_memory',
-           'edit_count', 'sharing_by_name', 'typed_storage', 'untyped_storage', 'loop_places', 'Loader',
-           'LoaderIterator', 'wrapped_datapipe', 'forget_worker_info', 'base_seed', 'wrap_fetcher', 'fetch_by_index',
-           'is_batched', 'pretend_to_be_worker', 'detach_persistent_iterator', 'is_pinning', 'shut_down',
-           'is_watched_by_sigchld', 'disable_sigchld_handler', 'forget_persistent_iterator']
+           'CAN_SWAP_MEMORY', 'COMPILED_MODULE', 'plain_module', 'CHILD_MODULES', 'give_parametrized_class',
+           'give_parametrized_property', 'LOADER_NAMES', 'LOADERS', 'ExceptionWrapper', 'WorkerIterator',
+           'SerialIterator', 'INDEX_SAMPLER', 'DataPipeWrapper', 'COLLATE_TABLE', 'worker_loop', 'TORCHDATA_NAMES',
+           'STATEFUL_ITERATOR', 'LOOP_ARGUMENTS', 'swap_memory', 'edit_count', 'sharing_by_name', 'typed_storage',
+           'untyped_storage', 'loop_places', 'Loader', 'LoaderIterator', 'wrapped_datapipe', 'forget_worker_info',
+           'base_seed', 'wrap_fetcher', 'fetch_by_index', 'is_batched', 'pretend_to_be_worker',
+           'detach_persistent_iterator', 'is_pinning', 'shut_down', 'is_watched_by_sigchld', 'disable_sigchld_handler',
+           'forget_persistent_iterator']
 
 # %% ../../nbs/source/core/torch_internals.ipynb #bcc39a92
 import contextlib
 import functools
 import inspect
+import operator
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -71,6 +73,8 @@ def untyped_storage(storage: torch.TypedStorage) -> torch.UntypedStorage:
     return storage._untyped_storage
 
 # %% ../../nbs/source/core/torch_internals.ipynb #9609e3fa
+COMPILED_MODULE = "torch._dynamo.eval_frame", "OptimizedModule"  # What `torch.compile` wraps a module in.
+plain_module = operator.attrgetter("_orig_mod")  # The module inside that.
 CHILD_MODULES = "_modules"  # The attribute in which a module keeps its children, by name.
 # What `register_parametrization` calls to give a module a class of its own, and a property for each tensor.
 _parametrize = PrivateNames("torch")  # In no group: if these move, only such a module fails to pickle.

@@ -134,6 +134,9 @@ def in_a_batch(problem: Problem) -> Problem:
 # %% ../../nbs/source/culprits/advice.ipynb #bfc0f0ea
 def in_an_export(problem: Problem) -> Problem:
     "`problem` as it applies to an export, which seldom needs the handles that training did."
+    hook = re.match(r".*?\._(forward|backward)(_pre)?_hooks\[\d+\]", problem.path)
+    if hook:  # Without the object, the hook would fail at the first prediction.
+        return replace(problem, fix=f"remove the hook that uses it before the export: del {hook[0]}")
     if problem.kind is Kind.HANDLE:
         return replace(problem, fix=f"remove it before the export, or {problem.fix}")
     return problem

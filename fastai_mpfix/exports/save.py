@@ -44,7 +44,7 @@ from ..core.libraries import FASTAI, library_name, package_of, type_if_imported
 from ..core.memory.tensor_memory import storage_from
 from ..core.origins import home_of, is_importable_by_name, is_user_code
 from ..core.plum_internals import is_dispatcher
-from ..core.torch_internals import typed_storage, untyped_storage
+from ..core.torch_internals import COMPILED_MODULE, plain_module, typed_storage, untyped_storage
 from ..culprits.advice import in_an_export
 from ..culprits.expressions import name_of
 from ..culprits.problems import find_problems, naming_culprits, problems_in
@@ -79,6 +79,8 @@ class ExportPickler(PortablePickler):
             return as_method(_reduce_partial)
         if kind in (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO):
             return ExportPickler.reduce_file
+        if issubclass(kind, type_if_imported(*COMPILED_MODULE)):  # The wrapper is tied to one version of torch.
+            return as_method(lambda compiled: same_as(plain_module(compiled)))
         if kind is Carried:
             return as_method(lambda carried: same_as(carried.function))
         if issubclass(kind, type_if_imported("fasttransform", "Transform")) and _added_rules(kind):
