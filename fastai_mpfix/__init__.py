@@ -39,6 +39,8 @@ Modules:
 - `fastai_mpfix.culprits.tolerant`: A pickler and an unpickler that note their failures and go on
 - `fastai_mpfix.demo`: What `python -m fastai_mpfix` runs
 - `fastai_mpfix.exports.load`: `load_learner` for files from other systems and Pythons, with clear errors
+- `fastai_mpfix.exports.old_names`: An unpickler for a file whose classes have moved or gone
+- `fastai_mpfix.exports.old_objects`: Giving each what today's classes expect of it
 - `fastai_mpfix.exports.save`: A file that travels, written without risk to the Learner or to the previous file
 - `fastai_mpfix.exports.stripping`: What a Learner leaves behind when it is exported
 - `fastai_mpfix.lazy`: For video readers, clients and other handles that each process must make for itself

@@ -7,6 +7,7 @@ website:
       - tutorial.ipynb
       - reference.ipynb
       - worker_count.ipynb
+      - old_exports.ipynb
       - frameworks.ipynb
       - how_it_works.ipynb
       - life_of_an_epoch.ipynb

@@ -12,7 +12,7 @@ without them the benchmark misses its targets."""
 
 # %% auto #0
 __all__ = ['Rule', 'NAMES', 'SPEED_NAMES', 'dispatcher_type', 'is_dispatcher', 'rules_of', 'reduce_dispatcher',
-           'dispatcher_behind', 'patch_resolve', 'patch_binding', 'forget_dispatchers']
+           'renew_dispatcher', 'dispatcher_behind', 'patch_resolve', 'patch_binding', 'forget_dispatchers']
 
 # %% ../../nbs/source/core/plum_internals.ipynb #09039f96
 from collections.abc import Callable
@@ -46,9 +46,17 @@ def rules_of(dispatcher: Any) -> list[Rule]:
     return [*dispatcher._resolved, *dispatcher._pending]
 
 # %% ../../nbs/source/core/plum_internals.ipynb #75d14cef
-def reduce_dispatcher(dispatcher: Any) -> tuple[object, ...]:
+def reduce_dispatcher(dispatcher: Any) -> tuple[Any, ...]:
     "A plum function as its rules alone. Its caches hold every type it has seen, in a form that differs by Python."
     return type(dispatcher), (dispatcher._f, dispatcher._owner_name), {"_pending": rules_of(dispatcher)}
+
+# %% ../../nbs/source/core/plum_internals.ipynb #d923e6ab
+def renew_dispatcher(dispatcher: Any) -> None:
+    "Make a plum function anew from its rules. One that another version of plum has pickled has that version's caches."
+    _, arguments, rules = reduce_dispatcher(dispatcher)
+    vars(dispatcher).clear()
+    dispatcher.__init__(*arguments)
+    vars(dispatcher).update(rules)
 
 # %% ../../nbs/source/core/plum_internals.ipynb #64a4cdf0
 def dispatcher_behind(function: object) -> object:
