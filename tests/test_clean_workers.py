@@ -100,10 +100,11 @@ def test_log_handlers_are_closed_and_the_worker_is_kept(tmp_path):
 
 
 CHANGES = {
-    "stdout": lambda: setattr(sys, "stdout", open(os.devnull, "w")),
+    # On Windows a job has a `stdout` of its own, which goes with it, and the umask has only the owner's bits.
+    "a stream": lambda: setattr(sys, "stdin" if os.name == "nt" else "stdout", open(os.devnull, "w")),
     "a signal": lambda: signal.signal(signal.SIGTERM, signal.SIG_IGN),
     "the timeout": lambda: socket.setdefaulttimeout(3),
-    "the umask": lambda: os.umask(0o27),
+    "the umask": lambda: os.umask(0o200 if os.name == "nt" else 0o27),
     "the device": lambda: torch.set_default_device("meta"),
     "a function": lambda: setattr(textwrap, "dedent", lambda text: text),
     "inter-op threads": lambda: torch.set_num_interop_threads(torch.get_num_interop_threads() + 1),
