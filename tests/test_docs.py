@@ -15,6 +15,7 @@ pytest.importorskip("nbdev")
 
 
 def test_the_examples_beside_the_source():
+    pytest.importorskip("nbdev.test", exc_type=ImportError)  # It lags behind the newest fastcore.
     command = [Path(sys.executable).with_name("nbdev-test"), "--n-workers", "0", "source"]
     done = subprocess.run(command, cwd=NOTEBOOKS, capture_output=True, text=True, timeout=280)
     assert done.returncode == 0 and "Success" in done.stdout, done.stdout + done.stderr

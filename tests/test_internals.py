@@ -39,6 +39,8 @@ def test_each_private_name_has_one_home():
     theirs = set().union(*homes.values())
     assert len(homes) == 4 and {"fake_l", "_shutdown_workers", "_pending", "_dynamic_class_reduce"} <= theirs
     for path, tree in TREES.items():
+        if path.stem == "old_objects":  # It describes the files of past releases, whose names cannot move.
+            continue
         own = {
             node.attr
             for node in ast.walk(tree)
