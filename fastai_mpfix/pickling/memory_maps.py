@@ -44,7 +44,7 @@ class MappedFiles:
         "The file that `whole` maps, or `None` if a new map of it would hold something else."
         if not whole.filename or whole.mode == "c":  # With "c", edits stay in this process's memory.
             return None
-        if not os.path.exists("/proc/self/maps"):
+        if os.name == "nt" or not os.path.exists("/proc/self/maps"):  # Under Wine, that path is the host's.
             return KnownFile.at(str(whole.filename)) if is_still_at(str(whole.filename)) else None
         position = bisect.bisect_right(self._mappings, whole.ctypes.data, key=lambda mapping: mapping[0])
         _, path = self._mappings[position - 1]
