@@ -150,3 +150,12 @@ def test_segments_stay_in_memory_where_python_lacks_memfd_create(monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
     segment = Segment(4096)
     assert os.readlink(f"/proc/self/fd/{segment.handle}").startswith(("/memfd:", "/dev/shm/"))
+
+
+def test_an_expanded_or_overlapping_tensor_costs_only_its_storage(method):
+    def item(i):
+        return torch.ones(64, 64).tril().expand(8, 16, 64, 64), torch.arange(9000.0).unfold(0, 100, 1)[5:]
+
+    for got in values(Items(item, 1)):
+        assert all(map(torch.equal, got, item(0)))
+        assert [each.untyped_storage().nbytes() for each in got] == [64 * 64 * 4, 8995 * 4]

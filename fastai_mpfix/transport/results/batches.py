@@ -63,8 +63,8 @@ def _reduce_array(array: np.ndarray) -> object:
 
     Over a lent buffer it would be shared with every later fork, and it would be read-only if the worker's was.
     """
-    if array.dtype.hasobject:
-        return NotImplemented
+    if array.nbytes < SMALL or array.dtype.hasobject:
+        return array.__reduce__()  # This form has no buffer beside the pickle, and is the quickest for few bytes.
     reduction: Any = array.__reduce_ex__(PROTOCOL)
     make, arguments, *state = reduction
     return NotImplemented if state else (np.copy, (Call(make, *arguments),))
@@ -122,14 +122,13 @@ class BatchPickler(DefinitionPickler):
             if requires_grad and not tensor.is_leaf and type(tensor) is Tensor:
                 fix = "call .detach() on it, or use torch.no_grad()"
                 raise Refused("gradients cannot flow back into a worker", fix)
-        block = None
-        if data.nbytes:
-            extent = Extent.of(data)
-            self.extents.append((extent, data))
-            block = self.blocks.get(extent)
+        extent = Extent.of(data)
+        self.extents.append((extent, data))
+        block, span = self.blocks.get(extent), extent.end - extent.start
         if block is None:
-            data = data if data.is_contiguous() else data.clone()  # It keeps the order in memory, and closes any gaps.
-            storage, offset = _storage_call(data.data_ptr(), data.nbytes, data), 0
+            # A clone closes the gaps in a slice. An expanded tensor spans less than its size, and goes as it is.
+            data = data.clone() if span > data.nbytes else data
+            storage, offset = _storage_call(data.data_ptr(), min(span, data.nbytes), data), 0
         else:
             storage, offset = self._block_storage(block, data), (data.data_ptr() - block.start) // data.element_size()
         arguments = type(tensor), requires_grad, storage, data.dtype, offset, tuple(data.shape), data.stride()
@@ -185,7 +184,7 @@ def dump_batch(batch: object) -> tuple[bytes, list[np.ndarray]]:
     "The pickle of `batch`, and the large parts that go beside it. Raises `PickleCheckError` if there can be none."
     with naming_culprits(BATCH_GOAL, lambda: list(map(in_a_batch, find_problems(BatchPickler, "batch", batch)))):
         stream, parts, pickler = _dump_in_parts(batch, {})
-        blocks = shared_blocks(extent for extent, _ in pickler.extents)
+        blocks = shared_blocks(extent for extent, _ in pickler.extents) if pickler.extents[1:] else {}
         if blocks:  # Only a dump shows which tensors a batch holds. Few have views, and those pay for a second.
             stream, parts, _ = _dump_in_parts(batch, blocks)
     if len(stream) >= SMALL:  # A worker that writes little to its pipe never waits for the parent to read.

@@ -30,7 +30,7 @@ class Extent(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Extent":
-        "The extent of a plain tensor that has elements."
+        "The extent of a plain tensor."
         start, size, item_size = tensor.data_ptr(), tensor.nbytes, tensor.element_size()
         if tensor.is_contiguous():
             return cls(start, start + size, size, item_size)
@@ -42,7 +42,7 @@ def shared_blocks(extents: Iterable[Extent]) -> dict[Extent, range]:
     "For each extent that overlaps another, the addresses of the block that holds them all."
     groups: list[list[Extent]] = []
     end = 0
-    for extent in sorted(extents):
+    for extent in sorted(each for each in extents if each.size):
         if extent.start >= end:
             groups.append([])
         groups[-1].append(extent)
