@@ -178,13 +178,14 @@ def tree(depth):
 
 
 @pytest.mark.parametrize("data", [lambda: nested(400, 400), lambda: nested(*[7] * 6), lambda: tree(16)])
-def test_the_search_leaves_most_of_a_dataset_untouched(data):
+def test_the_search_leaves_most_of_a_dataset_untouched(data, monkeypatch):
     generator = random.Random()
     steps = Items(
         None, transforms=[0, Items(None, transforms=[*map(list, "abcde"), Items(None, rng=generator), [], []])]
     )
-    found = search._Search((random.Random,), bool, True)
-    assert found.run([Items(None, data=data(), steps=steps)]) == [generator] and len(found.seen) <= 10_000
+    opened, parts_of = [], search._parts_of
+    monkeypatch.setattr(search, "_parts_of", lambda obj: opened.append(obj) or parts_of(obj))
+    assert find_generators([Items(None, data=data(), steps=steps)]) == [generator] and len(opened) <= 11_000
 
 
 def test_one_generator_among_many_plain_items_is_found():

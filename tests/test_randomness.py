@@ -72,3 +72,19 @@ def test_streams_and_reseed_false_are_left_alone(method):
 
 def test_a_generator_in_each_of_many_items_is_found():
     assert len(find_generators([[{"rng": random.Random()} for _ in range(3000)]])) == 3000
+
+
+def test_a_generator_is_found_behind_many_records_of_the_user_s():
+    shared, own = random.Random(), random.Random()
+
+    class Record:
+        def __init__(self, number):
+            self.name, self.boxes = str(number), [[number, 1.0]]
+
+    class Jittered(Record):
+        def draw(self):
+            return shared.random()
+
+    records = [Record(number) for number in range(3000)]
+    records[500], records[2500].boxes[0][1] = Jittered(0), own
+    assert set(find_generators([records])) == {shared, own}

@@ -40,7 +40,7 @@ def instance_variables(obj: object) -> dict[str, Any]:
 # %% ../../nbs/source/core/objects.ipynb #0c396ae5
 def items_in(obj: Any) -> Iterator[object] | None:
     "The items of a list, tuple, set or deque, read without running a subclass's methods. `None` for anything else."
-    for base in (list, tuple, set, deque):
+    for base in (list, tuple, set, frozenset, deque):
         if issubclass(type(obj), base):
             return base.__iter__(obj)
     return None
