@@ -21,6 +21,7 @@ import errno
 import multiprocessing.connection
 import os
 import pickle
+import select
 import socket
 import time
 import weakref
@@ -111,6 +112,12 @@ def pickle_message(message: object, descriptors: Sequence[int] = ()) -> bytes:
 # %% ../../nbs/source/workers/channel.ipynb #bde5b162
 def wait_for_any(connections: Sequence[Any], seconds: float, most: int = _MOST_HANDLES) -> list[Any]:
     "Those of `connections` that can be read, after up to `seconds`. More than `most` are asked in groups, in turn."
+    if hasattr(select, "poll") and len(connections) <= most:  # multiprocessing builds a selector for each wait.
+        poll = select.poll()
+        by_descriptor = {each if type(each) is int else each.fileno(): each for each in connections}
+        for descriptor in by_descriptor:
+            poll.register(descriptor, select.POLLIN)
+        return [by_descriptor[descriptor] for descriptor, _ in poll.poll(max(seconds, 0) * 1000)]
     if len(connections) <= most:
         return multiprocessing.connection.wait(connections, seconds)
     groups = [connections[start : start + most] for start in range(0, len(connections), most)]

@@ -158,10 +158,10 @@ class Worker:
 
     def _open(self, envelope: Envelope | Output, descriptors: list[int]) -> Received:
         "Bring the state up to date from a message, and take its large parts from the worker's buffers."
-        if not isinstance(envelope, Envelope):
+        if isinstance(envelope, Output):
             return Received(envelope, lambda: None)
         message, stream, manifest = envelope
-        parts = self.inbox.collect(manifest, descriptors)
+        parts = [] if manifest is None else self.inbox.collect(manifest, descriptors)
         self.is_ready = True
         if isinstance(message, messages.Loaded):
             self.state, self._job_segments = State.RUNNING, []

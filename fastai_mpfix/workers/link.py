@@ -30,7 +30,7 @@ from ..transport.results.batch_buffers import Outbox
 from ..transport.results.batches import dump_batch
 from ..transport.session import Session
 from .channel import Channel, pickle_message
-from .messages import Envelope, FromWorker, Notice, Output, ShowStack, Stop, ToWorker, Work
+from .messages import Batch, Envelope, FromWorker, Notice, Output, ShowStack, Stop, ToWorker, Work
 from .watching.children import descendants, kill_all
 from .watching.progress import Progress
 
@@ -86,9 +86,9 @@ class Link:
     def send(self, message: FromWorker, value: object = None) -> None:
         "From the main thread. Raises `PickleCheckError` if `value` cannot be pickled."
         stream, parts = (_NONE, []) if value is None else dump_batch(value)
-        manifest, segments = self.outbox.post(parts)
+        manifest, segments = (None, []) if isinstance(message, Batch) and not parts else self.outbox.post(parts)
         descriptors = [segment.handle for segment in segments if isinstance(segment.handle, int)]
-        self._write(Envelope(message, stream, manifest), descriptors)
+        self._write((message, stream, manifest), descriptors)
 
     def notify(self, output: Output) -> None:
         "From any thread."
