@@ -16,8 +16,6 @@ __all__ = ['PickleCheckCallback']
 # %% ../nbs/source/callback.ipynb #0ed1caf0
 import importlib
 import inspect
-import sys
-import warnings
 from types import ModuleType
 from typing import Any
 
@@ -25,7 +23,9 @@ from .checks.loader_checks import check_differences, check_failure
 from .core.fastai_internals import is_fastai_loader
 from .core.functions import functions_in
 from .core.groups import EXPORTS, stood_aside
-from .core.origins import is_user_code
+from .core.libraries import library_name
+from .core.notices import warn
+from .core.origins import callers, is_user_code
 from .loaders.count.worker_count import is_automatic
 from .loaders.debugging.in_process import workers_are_off
 from .loaders.debugging.lost_state import describe_loss
@@ -51,17 +51,11 @@ def _callbacks_of_this_fit() -> list[object] | None:
     Those send `before_fit` too, from `Learner.__enter__`, and a callback is told nothing that tells them apart. So this
     finds the nearer of the two among its callers.
     """
-    frame: Any = sys._getframe(1)
-    while frame is not None:
-        caller = frame.f_code.co_name if frame.f_globals.get("__name__") == "fastai.learner" else ""
-        if caller == "__enter__":
+    for frame in [each for each in callers() if each.f_globals.get("__name__") == "fastai.learner"]:
+        if frame.f_code.co_name == "__enter__":
             return None
-        if caller == "fit":
-            given = frame.f_locals.get("cbs")
-            if given is None:
-                return []
-            return [given] if callable(given) else list(given)
-        frame = frame.f_back
+        if frame.f_code.co_name == "fit":
+            return list(library_name("fastcore.foundation", "L")(frame.f_locals.get("cbs")))
     return []
 
 # %% ../nbs/source/callback.ipynb #43a43b83
@@ -115,7 +109,7 @@ class PickleCheckCallback(_UntilFastaiIsImported):
         if paths:
             self._said_lost = self._said_lost.union(paths)
             fix = "If you need it, return it with the item, keep it in an mp.Value or a manager, or use num_workers=0."
-            warnings.warn(f"{describe_loss(paths, name)} {fix}", stacklevel=2)
+            warn(f"{describe_loss(paths, name)} {fix}")
 
     def _has_user_handler(self, *events: str) -> bool:
         "Whether the user's own code runs at any of these events, and so may change a loader before it is used."
@@ -169,7 +163,7 @@ class PickleCheckCallback(_UntilFastaiIsImported):
         fresh = [report for report in by_goal if not self._warned.issuperset(report.problems)]
         if fresh:
             self._warned.update(problem for report in fresh for problem in report.problems)
-            warnings.warn("This fit can go on, but:\n\n" + "\n\n".join(map(str, fresh)), stacklevel=2)
+            warn("This fit can go on, but:\n\n" + "\n\n".join(map(str, fresh)))
 
     def before_batch(self) -> None:
         "If a loader failed the checks, but the user's callbacks had yet to run, check again before the first step."

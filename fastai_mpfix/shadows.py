@@ -140,7 +140,7 @@ def _warn_once(cls: type, name: str) -> None:
             f"The attribute `{name}` of {cls.__name__} hides the method Tensor.{name}(). fastai_mpfix keeps both "
             "working; rename the attribute if this code must also run without the package."
         )
-        warn_once(text, key=("hidden method", name), stacklevel=5)
+        warn_once(text, key=("hidden method", name))
 
 # %% ../nbs/source/shadows.ipynb #be8bdc00
 def _share(cls: type, name: str, value: object) -> None:

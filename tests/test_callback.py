@@ -142,7 +142,7 @@ def test_lost_state_is_warned_of_once(method, tmp_path, bad_item):
         return sample(i)
 
     learn = learner(fastai_loaders(noting), tmp_path, strict=True)
-    with pytest.warns(UserWarning, match="Loading changes bad_items. .* is lost") as said:
+    with pytest.warns(UserWarning, match="Loading changes `bad_items`. .* is lost") as said:
         learn.fit(2)
         learn.fit(1)
     assert len([each for each in said if "bad_items" in str(each.message)]) == 1

@@ -13,7 +13,6 @@ __all__ = ['Step', 'attribute_step', 'item_steps', 'named_parts', 'name_of']
 # %% ../../nbs/source/culprits/expressions.ipynb #d4f51bfd
 import functools
 import keyword
-import sys
 from collections.abc import Iterator
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -22,7 +21,7 @@ from ..core.fastai_internals import EPOCH_INDICES, is_fastai_loader
 from ..core.functions import captured_by, globals_of
 from ..core.libraries import type_if_imported
 from ..core.objects import instance_variables, slots_of
-from ..core.origins import is_user_module
+from ..core.origins import callers, user_frames
 from ..core.plum_internals import is_dispatcher
 from ..core.torch_internals import CHILD_MODULES
 
@@ -140,12 +139,8 @@ def _aliases(name: str, value: object) -> Iterator[tuple[str, Any]]:
 # %% ../../nbs/source/culprits/expressions.ipynb #cb47ec8e
 def name_of(obj: object, default: str) -> str:
     "What the user's code calls `obj`, or `default`."
-    variables: list[tuple[str, object]] = []
-    frame: Any = sys._getframe(1)
-    while frame is not None:
-        if is_user_module(frame.f_globals.get("__name__")):
-            variables += [pair for scope in (frame.f_globals, frame.f_locals) for pair in list(scope.items())]
-        frame = frame.f_back
+    scopes = [scope for frame in user_frames(callers()) for scope in (frame.f_globals, frame.f_locals)]
+    variables = [pair for scope in scopes for pair in list(scope.items())]
     variables = [(name, value) for name, value in variables if name.isidentifier() and not name.startswith("_")]
     aliases = sorted((alias for pair in variables for alias in _aliases(*pair)), key=lambda alias: alias[0].count("."))
     return next((name for name, value in variables + aliases if value is obj), default)

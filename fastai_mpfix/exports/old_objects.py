@@ -16,13 +16,13 @@ import functools
 import importlib
 import inspect
 import pkgutil
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from ..core.libraries import package_of
+from ..core.notices import warn
 from ..core.objects import instance_variables
 from ..core.plum_internals import is_dispatcher, renew_dispatcher
 
@@ -89,10 +89,9 @@ def _tokenize_alone(tokenizer: Any) -> None:
         return
     tokenizer.pipe = pipeline["tokenizer"].pipe
     if pipeline.get("_components") != []:
-        warnings.warn(
+        warn(
             "This export's SpacyTokenizer was made by spaCy 2, or has steps of your own. It keeps only its rules, and "
-            "may now split some texts otherwise, which changes their predictions. Check it on texts that you know.",
-            stacklevel=2,
+            "may now split some texts otherwise, which changes their predictions. Check it on texts that you know."
         )
 
 # %% ../../nbs/source/exports/old_objects.ipynb #9d44b0c4

@@ -42,6 +42,7 @@ from ..closures import Carried, without_carried
 from ..core.functions import functions_in
 from ..core.libraries import FASTAI, library_name, package_of, type_if_imported
 from ..core.memory.tensor_memory import storage_from
+from ..core.notices import warn
 from ..core.origins import home_of, is_importable_by_name, is_user_code
 from ..core.plum_internals import is_dispatcher
 from ..core.torch_internals import COMPILED_MODULE, plain_module, typed_storage, untyped_storage
@@ -123,10 +124,9 @@ def _warn_of_patches(named: set[object]) -> None:
 
     names = sorted({f"{owner.__name__}.{name}" for owner, name, value in changes if matters(owner, name, value)})
     if names:
-        warnings.warn(
-            f"The export may depend on your @patch of {', '.join(names)}, which does not go with it, since loading a "
-            "model must not patch the serving process. Run the same patch before load_learner, or use a subclass.",
-            stacklevel=4,
+        warn(
+            f"The export may depend on your @patch of `{'`, `'.join(names)}`, which does not go with it, since loading "
+            "a model must not patch the serving process. Run the same patch before load_learner, or use a subclass."
         )
 
 # %% ../../nbs/source/exports/save.ipynb #43cb6992

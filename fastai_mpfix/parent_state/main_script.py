@@ -26,6 +26,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..core.libraries import namespace
+from ..core.origins import callers
 
 # %% ../../nbs/source/parent_state/main_script.ipynb #aa5af42a
 _seen_unguarded = False  # It only ever turns true, so threads need no lock for it.
@@ -76,12 +77,9 @@ def _outline(path: str) -> tuple[list[range], frozenset[str]]:
 # %% ../../nbs/source/parent_state/main_script.ipynb #a6616487
 def _top_level_line(variables: dict[str, object]) -> int | None:
     "The line that the script's top level has reached, whichever thread asks. `None` once it has finished."
-    frame, line = sys._current_frames().get(threading.main_thread().ident or 0), None
-    while frame is not None:
-        if frame.f_globals is variables and frame.f_code.co_name == "<module>":
-            line = frame.f_lineno
-        frame = frame.f_back
-    return line
+    frames = reversed(callers(sys._current_frames().get(threading.main_thread().ident or 0)))
+    lines = (each.f_lineno for each in frames if each.f_globals is variables and each.f_code.co_name == "<module>")
+    return next(lines, None)
 
 # %% ../../nbs/source/parent_state/main_script.ipynb #c97cbb31
 def replayed_names() -> frozenset[str] | None:

@@ -129,7 +129,7 @@ class CodeWatch:
     def warn_of_edits(self, names: set[str]) -> None:
         "Warn, once for each edit, of those modules among `names` whose file no longer holds the code that is running."
         for name in sorted(name for name in names if name in self._seen and self._seen[name].is_edited):
-            text = f"The module {name} was edited on disk and not reloaded, so new workers run other code than this"
+            text = f"The module `{name}` was edited on disk and not reloaded, so new workers run other code than this"
             fix = f"Reload it with importlib.reload({name}), or restart."
             warn_once(f"{text} process does. {fix}", key=(name, self._seen[name].stamp))
 

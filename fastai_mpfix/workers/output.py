@@ -24,7 +24,6 @@ import logging.handlers
 import os
 import pickle
 import sys
-import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
@@ -32,6 +31,7 @@ from typing import Any, TextIO
 from ..core.libraries import namespace
 from ..core.notices import warn_once
 from ..core.objects import IMMUTABLE
+from ..core.origins import callers
 from ..core.patching import Patch
 from ..transport.results.batches import dumps
 from ..transport.results.errors import or_its_repr, with_cell_names
@@ -182,8 +182,7 @@ class Forwarder:
         def show_warning(message: object, category: type, filename: str, line: int, *rest: object) -> None:
             if not self.is_on():
                 return original(message, category, filename, line, *rest)
-            frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-            modules = [frame.f_globals.get("__name__") for frame in frames if frame.f_code.co_filename == filename]
+            modules = [frame.f_globals.get("__name__") for frame in callers() if frame.f_code.co_filename == filename]
             module = str(modules[0]).replace("__mp_main__", "__main__") if modules else filename
             self.send(Warned(str(message), dumps(category), filename, line, module))
 

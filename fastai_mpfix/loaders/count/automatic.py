@@ -31,12 +31,12 @@ import itertools
 import math
 import time
 import timeit
-import warnings
 from collections.abc import Callable, Iterator
 
 import torch
 
 from ...core.fastai_internals import EPOCH_INDICES
+from ...core.notices import warn
 from ...core.undo import Undo
 from .pace import pace_of
 from .suitability import ON_A_GPU, Comparison, findings_of, in_workers, why_it_cannot_go
@@ -216,7 +216,7 @@ class AutomaticLoop:
         """
         if self.draws and not options.same_batches and not self.pace.has_warned:
             self.pace.has_warned = True
-            warnings.warn(_DRAWS_NOTICE, stacklevel=3)
+            warn(_DRAWS_NOTICE)
         seeded = SeededLoop(self.view)
         seeded.begin(seeded.draw_seed())
         with self._staying_on_error():

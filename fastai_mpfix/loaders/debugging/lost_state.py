@@ -54,6 +54,6 @@ class ChangeReporter:
 # %% ../../../nbs/source/loaders/debugging/lost_state.ipynb #6e83d1c8
 def describe_loss(paths: list[str], name: str) -> str:
     "What to tell the user, whose name for the loader is `name`."
-    shown = ", ".join(path.replace(_ROOT, name) for path in paths[:_PATHS_SHOWN])
+    shown = ", ".join(f"`{path.replace(_ROOT, name)}`" for path in paths[:_PATHS_SHOWN])
     more = f" and {len(paths) - _PATHS_SHOWN:,} more" if paths[_PATHS_SHOWN:] else ""
     return f"Loading changes {shown}{more}. What a worker changes is lost to this process and to later epochs."

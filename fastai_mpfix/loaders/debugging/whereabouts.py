@@ -15,11 +15,10 @@ __all__ = ['STALL_SECONDS', 'FORK_FIX', 'Whereabouts']
 # %% ../../../nbs/source/loaders/debugging/whereabouts.ipynb #bea18332
 import functools
 import time
-import warnings
 import weakref
 from typing import Any
 
-from ...core.notices import is_first_time
+from ...core.notices import is_first_time, warn
 from ...core.torch_internals import Loader, is_batched
 from .replay import HOW_TO_REPLAY, FailedBatch, let_go_of_dataset, remember
 from ..items.draws import LoopSeed
@@ -45,7 +44,7 @@ FORK_FIX = (
 def _end_epoch(notice: str) -> None:
     "A `StopIteration` from an item comes out of torch's `next`, with workers and without."
     if notice:
-        warnings.warn(with_cell_names(notice), stacklevel=2)
+        warn(with_cell_names(notice))
     raise StopIteration
 
 # %% ../../../nbs/source/loaders/debugging/whereabouts.ipynb #284560e0
@@ -154,4 +153,4 @@ class Whereabouts:
         stalled = [worker for worker in workers if self._stuck_for(worker) >= STALL_SECONDS]
         loader = self.loader if self.loader() is not None else weakref.ref(self)  # References to one object are equal.
         if stalled and is_first_time(("stall", loader)):
-            warnings.warn(f"{self._report(stalled[0])}\nThe loop goes on waiting for it.", stacklevel=2)
+            warn(f"{self._report(stalled[0])}\nThe loop goes on waiting for it.")

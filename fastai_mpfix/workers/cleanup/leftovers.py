@@ -25,7 +25,6 @@ import stat
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -35,7 +34,7 @@ from ...core.functions import changed_variables, functions_in, values_of_kind
 from ...core.libraries import namespace, package_of
 from ...core.memory.descriptors import open_descriptors, path_of
 from ...core.objects import IMMUTABLE, instance_variables
-from ...core.origins import is_library_file, is_user_code, is_user_module
+from ...core.origins import callers, is_library_file, is_user_code, is_user_module
 from ...lazy import release_per_worker
 from ...parent_state.top_level_handles import top_level_handles
 from ...parent_state.user_modules import user_modules
@@ -60,7 +59,7 @@ def _is_the_user_s(value: object) -> bool:
 def _stack(thread: threading.Thread) -> list[tuple[str, CodeType]]:
     "The module and the code of each call that `thread` is in, from the outermost."
     innermost = sys._current_frames().get(thread.ident or 0)
-    frames = [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []
+    frames = callers(innermost) if innermost else []
     return [(str(frame.f_globals.get("__name__")), frame.f_code) for frame in reversed(frames)]
 
 # %% ../../../nbs/source/workers/cleanup/leftovers.ipynb #df2e04f8

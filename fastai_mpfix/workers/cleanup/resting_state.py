@@ -31,7 +31,6 @@ import signal
 import socket
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from multiprocessing import util
 from types import FrameType, ModuleType
@@ -42,7 +41,7 @@ import torch
 from ...core.functions import changed_variables, functions_in, own_classes, variables_in
 from ...core.memory.descriptors import open_descriptors
 from ...core.notices import guessing
-from ...core.origins import is_library_file, is_user_code, is_user_file
+from ...core.origins import callers, is_library_file, is_user_code, is_user_file
 from ...core.random_state import default_device
 from ...core.undo import ABSENT, Undo, assign
 from ...parent_state.settings import class_variables, own_names
@@ -212,7 +211,7 @@ class RestingState:
         finally:
             self.is_importing = False
             if len(sys.modules) > modules:
-                self._importers += [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+                self._importers += callers()
             for aspect, before in aspects.items():
                 now = aspect.read()
                 for key in _changed_keys(before, now):
