@@ -55,7 +55,6 @@ Modules:
 - `fastai_mpfix.loaders.debugging.lost_state`: A worker says when loading changes the user's objects, which the main process will never see
 - `fastai_mpfix.loaders.debugging.replay`: The batch that failed in a worker, loaded again where a debugger can see it
 - `fastai_mpfix.loaders.debugging.whereabouts`: Which item a worker failed on, died on or is stuck on
-- `fastai_mpfix.loaders.items.comparison`: The fields in which two batches differ
 - `fastai_mpfix.loaders.items.draws`: One seed, one run, at any worker count
 - `fastai_mpfix.loaders.items.search`: A cheap search for the random generators, files and GPU tensors that a dataset holds
 - `fastai_mpfix.loaders.loop.context`: The multiprocessing context that loaders get
@@ -107,6 +106,7 @@ Modules:
 - `fastai_mpfix.transport.results.batch_buffers`: Shared memory that batches are collated into, again and again
 - `fastai_mpfix.transport.results.batches`: A batch, from worker to parent
 - `fastai_mpfix.transport.results.collation`: Stacking a batch once, into a buffer that is used again
+- `fastai_mpfix.transport.results.comparison`: The fields in which two batches differ
 - `fastai_mpfix.transport.results.errors`: An exception, from worker to parent
 - `fastai_mpfix.transport.results.overlaps`: Views in one batch that share memory
 - `fastai_mpfix.transport.session`: All that a worker holds for one job, and the way to undo it

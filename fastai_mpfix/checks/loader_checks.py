@@ -37,7 +37,6 @@ from ..core.torch_internals import pretend_to_be_worker
 from ..culprits.locate import locate
 from ..culprits.tolerant import tolerant
 from ..loaders.count.worker_count import spawns_unasked
-from ..loaders.items.comparison import differences, fields
 from ..loaders.items.draws import Generators, LoopSeed
 from ..loaders.items.search import find_held
 from ..loaders.loop.context import worker_context
@@ -49,6 +48,7 @@ from ..parent_state.snapshot import leaving_no_trace
 from ..report import Kind, PickleCheckError, PickleReport, Problem, describe_error
 from ..transport.job_pickler import JobPickler, as_stub
 from ..transport.results.batches import dumps
+from ..transport.results.comparison import differences, fields
 from ..transport.results.errors import WorkerTraceback
 
 # %% ../../nbs/source/checks/loader_checks.ipynb #3055bb31

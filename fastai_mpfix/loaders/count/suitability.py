@@ -26,7 +26,6 @@ from ...core.functions import names_in
 from ...core.origins import is_user_code
 from ...core.random_state import generator_fingerprint
 from ...core.undo import Undo
-from ..items.comparison import differences, fields
 from ..items.draws import Generators, LoopSeed
 from ..loop.iterator import loop_of, planned_iterator
 from ..loop.plan import Plan
@@ -35,6 +34,7 @@ from ...parent_state.top_level_handles import top_level_handles
 from ...parent_state.user_state import user_objects
 from ...pickling.mp_objects import Handover
 from ...transport.job import pack
+from ...transport.results.comparison import differences, fields
 from ...workers.cleanup.written_files import is_written
 
 # %% ../../../nbs/source/loaders/count/suitability.ipynb #b6db5fe2
