@@ -62,11 +62,9 @@ def _factory(obj: object) -> str:
     return _FACTORIES.get((package_of(kind.__module__), kind.__name__), "the_function_that_made_it, its_arguments")
 
 # %% ../../nbs/source/culprits/advice.ipynb #c478712a
-def per_worker_fix(obj: object, path: str) -> str:
-    "The line that makes `obj` anew in each process."
-    attribute = re.search(r"\.(?!cell_contents)(\w+)$", path)
-    assignment = f"self.{attribute[1]} = " if attribute else ""
-    return f"make one in each process: {assignment}per_worker({_factory(obj)})"
+def per_worker_fix(obj: object, target: str) -> str:
+    "The line that makes `obj` anew in each process. `target` is what the user assigns it to, if that is known."
+    return f"make one in each process: {target and f'{target} = '}per_worker({_factory(obj)})"
 
 # %% ../../nbs/source/culprits/advice.ipynb #7fbdc03b
 def reason_for(obj: object, error: BaseException) -> str:
@@ -85,7 +83,7 @@ def reason_for(obj: object, error: BaseException) -> str:
     return f"{describe_type(obj)} cannot be pickled ({describe_error(error)})"
 
 # %% ../../nbs/source/culprits/advice.ipynb #0d52d491
-def fix_for(obj: object, path: str, error: BaseException) -> tuple[Kind, str]:
+def fix_for(obj: object, target: str, error: BaseException) -> tuple[Kind, str]:
     "What sort of problem `obj` is, and what to do about it."
     if isinstance(error, Refused) and error.fix:
         return Kind.OTHER, error.fix
@@ -103,25 +101,25 @@ def fix_for(obj: object, path: str, error: BaseException) -> tuple[Kind, str]:
         return Kind.OTHER, "keep list(...) of it"
     if is_user_code(type(obj)) and not isinstance(error, Refused):
         name = type(obj).__name__
-        return Kind.HANDLE, f"mend the __getstate__ or __reduce__ of {name}, or {per_worker_fix(obj, path)}"
-    return Kind.HANDLE, per_worker_fix(obj, path)
+        return Kind.HANDLE, f"mend the __getstate__ or __reduce__ of {name}, or {per_worker_fix(obj, target)}"
+    return Kind.HANDLE, per_worker_fix(obj, target)
 
 # %% ../../nbs/source/culprits/advice.ipynb #7a1886c8
-def advise_on_load(obj: object, path: str, error: str) -> tuple[str, Kind, str]:
+def advise_on_load(obj: object, target: str, error: str) -> tuple[str, Kind, str]:
     "The reason, the kind and the fix for an object that pickles, but raises `error` when it is loaded."
     if isinstance(obj, (FunctionType, type)):
         where = "the notebook or script" if obj.__module__ in MAIN else obj.__module__
         reason = f"{obj.__qualname__} is defined in {where}, where a new process does not find it ({error})"
-        return reason, *fix_for(obj, path, ImportError())
+        return reason, *fix_for(obj, target, ImportError())
     reason = f"{describe_type(obj)} pickles, but does not load in another process ({error})"
     if isinstance(obj, ModuleType):
         return reason, Kind.CODE, "make the module importable, or import it in the function that uses it"
     if not is_user_code(type(obj)):
-        return reason, Kind.HANDLE, per_worker_fix(obj, path)
+        return reason, Kind.HANDLE, per_worker_fix(obj, target)
     if "RecursionError" in error and hasattr(type(obj), "__getattr__"):
         return reason, Kind.OTHER, "make its __getattr__ raise AttributeError for names that start with '__'"
     name = type(obj).__name__
-    fix = f"give {name} a __reduce__ that returns ({name}, its arguments), or {per_worker_fix(obj, path)}"
+    fix = f"give {name} a __reduce__ that returns ({name}, its arguments), or {per_worker_fix(obj, target)}"
     return reason, Kind.HANDLE, fix
 
 # %% ../../nbs/source/culprits/advice.ipynb #424ce31a

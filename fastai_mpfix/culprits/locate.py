@@ -124,11 +124,11 @@ class _Search:
         is_scaffolding = place.names is not None and package_of(type(obj).__module__) in ("fastai_mpfix", "pandas")
         own_names = [] if is_scaffolding else list(named_parts(obj))[::-1]
         names = {id(part): (place, step) for step, part in own_names} | (place.names or {})
-        for position, part in enumerate(reduction[:5]):
+        for position, part in enumerate(reduction):  # The last, which sets the state, holds a function's globals.
             step = Step(f".__reduce_ex__({PROTOCOL})[{position}]" if position < 3 else "")
             if position == 2 and "__getstate__" in vars(type(obj)):
                 step = Step(".__getstate__()")
-            self.add(place.then(step, part, names if position < 3 else place.names))
+            self.add(place.then(step, part, place.names if position in (3, 4) else names))
 
     def run(self, roots: dict[str, Any]) -> dict[int, Place]:
         for name, root in roots.items():

@@ -15,6 +15,8 @@ __all__ = ['problems_in', 'find_problems', 'named_error', 'naming_culprits']
 # %% ../../nbs/source/culprits/problems.ipynb #ba628ebd
 import contextlib
 import io
+import itertools
+import re
 from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
@@ -56,19 +58,27 @@ def _owner(place: Place) -> Place:
     return place
 
 # %% ../../nbs/source/culprits/problems.ipynb #ee193e3e
+def _target(place: Place) -> str:
+    "What the user's code assigns the object at `place` to. Nothing where fastai or torch made that assignment."
+    if place.step.variable or place.parent is None:
+        return place.step.variable
+    holder = type(place.parent.obj)
+    is_a_library_s = package_of(holder.__module__) in (*FASTAI, "torch", "torchvision") and not is_user_code(holder)
+    return f"self{place.step.after}" if re.fullmatch(r"\.\w+", place.step.after) and not is_a_library_s else ""
+
+# %% ../../nbs/source/culprits/problems.ipynb #42b58071
 def _problem(place: Place, error: BaseException | str) -> Problem:
     "The problem of the object at `place`. `error` is what dumping it raised, or the text of what loading it did."
     owner = _owner(place)
     if isinstance(error, str):
-        reason, kind, fix = advise_on_load(owner.obj, owner.path, error)
+        reason, kind, fix = advise_on_load(owner.obj, _target(owner), error)
     else:
         reason = reason_for(place.obj, error)
-        kind, fix = fix_for(owner.obj, owner.path, error)
+        kind, fix = fix_for(owner.obj, _target(owner), error)
     if owner is not place and type(owner.obj) not in (FunctionType, type):
         reason = f"{describe_type(owner.obj)} has no safe copy: {reason}"
-    variables = [above.step.variable for above in owner.trail() if above.step.variable]
-    if variables:
-        reason += f" (a function uses it through `{variables[-1]}`)"
+    for function, used in [pair for pair in itertools.pairwise(owner.trail()) if pair[1].step.variable][-1:]:
+        reason += f" (the function `{function.obj.__name__}` uses it through `{used.step.variable}`)"
     return Problem(owner.path, reason, fix, id(owner.obj), kind)
 
 # %% ../../nbs/source/culprits/problems.ipynb #81bdc98c

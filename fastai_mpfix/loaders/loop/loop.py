@@ -28,7 +28,9 @@ from typing import Any, NamedTuple
 from ...core import torch_internals
 from ...core.memory.system_memory import room_for_private_views
 from ...core.notices import warn_once
+from ...core.origins import frames_of, user_frames
 from ...core.torch_internals import Loader, LoaderIterator, WorkerIterator, shut_down
+from ...culprits.advice import advise_on_load
 from ...culprits.expressions import name_of
 from ...culprits.problems import named_error
 from ..debugging.whereabouts import Whereabouts
@@ -74,8 +76,12 @@ def diagnose_loader(view: TorchView, method: str, name: str | None = None) -> tu
 
 # %% ../../../nbs/source/loaders/loop/loop.ipynb #f7313ef4
 def _unloadable_batch(error: Exception) -> WorkerError:
+    "The culprit is the user's object whose method raised, if there is one."
     reason = f"it pickles in the worker, but does not load in the main process ({describe_error(error)})"
     fix = "mend the __reduce__ or __setstate__ that the error names, or return plain data"
+    for frame in [each for each in user_frames(frames_of(error)) if "self" in each.f_locals][-1:]:
+        reason, kind, advice = advise_on_load(frame.f_locals["self"], "", describe_error(error))
+        fix = advice if kind is Kind.OTHER else fix
     failure = PickleCheckError(PickleReport([Problem("batch", reason, fix, kind=Kind.BATCH)], BATCH_GOAL))
     failure.__cause__ = error
     return WorkerError((None, failure, None), "in the main process")
