@@ -17,6 +17,7 @@ from fastai.vision.all import (
     MixUp,
     MSELossFlat,
     Resize,
+    TfmdDL,
     Transform,
     aug_transforms,
     set_seed,
@@ -172,3 +173,15 @@ def test_the_user_s_text_stays_text():
     profile = LoaderProfile("<i>", 0, {"<b>": 1.0}, {0: 1.0}, notes=["<script>"])
     page = pickle.loads(pickle.dumps(profile))._repr_html_()
     assert not any(tag in page for tag in ("<i>", "<b>", "<script>")) and "&lt;b&gt;" in page
+
+
+def test_batch_transforms_are_marked_and_explain_why_workers_do_not_help():
+    def blur(batch):
+        time.sleep(0.01)
+        return batch
+
+    measured = profile_loader(TfmdDL(list(range(64)), bs=8, after_batch=blur, num_workers=0))
+    assert measured.batch_stages >= {"blur"} and "collation" not in measured.batch_stages
+    stages = {"blur": 0.009, "decode": 0.001}
+    text = str(LoaderProfile("dl", 0, stages, {0: 100, 2: 101}, 0.1, 0.5, batch_stages=measured.batch_stages))
+    assert "blur (batch)" in text and "Workers do not help, since the batch stages take most" in text

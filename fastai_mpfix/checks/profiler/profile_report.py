@@ -46,6 +46,7 @@ class LoaderProfile:
     step_seconds: float | None = None  # These two for a Learner only.
     waiting_share: float | None = None
     notes: list[str] = field(default_factory=list)
+    batch_stages: frozenset[str] = frozenset()  # The stages that the main process runs on whole batches.
 
     @property
     def best_workers(self) -> int:
@@ -64,12 +65,22 @@ class LoaderProfile:
             slowest = max(self.stages, key=self.stages.__getitem__)
             share = self.stages[slowest] / sum(self.stages.values())
             findings.append(f"The slowest stage is {slowest}, with {share:.0%} of an item's time.")
+        after_workers = sum(self.stages.get(name, 0) for name in self.batch_stages) / (sum(self.stages.values()) or 1)
+        if after_workers:
+            findings.append(f"Workers cannot speed up the stages marked (batch), with {after_workers:.0%} of the time.")
         advice = f"The fewest workers that are about as fast as any: num_workers={self.best_workers}."
+        if not self.best_workers and len(self.throughput) > 1:
+            in_batches, elsewhere = (
+                "the batch stages take most of the time",
+                "handing batches over eats the gain",
+            )
+            advice += f" Workers do not help, since {in_batches if after_workers > 0.5 else elsewhere}."
         return [*findings, advice, *self.notes]
 
     def _tables(self) -> dict[tuple[str, str], list[_Row]]:
         slowest, fastest = max(self.stages.values(), default=0), max(self.throughput.values())
-        stages = [_Row(name, in_time_units(seconds), seconds / slowest) for name, seconds in self.stages.items()]
+        marked = {name + " (batch)" * (name in self.batch_stages): seconds for name, seconds in self.stages.items()}
+        stages = [_Row(name, in_time_units(seconds), seconds / slowest) for name, seconds in marked.items()]
         rates = sorted(self.throughput.items())
         speeds = [_Row(str(count), f"{rate:,.{0 if rate >= 100 else 1}f}", rate / fastest) for count, rate in rates]
         tables = {("Stage", "For an item"): stages, ("Workers", "Items a second"): speeds}

@@ -110,6 +110,7 @@ class _Profiler:
             raise ValueError(f"{self.result.name} has no batches to measure.")
         self.view.limit_batch_size(max(int(_BATCH_SECONDS / item_seconds), 1), self.undo)
         self.result.stages = self.bench.stages(_STAGE_SECONDS, self.finish)
+        self.result.batch_stages = frozenset(self.bench.batch_stages)
         self.result.throughput[0] = self.bench.items_per_second(0, _COUNT_SECONDS)
         self.batch_seconds = self.bench.items_in_a_batch / self.result.throughput[0]
 

@@ -44,6 +44,7 @@ class Bench:
         self.seed = LoopSeed(seed=0, rank=0, labels=Generators(view.drawers).labels())
         self.items_in_a_batch = 1.0
         self.retirements: list[str] = []
+        self.batch_stages: set[str] = set()  # Those that come after the workers.
         if could_be_used_up(view) or self.trial(0) is None:
             raise ValueError(f"{name} may be readable only once, so a profile would use up its data.")
 
@@ -88,9 +89,9 @@ class Bench:
             deliver = timer.timed("to the device", self.view.as_yielded)
             deadline, batches = time.monotonic() + seconds, self.view.batches_here(trial)
             while (batch := load(batches, _END)) is not _END:
-                with Undo() as on_device:
-                    on_device.set(timer, "finish", finish_on_device or int)
-                    deliver(batch)
+                before, timer.finish = timer.seconds.copy(), finish_on_device or int
+                deliver(batch)
+                self.batch_stages, timer.finish = set(timer.seconds - before), int
                 if time.monotonic() > deadline:
                     break
         self.items_in_a_batch = statistics.fmean(sizes or [1])
