@@ -52,6 +52,7 @@ Modules:
 - `fastai_mpfix.loaders.count.worker_count`: How many workers a fastai loader has, and who chose the number
 - `fastai_mpfix.loaders.debugging.connections`: Forked workers that inherit one socket would read each other's replies
 - `fastai_mpfix.loaders.debugging.in_process`: Every loader in this process, for a debugger
+- `fastai_mpfix.loaders.debugging.last_lines`: The end of a traceback names the item, and the next step
 - `fastai_mpfix.loaders.debugging.lost_state`: A worker says when loading changes the user's objects, which the main process will never see
 - `fastai_mpfix.loaders.debugging.replay`: The batch that failed in a worker, loaded again where a debugger can see it
 - `fastai_mpfix.loaders.debugging.whereabouts`: Which item a worker failed on, died on or is stuck on
@@ -105,6 +106,7 @@ Modules:
 - `fastai_mpfix.transport.main_module`: A notebook's functions and classes, rebuilt in the worker's own `__main__`
 - `fastai_mpfix.transport.results.batch_buffers`: Shared memory that batches are collated into, again and again
 - `fastai_mpfix.transport.results.batches`: A batch, from worker to parent
+- `fastai_mpfix.transport.results.clues`: What the traceback of a failed batch shows of its cause
 - `fastai_mpfix.transport.results.collation`: Stacking a batch once, into a buffer that is used again
 - `fastai_mpfix.transport.results.comparison`: The fields in which two batches differ
 - `fastai_mpfix.transport.results.errors`: An exception, from worker to parent

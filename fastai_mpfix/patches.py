@@ -89,6 +89,7 @@ _WORKER_PATCHES = [
     *fastai_internals.PATCH_NAMES,
     *_iterator_patches("torch", f"{LOADERS}.{WorkerIterator.__name__}"),
     Patch("torch", f"{LOADERS}.{SerialIterator.__name__}.__init__", iterator.patch_serial_init, "For `same_batches`."),
+    Patch("torch", f"{LOADERS}.{SerialIterator.__name__}._next_data", iterator.patch_next, "For `replay_failure`."),
     Patch("torch", f"{LOADERS}.DataLoader.__init__", patch_torch_init, "In a notebook, starts the workers."),
     Patch("torch", f"{LOADERS}.DataLoader.__iter__", patch_iter, "Heeds `no_workers`."),
     Patch("torch", f"{LOADERS}.DataLoader.multiprocessing_context", context.patch_choice, "A name gets our context."),

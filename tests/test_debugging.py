@@ -72,7 +72,7 @@ def test_a_fastai_loader_names_the_item_and_the_transform(method):
     assert "while loading item 3 (cut.png), in the transform Decode." in str(caught.value.__cause__)
     frame = pd.DataFrame({"name": ["a.png", "x" * 999 + "cut.png"], "label": ["cat", "dog"]})
     text = failure_of(TfmdDL(Datasets(frame, [[lambda row: row["name"], Decode()]]), bs=2, num_workers=1))
-    assert "item 1 (name=xx" in text and "cut.png, label=dog)" in text and "x" * 200 not in text
+    assert "the row with the index 1 (name=xx" in text and "cut.png, label=dog)" in text and "x" * 200 not in text
     text = failure_of(TfmdDL(TfmdLists(["a.png", "long.png"], [Decode()]), bs=2, num_workers=1))
     assert "collating batch 0: item 0 (a.png), item 1 (long.png)" in text
 
@@ -100,7 +100,7 @@ def test_a_replay_raises_here_with_the_worker_s_draws(method, make):
     before = random.getstate()
     with pytest.raises(ValueError) as here:
         replay_failure()
-    assert str(there.value.__cause__).count("replay_failure()") == 1 and random.getstate() == before
+    assert there.value.__notes__[0].count("replay_failure()") == 1 and random.getstate() == before
     assert here.value.args == (there.value.args[0], os.getpid()) and here.traceback[-1].name == "item"
 
 

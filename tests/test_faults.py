@@ -65,7 +65,7 @@ def test_an_exception_keeps_its_class_attributes_and_traceback(method, load):
     def broken_item(i):
         raise Unusable(i, "no audio")
 
-    with pytest.raises(Unusable, match="^item 0: no audio$") as caught:
+    with pytest.raises(Unusable, match="(?m)^item 0: no audio$") as caught:
         load(broken_item)
     assert caught.value.index == 0 and "in broken_item" in str(caught.value.__cause__)
 

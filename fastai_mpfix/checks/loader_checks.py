@@ -94,7 +94,7 @@ class TrialLoop:
             if as_a_worker:
                 pretend_to_be_worker(undo, id=0, num_workers=self.workers, seed=0, dataset=self.loader.dataset)
             batch = self.view.load_trial_here(self.loader, functools.partial(generators.seed_batch, self.seed))
-            return dict(fields(batch))
+            return fields(batch)
 
 # %% ../../nbs/source/checks/loader_checks.ipynb #8e52354b
 _MOST_REPEATS, _REPEAT_SECONDS = 10, 1  # So that a coin which is tossed with no seed is not taken for a difference.
@@ -175,10 +175,10 @@ def check_differences(view: TorchView, name: str, trial: Trial) -> PickleReport:
     here = _load_here(loop) if loop is not None and trial.batches and not view.is_stream else None
     if here is None or loop is None:
         return report
-    paths = _steady(differences(here, dict(fields(trial.batches[0])), loop.first_worker), here, loop)
+    paths = _steady(differences(here, fields(trial.batches[0]), loop.first_worker), here, loop)
     if paths and view.without_set_up(loop.loader):  # What a `worker_init_fn` changes is meant to change.
         try:
-            without = differences(here, dict(fields(loop.from_workers(1)[0])))
+            without = differences(here, fields(loop.from_workers(1)[0]))
         except Exception:  # It needs that set-up, so nothing can be told.
             without = []
         paths = [path for path in paths if path in without]

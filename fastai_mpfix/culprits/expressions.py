@@ -12,9 +12,11 @@ __all__ = ['Step', 'attribute_step', 'item_steps', 'named_parts', 'name_of']
 
 # %% ../../nbs/source/culprits/expressions.ipynb #d4f51bfd
 import functools
+import inspect
 import keyword
+import sys
 from collections.abc import Iterator
-from types import FunctionType, MethodType
+from types import FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from ..core.fastai_internals import EPOCH_INDICES, is_fastai_loader
@@ -137,9 +139,22 @@ def _aliases(name: str, value: object) -> Iterator[tuple[str, Any]]:
         yield from zip((f"{name}.train", f"{name}.valid"), instance_variables(value).get("loaders", ()))
 
 # %% ../../nbs/source/culprits/expressions.ipynb #cb47ec8e
+def _locals_of(frame: FrameType) -> dict[str, object]:
+    """Up to Python 3.12, reading `f_locals` leaves a copy of a function's variables in its frame.
+
+    That would keep alive what the function later deletes, such as a model. So the copy is emptied, unless other code
+    has it too: the frame, `variables` and the argument of `getrefcount` make three references.
+    """
+    variables = frame.f_locals
+    copied = dict(variables)
+    if type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED and sys.getrefcount(variables) == 3:
+        variables.clear()
+    return copied
+
+# %% ../../nbs/source/culprits/expressions.ipynb #6a5acee6
 def name_of(obj: object, default: str) -> str:
     "What the user's code calls `obj`, or `default`."
-    scopes = [scope for frame in user_frames(callers()) for scope in (frame.f_globals, frame.f_locals)]
+    scopes = [scope for frame in user_frames(callers()) for scope in (frame.f_globals, _locals_of(frame))]
     variables = [pair for scope in scopes for pair in list(scope.items())]
     variables = [(name, value) for name, value in variables if name.isidentifier() and not name.startswith("_")]
     aliases = sorted((alias for pair in variables for alias in _aliases(*pair)), key=lambda alias: alias[0].count("."))

@@ -40,6 +40,7 @@ from .early_start import no_early_start, start_early
 from .pace import pace_of
 from .worker_count import has_default_count, set_count, spawns_unasked
 from ..debugging.in_process import serial_batches, workers_are_off
+from ..debugging.last_lines import naming_failures
 from ..loop.context import WorkerContext, context_of
 from ..loop.iterator import loop_of
 from ..loop.same_batches import is_loading_a_batch
@@ -179,7 +180,7 @@ def patch_iterators(original: tuple[Any, Any]) -> tuple[object, object]:
         torch.set_rng_state(draws)  # The iterator that failed has drawn its seed.
         yield from here
 
-    return batches, without_workers
+    return functools.partial(naming_failures, batches), functools.partial(naming_failures, without_workers)
 
 # %% ../../../nbs/source/loaders/count/fastai_options.ipynb #b73bef8c
 def patch_from_name_func(original: Any) -> object:

@@ -99,13 +99,13 @@ class Comparison:
             before = list(map(generator_fingerprint, self.generators.all))
             batch = self.view.load_batch(self.samples, is_batched=False)
             self.has_drawn = before != list(map(generator_fingerprint, self.generators.all))
-        return dict(fields(batch))
+        return fields(batch)
 
     def why_it_differs(self) -> str:
         "A field may differ if it also varies here, as the time does, or if it is the process's id."
         plan = Plan(self.seed, is_trial=True, is_automatic=True, watches_state=True)
         with in_workers(self.view, 1, self.samples, plan) as batches:
-            there = dict(fields(next(batches, None)))
+            there = fields(next(batches, None))
             worker = loop_of(batches).loan.workers[0].pid  # type: ignore[union-attr]
         for finding in [*findings_of(plan), *plan.retirements]:
             return finding

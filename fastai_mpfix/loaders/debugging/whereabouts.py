@@ -20,9 +20,12 @@ from typing import Any
 
 from ...core.notices import is_first_time, warn
 from ...core.torch_internals import Loader, is_batched
-from .replay import HOW_TO_REPLAY, FailedBatch, let_go_of_dataset, remember
+from .last_lines import add_last_lines, describe_batch, fork_fix
+from .replay import FailedBatch, let_go_of_dataset, remember
 from ..items.draws import LoopSeed
+from ..views.torch_view import TorchView
 from ..views.view import view_of
+from ...transport.results.clues import Clues
 from ...transport.results.errors import WorkerError, with_cell_names
 from ...workers.handle import Worker
 from ...workers.messages import State
@@ -32,7 +35,6 @@ from ...workers.watching.progress import NO_NUMBER, Position, Stage
 # %% ../../../nbs/source/loaders/debugging/whereabouts.ipynb #2276affd
 STALL_SECONDS = 30
 _SUSPECT_SECONDS = 3  # Before a forked worker is looked at for a deadlock.
-_ITEMS_SHOWN = 64
 _NOT_BY_INDEX = "The last error did not come from items that can be found by index. Use `with no_workers():`."
 FORK_FIX = (
     "A forked worker does not inherit threads, so a library that this process has already used (such as polars, dask "
@@ -41,21 +43,27 @@ FORK_FIX = (
 )
 
 # %% ../../../nbs/source/loaders/debugging/whereabouts.ipynb #fd012002
-def _end_epoch(notice: str) -> None:
+def _end_epoch(notice: str, _: Exception) -> Exception:
     "A `StopIteration` from an item comes out of torch's `next`, with workers and without."
     if notice:
         warn(with_cell_names(notice))
-    raise StopIteration
+    return StopIteration()
 
 # %% ../../../nbs/source/loaders/debugging/whereabouts.ipynb #284560e0
 class Whereabouts:
     "Follows the batches of one loop. The thread that iterates adds them, and the thread that reads removes them."
 
-    def __init__(self, loader: Loader, is_torch_s_loop: bool) -> None:
+    def __init__(self, loader: Loader, is_torch_s_loop: bool, is_forked: bool = False) -> None:
         self.loader, self.parts = weakref.ref(loader), view_of(loader).parts
         self.is_batched, self.is_torch_s_loop = is_batched(loader), is_torch_s_loop
         self._sent: dict[int, Any] = {}
+        self._fixes: dict[frozenset[str], str] | None = {} if is_forked else None  # A program may catch many errors.
         let_go_of_dataset()
+
+    @property
+    def view(self) -> TorchView:
+        "Of the loader, or if the program has dropped that, of what its workers were given."
+        return view_of(self.parts if self.loader() is None else self.loader())
 
     def note_sent(self, item: object) -> None:
         "Remember what torch has asked a worker for."
@@ -89,30 +97,31 @@ class Whereabouts:
         if position.stage is Stage.ITEM and samples is not None and position.item < len(samples):
             return f"loading {view.name_item(samples[position.item])}"
         verb = "collating" if position.stage is Stage.COLLATING else "loading"
-        if samples is None:
-            return f"{verb} batch {position.batch}"
-        names = [view.name_item(sample) for sample in samples[:_ITEMS_SHOWN]]
-        if len(samples) > _ITEMS_SHOWN:
-            names.append(f"and {len(samples) - _ITEMS_SHOWN:,} more")
-        return f"{verb} batch {position.batch}: {', '.join(names)}"
+        return f"{verb} {describe_batch(view, position.batch, samples)}"
+
+    def _explain(self, failure: FailedBatch, doing: str, clues: Clues, error: Exception) -> Exception:
+        "As `error` is raised: give it its last lines, and remember it for a replay."
+        if self._fixes is not None:
+            failure.fix = self._fixes[clues.names] = self._fixes.get(clues.names) or fork_fix(self.view, clues.names)
+        advice = f"\nreplay_failure() loads the batch here, for %debug. If it loads, {failure.fix}."
+        add_last_lines(error, self.view, doing, failure.samples, clues, advice if failure.samples else "")
+        remember(failure if failure.samples else _NOT_BY_INDEX)
+        return error
 
     def annotate(self, error: WorkerError, loop_seed: LoopSeed | None) -> None:
-        "Have a worker's `error` name its item, and be remembered for a replay when it is raised."
+        "Have a worker's `error` name its item, and be explained when it is raised."
         position: Position | None = error.position
-        failure: FailedBatch | str = _NOT_BY_INDEX
-        if position is not None and position.stage > Stage.SETTING_UP:
-            if error.stop is not None:
-                error.before_raising = functools.partial(_end_epoch, error.stop)
-                return
-            error.where += f", while {self.describe(position, error.samples)}"
-            if error.transform:
-                error.where += f", in the transform {error.transform}"
-            samples = self._samples(position, error.samples)
-            if samples is not None:
-                sources: list[weakref.ref[Any]] = [weakref.ref(self.parts), self.loader]
-                failure = FailedBatch(sources, self.parts, samples, self.is_batched, position.batch, loop_seed)
-                error.advice = HOW_TO_REPLAY
-        error.before_raising = functools.partial(remember, failure)
+        if position is None or position.stage <= Stage.SETTING_UP:
+            return
+        if error.stop is not None:
+            error.explain = functools.partial(_end_epoch, error.stop)
+            return
+        doing, transform = self.describe(position, error.samples), error.clues.transform
+        error.where += f", while {doing}{transform and f', in the transform {transform}'}"
+        sources: list[weakref.ref[Any]] = [self.loader, weakref.ref(self.parts)]
+        samples = self._samples(position, error.samples) or []
+        failure = FailedBatch(sources, self.parts, samples, self.is_batched, position.batch, loop_seed)
+        error.explain = functools.partial(self._explain, failure, doing, error.clues)
 
     def death(self, worker: Worker) -> RuntimeError:
         "The error for a worker that has died."

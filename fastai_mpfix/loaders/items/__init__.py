@@ -1,6 +1,6 @@
 """Tools for a dataset and its batches
 
-They find and seed a dataset's random generators, and compare two batches. They know nothing of loops.
+They find and seed a dataset's random generators. They know nothing of loops.
 
 It may import `workers` and the layers before it."""
 

@@ -28,6 +28,7 @@ from typing import Any
 from ...core.objects import Overlay
 from ...core.random_state import default_device, keep_device_draws, random_state_kept
 from ...core.torch_internals import Loader, LoaderIterator, WorkerIterator, base_seed, shut_down
+from ..debugging.replay import note_newer_error, remember
 from .context import WorkerContext, context_of
 from .loop import Loop
 from .plan import NEXT_PLAN, Plan
@@ -66,6 +67,8 @@ def _initialise(init: Callable, plan: Plan | None, iterator: LoaderIterator, loa
         init(iterator, seen_loader, *args)
     except BaseException:
         loop.abandon()
+        if not plan.is_trial:
+            remember("The last error of a loader came before any of its batches.")
         raise
 
 # %% ../../../nbs/source/loaders/loop/iterator.ipynb #38af5794
@@ -112,17 +115,19 @@ def patch_reset(original: Callable[..., None]) -> Callable[..., None]:
 
 # %% ../../../nbs/source/loaders/loop/iterator.ipynb #63079c90
 def patch_next(original: Callable[[object], object]) -> Callable[[Any], object]:
-    "The step to the next batch."
+    "The step to the next batch, with workers or without."
 
     def next_data(iterator: LoaderIterator) -> object:
-        loop = loop_of(iterator)
-        if loop is None:
-            return original(iterator)
+        loop, began = loop_of(iterator), time.perf_counter()
         try:
-            loop.warn_of_edited_tensors()
+            if loop is not None:
+                loop.warn_of_edited_tensors()
             return original(iterator)
-        except (KeyboardInterrupt, SystemExit):
-            loop.note_interruption()
+        except BaseException as error:
+            if loop is not None and not isinstance(error, Exception):
+                loop.note_interruption()
+            elif isinstance(error, Exception) and not (loop and loop.plan.is_trial):
+                note_newer_error(error, began)
             raise
 
     return next_data

@@ -31,7 +31,6 @@ from ...core.notices import warn_once
 from ...core.origins import frames_of, user_frames
 from ...core.torch_internals import Loader, LoaderIterator, WorkerIterator, shut_down
 from ...culprits.advice import advise_on_load
-from ...culprits.expressions import name_of
 from ...culprits.problems import named_error
 from ..debugging.whereabouts import Whereabouts
 from ..items.draws import LoopSeed
@@ -106,7 +105,7 @@ class Loop:
         self.loan = Loan()
         self.seeded: SeededLoop | None = None
         self.timeout: float = loader.timeout
-        self.whereabouts = Whereabouts(loader, isinstance(iterator, WorkerIterator))
+        self.whereabouts = Whereabouts(loader, isinstance(iterator, WorkerIterator), method == "fork")
         self.failure: Failure | None = None
         self.is_closed = False
         self.is_waiting = False  # Whether it is only waiting for a batch, so that an interruption would lose nothing.
@@ -277,9 +276,9 @@ class Loop:
 
     def warn_of_edited_tensors(self) -> None:
         "Before each batch: warn if the program has edited a tensor of which the workers have only a copy."
-        tensor, loader = self._copies.edited(), self.loader()
+        tensor = self._copies.edited()
         if tensor is not None:
-            objects = user_objects(view_of(self.whereabouts.parts).roots(name_of(loader, "dl")).items(), {})
+            objects = user_objects(self.whereabouts.view.roots().items(), {})
             path = next((f"`{path}`" for path, obj in objects if obj is tensor), "A tensor of the dataset")
             warn_once(
                 f"{path} was edited during the loop, and the workers will see that only in the next one. To share it "

@@ -33,7 +33,7 @@ from ...core.torch_internals import Loader
 from ...core.undo import Undo
 from ...culprits.expressions import name_of
 from ..items.draws import Generators, LoopSeed
-from .torch_view import TorchView, shortened
+from .torch_view import TorchView
 from .tracking import Tracker
 
 # %% ../../../nbs/source/loaders/views/fastai_view.ipynb #fdb98396
@@ -129,8 +129,12 @@ class FastaiView(TorchView):
             return super().irregularity
         return "" if self._shards_by_batch else "its own sample() divides the items among the workers"
 
+    @property
+    def name(self) -> str:
+        return name_of(self.outer, "dl")
+
     def roots(self, name: str | None = None) -> dict[str, Any]:
-        return {name or name_of(self.outer, "dl"): self.outer}
+        return {name or self.name: self.outer}
 
     def without_set_up(self, trial: Any) -> bool:
         trial.worker_init_fn = trial.worker_init_fn._replace(worker_init_fn=int)
@@ -157,21 +161,22 @@ class FastaiView(TorchView):
     def tracked(self, index: object, is_batched: bool, tracker: Tracker) -> object:
         return index
 
-    def name_item(self, sample: object) -> str:
-        if self.is_stream:
-            return "an item of the stream"
-        items: Any = self.inner.dataset
-        if isinstance(items, type_if_imported("fastai.data.core", "FilteredBase")):
-            items = items.items
-        text, is_frame = f"item {shortened(sample)}", isinstance(items, type_if_imported("pandas", "DataFrame"))
-        is_plain = isinstance(items, (list, tuple, range, np.ndarray, type_if_imported("fastcore.foundation", "L")))
+    @property
+    def items(self) -> Any:
+        "What the dataset is made from, such as a list of paths or a DataFrame."
+        dataset: Any = self.inner.dataset
+        return dataset.items if isinstance(dataset, type_if_imported("fastai.data.core", "FilteredBase")) else dataset
+
+    def own_item(self, sample: Any) -> Any:
         # Any other kind of dataset would have to load the item to show it.
-        if not (is_frame or is_plain) or not isinstance(sample, (int, np.integer)) or not 0 <= sample < len(items):
-            return text
-        if is_frame:
-            row = ", ".join(f"{column}={shortened(cell)}" for column, cell in items.iloc[sample].items())
-            return f"{text} ({shortened(row)})"
-        return f"{text} ({shortened(items[int(sample)])})"
+        plain = list, tuple, range, np.ndarray, type_if_imported("fastcore.foundation", "L")
+        is_listed = isinstance(self.items, plain) or hasattr(type(self.items), "iloc")
+        if not is_listed or not isinstance(sample, (int, np.integer)) or not 0 <= sample < len(self.items):
+            return sample
+        return getattr(self.items, "iloc", self.items)[int(sample)]
+
+    def name_item(self, sample: object) -> str:
+        return "an item of the stream" if self.is_stream else super().name_item(sample)
 
     def batch_samples(self, place: int, index: object, is_batched: bool) -> list[object] | None:
         indices, size = vars(self.outer).get(EPOCH_INDICES), self.outer.bs or 1

@@ -23,6 +23,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
+from ...core.libraries import type_if_imported
 from ...core.objects import Omitted
 from ...core.torch_internals import Loader, fetch_by_index
 from ...core.undo import Undo
@@ -40,10 +41,10 @@ class WorkerParts:
     worker_init_fn: Callable[[int], object] | None
 
 # %% ../../../nbs/source/loaders/views/torch_view.ipynb #8bda4255
-def shortened(value: object) -> str:
-    "`value` on one short line."
+def shortened(value: object, most: int = 160) -> str:
+    "`value` on one line of at most this many characters. Most of what is kept is its end, where a file's name is."
     text = " ".join((str(value) if isinstance(value, (str, os.PathLike)) else reprlib.repr(value)).split())
-    return text if len(text) <= 160 else f"{text[:50]}...{text[-100:]}"
+    return text if len(text) <= most else f"{text[: most // 3]}...{text[most // 3 + 3 - most :]}"
 
 # %% ../../../nbs/source/loaders/views/torch_view.ipynb #a545e2e7
 class TorchView:
@@ -92,10 +93,14 @@ class TorchView:
             return "its dataset is a stream, which each worker reads for itself"
         return "" if getattr(self.loader, "in_order", True) else "it has in_order=False"
 
+    @property
+    def name(self) -> str:
+        "What the user's code calls the loader."
+        return name_of(self.loader, "dl")
+
     def roots(self, name: str | None = None) -> dict[str, Any]:
         "What is sent, under the user's names. `name` is theirs for the loader."
-        name = name or name_of(self.loader, "dl")
-        return {f"{name}.{field}": part for field, part in vars(self.parts).items()}
+        return {f"{name or self.name}.{field}": part for field, part in vars(self.parts).items()}
 
     def without_set_up(self, trial: Any) -> bool:
         "Take the user's `worker_init_fn` off what `trial_loader` gave. Returns whether there was one."
@@ -121,12 +126,22 @@ class TorchView:
         indices.tracker = tracker
         return indices
 
+    def own_item(self, sample: Any) -> Any:
+        "What the user knows the item for `sample` by: its path or row where that can be told, and else its index."
+        dataset, folders = self.loader.dataset, type_if_imported("torchvision.datasets", "DatasetFolder")
+        while isinstance(dataset, Subset) and isinstance(sample, int) and 0 <= sample < len(dataset):
+            dataset, sample = dataset.dataset, int(dataset.indices[sample])
+        return dataset.samples[sample][0] if isinstance(dataset, folders) and sample in range(len(dataset)) else sample
+
     def name_item(self, sample: object) -> str:
         "The item for `sample`, as an error names it."
-        dataset, text = self.loader.dataset, f"item {shortened(sample)}"
-        if isinstance(dataset, Subset) and isinstance(sample, int) and 0 <= sample < len(dataset):
-            return f"{text} (item {int(dataset.indices[sample])} of the dataset under the Subset)"
-        return text
+        text, item = f"item {shortened(sample)}", self.own_item(sample)
+        if isinstance(item, type_if_imported("pandas", "Series")):
+            cells = ", ".join(f"{column}={shortened(cell)}" for column, cell in item.items())
+            return f"the row with the index {shortened(str(item.name))} ({shortened(cells)})"
+        if type(item) is int and item is not sample and isinstance(self.loader.dataset, Subset):
+            return f"{text} (item {item} of the dataset under the Subset)"
+        return text if item is sample else f"{text} ({shortened(item)})"
 
     def batch_samples(self, place: int, index: object, is_batched: bool) -> list[object] | None:
         "The samples of the batch at `place`, for which torch sent `index`. `None` if they cannot be known."

@@ -44,10 +44,10 @@ class Tracker:
         self.progress.note(Stage.ITEM, self.place, len(self.samples), _as_number(sample))
         self.samples.append(sample)
 
-    def collate(self, collate_fn: Callable[[object], object], items: object) -> object:
-        "Call `collate_fn`."
+    def collate(self, collate_fn: Callable[[object], object], batch: object) -> object:
+        "Call `collate_fn`. `Clues` looks for the items under the name `batch`."
         self.progress.note(Stage.COLLATING, self.place)
-        return collate_fn(items)
+        return collate_fn(batch)
 
     def fastai_item(self, do_item: Callable[[object], object], sample: object) -> object:
         "Call a fastai loader's `do_item`."

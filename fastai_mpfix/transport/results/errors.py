@@ -22,9 +22,10 @@ from bdb import BdbQuit
 from collections.abc import Callable
 from typing import Any
 
-from ...core.libraries import FASTAI, namespace, package_of, type_if_imported
+from ...core.libraries import namespace, package_of
 from ...core.torch_internals import ExceptionWrapper
 from .batches import dumps
+from .clues import Clues
 
 # %% ../../../nbs/source/transport/results/errors.ipynb #0989cae3
 _NO_DEBUGGER = (
@@ -58,15 +59,6 @@ def with_cell_names(text: str) -> str:
 
     return re.sub(r'File "(.+?)"', rename, text)
 
-# %% ../../../nbs/source/transport/results/errors.ipynb #cfb8f43d
-def _failed_transform(error: BaseException) -> str:
-    "The name of the innermost fastai `Transform` that `error` passed through, if any."
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    frames = [frame for frame in frames if package_of(frame.f_globals.get("__name__")) in FASTAI]
-    owners = [frame.f_locals.get("self") for frame in frames]
-    transforms = [each for each in owners if isinstance(each, type_if_imported("fasttransform", "Transform"))]
-    return str(transforms[-1].name) if transforms else ""
-
 # %% ../../../nbs/source/transport/results/errors.ipynb #49df15e6
 def stop_notice(error: StopIteration) -> str:
     "The warning for an item that has ended its epoch. There is none for fastai's `stop()`, which is meant to."
@@ -86,12 +78,11 @@ class WorkerError(ExceptionWrapper):
         error: Any = (exc_info or sys.exc_info())[1]
         self.where, self.summary = where, f"{type(error).__name__}: {error}"
         self.exc_msg = "".join(traceback.format_exception(error))
-        self.transform = _failed_transform(error)
+        self.clues = Clues.of(error)
         self.position: Any = None  # Where in its loop the worker was, if a loader's worker sets it.
         self.samples: list[object] = []  # The indices of the batch so far, where only the worker knows them.
         self.stop = stop_notice(error) if isinstance(error, StopIteration) else None
-        self.advice = ""  # This and the next are for the parent to set.
-        self.before_raising: Callable[[], None] | None = None
+        self.explain: Callable[[Exception], Exception] | None = None  # The parent's last word, as it is raised.
         if isinstance(error, BdbQuit):
             error = RuntimeError(_NO_DEBUGGER)
         elif isinstance(error, StopIteration) or not isinstance(error, Exception):
@@ -107,11 +98,8 @@ class WorkerError(ExceptionWrapper):
             error = pickle.loads(self.pickled)
         except Exception:  # Its own `__reduce__` is faulty. The summary and the traceback still say what happened.
             error = RuntimeError(self.summary)
-        text = f"Caught {self.where}.\n{with_cell_names(self.exc_msg)}{self.advice}"
-        error.__cause__ = WorkerTraceback(text.rstrip())
+        error.__cause__ = WorkerTraceback(f"Caught {self.where}.\n{with_cell_names(self.exc_msg)}".rstrip())
         return error
 
     def reraise(self) -> object:
-        if self.before_raising is not None:
-            self.before_raising()
-        raise self.error()
+        raise self.error() if self.explain is None else self.explain(self.error())
