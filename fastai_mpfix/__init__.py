@@ -3,6 +3,7 @@
 Modules:
 
 - `fastai_mpfix.callback`: Check a Learner before it trains
+- `fastai_mpfix.checks.copies`: A warning before a long list fills the memory
 - `fastai_mpfix.checks.loader_checks`: What can be wrong with one loader
 - `fastai_mpfix.checks.profiler.profile_report`: Where the time goes, as text and as tables with bars
 - `fastai_mpfix.checks.profiler.profiling`: Is the loader the bottleneck, which transform is slow, and how many workers?
@@ -112,6 +113,7 @@ Modules:
 - `fastai_mpfix.transport.results.errors`: An exception, from worker to parent
 - `fastai_mpfix.transport.results.overlaps`: Views in one batch that share memory
 - `fastai_mpfix.transport.session`: All that a worker holds for one job, and the way to undo it
+- `fastai_mpfix.transport.shared_lists`: A read-only list that all workers read from one copy
 - `fastai_mpfix.transport.tensor_copies`: An edit during a loop that the workers' copies will not follow
 - `fastai_mpfix.transport.tokens`: How a batch comes back as the user's own classes
 - `fastai_mpfix.transport.unpacking`: The worker's side of `job`
@@ -151,6 +153,7 @@ from .report import PickleCheckError, PickleReport
 from .loaders.debugging.in_process import no_workers
 from .loaders.debugging.replay import replay_failure
 from .parent_state.start_hooks import on_worker_start
+from .transport.shared_lists import shared_list
 
 __all__ = [
     "PickleCheckCallback",
@@ -165,6 +168,7 @@ __all__ = [
     "picklable",
     "profile_loader",
     "replay_failure",
+    "shared_list",
     "stop_workers",
     "worker_context",
 ]
@@ -185,7 +189,7 @@ for _old, _new in _MOVED.items():
 
 # New pickles name these functions by the package alone, so that no later move can break them.
 _FUNCTIONS = check_pickle, no_workers, on_worker_start, profile_loader, replay_failure, stop_workers, worker_context
-for _function in _FUNCTIONS:
+for _function in (*_FUNCTIONS, shared_list):
     _function.__module__ = __name__
 
 enable_mpfix()

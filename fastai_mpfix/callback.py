@@ -16,15 +16,17 @@ __all__ = ['PickleCheckCallback']
 # %% ../nbs/source/callback.ipynb #0ed1caf0
 import importlib
 import inspect
+import weakref
 from types import ModuleType
 from typing import Any
 
+from .checks.copies import describe_copies
 from .checks.loader_checks import check_differences, check_failure
 from .core.fastai_internals import is_fastai_loader
 from .core.functions import functions_in
 from .core.groups import EXPORTS, stood_aside
 from .core.libraries import library_name
-from .core.notices import warn
+from .core.notices import guessing, warn, warn_once
 from .core.origins import callers, is_user_code
 from .loaders.count.worker_count import is_automatic
 from .loaders.debugging.in_process import workers_are_off
@@ -88,6 +90,9 @@ class PickleCheckCallback(_UntilFastaiIsImported):
         trial = try_loader(view, path, method, watches_state and not view.keeps_workers)
         if not trial.report.ok:
             return (PickleReport() if stays_serial(view.loader, trial.report) else trial.report), []
+        with guessing("The memory of the workers' copies could not be estimated"):
+            for text in describe_copies(view, path, view.loader.num_workers):
+                warn_once(text, key=("copies", weakref.ref(self)))  # Even if strict, since it is an estimate.
         if watches_state:
             plan = vars(view.loader)[NEXT_PLAN] = Plan(watches_state=True)
             self._watched += ((path, view.loader, plan),)

@@ -41,6 +41,7 @@ from .loaders.count.early_start import patch_torch_init
 from .loaders.debugging.in_process import patch_iter
 from .loaders.loop import context, iterator
 from .transport.results.collation import patch_collate
+from .transport.shared_lists import patch_lists_init
 from .workers.options import options
 from .workers.pool import stop_workers
 
@@ -110,6 +111,7 @@ _LOADER_PATCHES = [
     Patch(_LOAD, "DataLoader.new", loaders.patch_new, "Hands the worker options on."),
     Patch(_LOAD, "_loaders", loaders.patch_iterators, "Chooses where a loop runs, and gives its workers back."),
     Patch(_DATA, "TfmdDL.__init__", loaders.patch_default_count, "Tells the default count from one that is given."),
+    Patch(_DATA, "TfmdLists.__init__", patch_lists_init, "The splits of a `shared_list` take little memory."),
     Patch("fastai.distributed", "DistributedDL.__init__", loaders.patch_distributed_init, "Hands the options on."),
     Patch.new(_LOAD, "DataLoader.num_workers", worker_count.loader_property, "Setting it loses no data."),
     Patch.new(_DATA, "DataLoaders.num_workers", worker_count.loaders_property, "The same for every loader at once."),
@@ -123,10 +125,9 @@ _EXPORT_PATCHES = [
     Patch("fastai.learner", "load_learner.__code__", patch_load_learner, "Opens files from other systems and Pythons."),
 ]
 _METHOD_PATCHES = [
-    Patch.new("fastai.learner", "Learner.check_pickle", check_pickle, "Adds `learn.check_pickle()`."),
-    Patch.new("fastai.learner", "Learner.profile_loader", profile_loader, "Adds `learn.profile_loader()`."),
-    Patch.new(_DATA, "DataLoaders.check_pickle", check_pickle, "Adds `dls.check_pickle()`."),
-    Patch.new(_DATA, "DataLoaders.profile_loader", profile_loader, "Adds `dls.profile_loader()`."),
+    Patch.new(module, f"{cls}.{method.__name__}", method, f"Adds `{name}.{method.__name__}()`.")
+    for module, cls, name in (("fastai.learner", "Learner", "learn"), (_DATA, "DataLoaders", "dls"))
+    for method in (check_pickle, profile_loader)
 ]
 
 # %% ../nbs/source/patches.ipynb #458ffa96

@@ -27,7 +27,7 @@ def pytest_addoption(parser):
 SLOW_FILES = (
     "automatic clean_workers debugging default_pools docs faults gpu interrupts large_data other_loaders profile"
 )
-SLOW_FILES += " export old_exports groups output random_programs variables scripts"
+SLOW_FILES += " advice bad_items export old_exports groups output random_programs variables scripts"
 STARTS_AN_INTERPRETER = {"run_script", "subprocess", "kernel", "Kernel", "stop_workers", "disable_mpfix", "reload"}
 
 

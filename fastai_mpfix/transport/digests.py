@@ -34,6 +34,7 @@ from ..pickling.handles import handle_rule
 from ..pickling.mp_objects import is_shared_type
 from .large_containers import MANY_ITEMS
 from .large_data import large_data
+from .shared_lists import SharedList
 
 # %% ../../nbs/source/transport/digests.ipynb #2b2687eb
 class _Hasher(pickle.Pickler):
@@ -62,6 +63,8 @@ class _Hasher(pickle.Pickler):
             return obj.__code__.co_filename, obj.__code__.co_firstlineno, obj.__defaults__, captured_by(obj)
         if kind in (functools.partial, CACHED_FUNCTION):
             return obj.__wrapped__ if kind is CACHED_FUNCTION else plain_parts(obj)
+        if kind is SharedList:
+            return obj.data, obj.bounds
         if kind is np.memmap:
             return str(obj.filename), obj.offset, obj.shape
         if memory is not None and not memory.dtype.hasobject:

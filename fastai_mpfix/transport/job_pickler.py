@@ -60,6 +60,7 @@ from .large_data import MANY_BYTES, Buffer, large_data
 from .main_globals import GlobalsChooser
 from .main_module import fill_class, fill_function, find_class, main_variables, name_function
 from .session import Session
+from .shared_lists import SharedList
 
 # %% ../../nbs/source/transport/job_pickler.ipynb #0aa6f1ed
 def _storage_on(storage: torch.UntypedStorage, device: torch.device) -> torch.UntypedStorage:
@@ -236,8 +237,8 @@ class JobPickler(DefinitionPickler):
             return JobPickler.reduce_code
         if kind is SentDescriptor:
             return as_method(lambda sent: (_arrived, (sent.position,)))
-        if kind is Carried:
-            return as_method(reduce_carried)
+        if kind in (Carried, SharedList):
+            return as_method(reduce_carried if kind is Carried else SharedList.for_a_worker)
         if not issubclass(kind, type) and is_shared_type(kind):
             return JobPickler.reduce_shared
         if (kind not in self.dispatch_table or kind is io.TextIOWrapper) and handle_rule(kind):

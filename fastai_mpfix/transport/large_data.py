@@ -7,6 +7,7 @@ what later jobs can use again, and forgets what the user has dropped.
 | Data | What happens | Memory |
 |---|---|---|
 | Large tensors that own their memory | moved into shared memory, as stock spawn moves them | held once |
+| The arrays of a `shared_list` | made in shared memory | held once |
 | Other buffers, up to 128 MB in all | copied once, and again when their 128-bit hash changes | a copy is kept |
 | Buffers beyond that | copied for each job | one copy, until the loop ends |
 
@@ -22,6 +23,7 @@ worker."""
 __all__ = ['MANY_BYTES', 'large_data', 'Buffer', 'LargeDataCache']
 
 # %% ../../nbs/source/transport/large_data.ipynb #2a4717d7
+import contextlib
 import os
 import weakref
 from collections import Counter
@@ -98,7 +100,7 @@ class LargeDataCache:
         self._job = 0
         self.items: dict[int, Items] = {}  # By the container's `id`.
         self.buffers: dict[tuple[int, ...], Buffer] = {}  # By address and layout.
-        self._homes: weakref.WeakSet[Segment] = weakref.WeakSet()  # Of moved tensors, which keep them alive.
+        self._homes: weakref.WeakSet[Segment] = weakref.WeakSet()  # Kept alive by the data that lives in them.
 
     def begin_job(self) -> None:
         "Count a job, and forget what is no longer of use."
@@ -138,6 +140,9 @@ class LargeDataCache:
 
     def add_buffer(self, data: np.ndarray, owner: object, place: tuple[int, ...]) -> Buffer:
         "The buffer for the bytes `data`, which lie at `place` in `owner`."
+        home = self.home_of(address_of(data))
+        if home is not None:
+            return Buffer(data.nbytes, None, home, address_of(data) - address_of(home.memory))
         with self._lock:
             buffer = self.buffers.pop(place, None)
             if data.nbytes + sum(each.size for each in list(self.buffers.values())) > _MOST_KEPT:
@@ -151,19 +156,25 @@ class LargeDataCache:
             return buffer
 
     def home_of(self, address: int) -> Segment | None:
-        "The segment into which the tensor at `address` was moved, if it was."
+        "The segment in which the data at `address` lives, if it is a moved tensor's or from `new_shared`."
         with self._lock:
             homes = [each for each in list(self._homes) if 0 <= address - address_of(each.memory) < each.size]
         return homes[0] if homes else None
 
+    def new_shared(self, size: int) -> np.ndarray:
+        "Memory that workers map as it is, for data that will not change. If it is small or has no room, it is copied."
+        with self._lock, contextlib.suppress(OSError):
+            if size >= _SMALL_SEGMENT:
+                segment = Segment(size)
+                self._homes.add(segment)
+                return bytes_at(address_of(segment.memory), size, segment)
+        return np.empty(size, np.uint8)
+
     def add_storage(self, storage: torch.UntypedStorage, may_move: bool) -> Buffer:
         "The buffer for a CPU storage."
         address, size = storage.data_ptr(), storage.nbytes()
-        home = self.home_of(address)
-        if home is not None:
-            return Buffer(size, None, home, address - address_of(home.memory))
         data = bytes_at(address, size, storage)
-        is_movable = may_move and CAN_SWAP_MEMORY and storage.resizable()
+        is_movable = may_move and CAN_SWAP_MEMORY and storage.resizable() and self.home_of(address) is None
         # Asked last: on torch 2.6, which cannot swap memory, `is_pinned` starts CUDA, and later forks then fail.
         if is_movable and not tensor_over(storage, torch.uint8, 0, (size,), ()).is_pinned():
             return Buffer(size, data, movable=storage)

@@ -24,6 +24,7 @@ from typing import Any
 
 import torch
 
+from ..copies import describe_copies
 from .profile_report import LoaderProfile
 from .step_time import time_steps
 from .throughput import Bench
@@ -104,7 +105,7 @@ class _Profiler:
             if not self.view.loader.num_workers:
                 raise
             self.result.notes.append(f"Its items do not load in this process ({describe_error(error)}).")
-            self.bench.items_in_a_batch = getattr(self.view.own_loader, "batch_size", None) or 1
+            self.bench.items_in_a_batch = self.view.batch_size
             return
         if item_seconds is None or self.view.batch_count == 0:
             raise ValueError(f"{self.result.name} has no batches to measure.")
@@ -143,6 +144,7 @@ class _Profiler:
     def choose_count(self) -> None:
         "Settle on the measured count that the loader would come to use."
         result, loader = self.result, self.view.loader
+        result.notes += describe_copies(self.view, result.name, loader.num_workers or result.best_workers)
         for reason in dict.fromkeys(self.bench.retirements):
             result.notes.append(f"Its workers are retired after a loop, and new ones must start, since {reason}.")
         if is_automatic(loader) and pace_of(loader).stays_because:

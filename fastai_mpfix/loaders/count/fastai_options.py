@@ -30,7 +30,7 @@ from typing import Any
 
 import torch
 
-from ...core.fastai_internals import StandIn, is_stand_in, stand_in_of
+from ...core.fastai_internals import EPOCH_INDICES, StandIn, is_stand_in, stand_in_of
 from ...core.libraries import library_name
 from ...core.notices import warn_once
 from ...core.torch_internals import Loader, shut_down
@@ -46,6 +46,7 @@ from ..loop.iterator import loop_of
 from ..loop.same_batches import is_loading_a_batch
 from ..views.fastai_view import FastaiView
 from ...report import PickleCheckError, PickleReport, describe_error
+from ...transport.shared_lists import SharedList, compact
 from ...workers.launch import may_start_processes
 
 # %% ../../../nbs/source/loaders/count/fastai_options.ipynb #6037b316
@@ -147,14 +148,15 @@ def patch_iterators(original: tuple[Any, Any]) -> tuple[object, object]:
     with_workers, without_workers = original
 
     def batches(stand_in: StandIn) -> Iterator[object]:
-        here = serial_batches(without_workers, stand_in)
+        here, view = serial_batches(without_workers, stand_in), FastaiView(stand_in)
+        if type(view.items) is SharedList and EPOCH_INDICES in vars(view.outer):
+            vars(view.outer)[EPOCH_INDICES] = compact(vars(view.outer)[EPOCH_INDICES])
         # A loader inside a dataset is part of its item, and draws from the random generators of that item's batch.
         has_no_room = spawns_unasked(stand_in) and (is_loading_a_batch() or not may_start_processes())
         if has_no_room or workers_are_off():
             return here
         if not worker_count.is_automatic(stand_in):
             return from_workers(stand_in, here)
-        view = FastaiView(stand_in)
         return iter(AutomaticLoop(view, here)) if not pace_of(stand_in).stays_because and may_move(view) else here
 
     def from_workers(stand_in: StandIn, here: Iterator[object]) -> Iterator[object]:

@@ -57,7 +57,7 @@ def _items_of(obj: Any) -> Iterator[object]:
     return iter(dict.values(obj)) if issubclass(type(obj), dict) else items_in(obj) or iter(())
 
 # %% ../../../nbs/source/loaders/items/search.ipynb #ff9eeed1
-def _is_mere_data(objects: list[object], wanted: tuple[type, ...], is_closed: Callable[[type], bool]) -> bool:
+def _is_mere_data(objects: list[Any], wanted: tuple[type, ...], is_closed: Callable[[type], bool]) -> bool:
     "Whether `objects` are small records in which the collector sees no function and nothing `wanted`."
     for _ in range(5):
         kinds = tuple(kind for kind in set(map(type, objects)) if not is_closed(kind) and not issubclass(kind, type))
@@ -91,7 +91,7 @@ def find_held(roots: Iterable, kinds: tuple[type, ...], is_wanted: Callable, ins
     "The wanted objects of these `kinds` that `roots` lead to. Without `inside_streams`, none in an `IterableDataset`."
     found: list[Any] = []
     seen, glances, ages = dict[int, object](), 0, itertools.count()
-    is_closed = functools.cache(lambda kind: _is_closed(kind, inside_streams) and not issubclass(kind, kinds))
+    is_closed: Any = functools.cache(lambda kind: _is_closed(kind, inside_streams) and not issubclass(kind, kinds))
     # The groups that are still to be visited, as a heap with the smallest crowd first. Ties go to the one that was
     # added first, so that a worker's copy of the dataset is searched in the same order.
     waiting = [(1, next(ages), iter(roots))]

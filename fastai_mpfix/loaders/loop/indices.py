@@ -14,31 +14,15 @@ which are the usual case, take the standard pickler."""
 __all__ = ['dump_indices']
 
 # %% ../../../nbs/source/loaders/loop/indices.ipynb #551a60fe
-import ctypes
 import io
 import pickle
 
 import torch
 
-from ...core.memory.tensor_memory import is_simple, storage_from, tensor_over
 from ...core.origins import is_importable_by_name
-from ...core.torch_internals import without_subclasses
-from ...pickling.by_value import Call
+from ...pickling.by_value import reduce_elements
 from ...transport import tokens
 from ...transport.job_pickler import JobPickler
-
-# %% ../../../nbs/source/loaders/loop/indices.ipynb #bbead6da
-def _reduce_elements(tensor: torch.Tensor) -> object:
-    """A plain CPU tensor as the bytes of its own elements, from which a dense tensor is rebuilt.
-
-    Any other is left to its usual reduction. For a subclass that holds a plain tensor, which comes here in its turn.
-    """
-    with without_subclasses():
-        if type(tensor) is not torch.Tensor or tensor.__dict__ or tensor.requires_grad or not is_simple(tensor):
-            return NotImplemented
-    dense = tensor.contiguous()
-    data = ctypes.string_at(dense.data_ptr(), dense.nbytes) if dense.nbytes else b""
-    return tensor_over, (Call(storage_from, data), dense.dtype, 0, tuple(dense.shape), ())
 
 # %% ../../../nbs/source/loaders/loop/indices.ipynb #16422fd8
 def _reduce_inherited_class(cls: type) -> object:
@@ -64,7 +48,7 @@ def dump_indices(item: object, is_forked: bool) -> bytes:
     "The pickle of what torch puts on a worker's queue."
     if _is_plain(item):
         return pickle.dumps(item)
-    overrides: dict[type, object] = {torch.Tensor: _reduce_elements}
+    overrides: dict[type, object] = {torch.Tensor: reduce_elements}
     if is_forked:
         overrides[type] = _reduce_inherited_class
     file = io.BytesIO()

@@ -166,8 +166,8 @@ class Loop:
         worker = self.loan.workers[worker_id]
         if self._packing is None or self._packing.pickler.needs.has_shared_objects:
             tensors = Tensors.COPY if self.plan.is_trial else Tensors.SHARE if view.keeps_workers else Tensors.MOVE
-            how: Any = {"omit": view.unsent, "replayed": replayed, "tensors": tensors, "set_ups": view.set_ups}
-            how["most_moved"] = room_for_private_views(self.count)
+            how: Any = {"omit": view.unsent | self.plan.unsent, "replayed": replayed, "set_ups": view.set_ups}
+            how |= {"tensors": tensors, "most_moved": room_for_private_views(self.count)}
             try:
                 self._packing = pack(task, Handover(worker.process), **how)
             except Exception as error:
@@ -332,7 +332,7 @@ class Loop:
         if remote is not None:
             error = remote.error()
         elif has_died or not worker.is_alive():
-            error = self.whereabouts.death(worker)
+            error, self.plan.death = self.whereabouts.death(worker), worker.progress.position()
         else:
             error = RuntimeError(f"DataLoader worker (pid {worker.pid}) exited unexpectedly: its loop was interrupted.")
         self.abandon()

@@ -16,7 +16,9 @@ __all__ = ['NEXT_PLAN', 'Plan']
 # %% ../../../nbs/source/loaders/loop/plan.ipynb #046da51d
 from dataclasses import dataclass, field
 
+from ...core.objects import Omitted
 from ..items.draws import LoopSeed
+from ...workers.watching.progress import Position
 
 # %% ../../../nbs/source/loaders/loop/plan.ipynb #3a6e2e70
 @dataclass
@@ -27,6 +29,8 @@ class Plan:
     is_trial: bool = False
     is_automatic: bool = False  # Stock would have no workers, so no script is replayed, and the watch is thorough.
     watches_state: bool = False
+    unsent: Omitted = field(default_factory=dict)  # Attributes to leave out of the job, beyond the loader's own.
+    death: Position | None = None  # Where a worker was when it died.
     changed_paths: list[str] = field(default_factory=list)  # What loading has changed in any worker.
     has_skipped: bool = False
     notices: list[str] = field(default_factory=list)

@@ -165,7 +165,8 @@ class FastaiView(TorchView):
     def items(self) -> Any:
         "What the dataset is made from, such as a list of paths or a DataFrame."
         dataset: Any = self.inner.dataset
-        return dataset.items if isinstance(dataset, type_if_imported("fastai.data.core", "FilteredBase")) else dataset
+        is_fastai_s = isinstance(dataset, type_if_imported("fastai.data.core", "FilteredBase"))
+        return getattr(dataset, "items", None) if is_fastai_s else dataset
 
     def own_item(self, sample: Any) -> Any:
         # Any other kind of dataset would have to load the item to show it.
@@ -188,6 +189,14 @@ class FastaiView(TorchView):
         dl = self.inner
         items = [item for item in map(dl.do_item, samples) if item is not None]
         return dl.do_batch(items[0] if dl.prebatched else items)
+
+    def item_steps(self) -> tuple[Callable[[Any], object], Callable[[Any], object]]:
+        self.inner.before_iter()
+        return self.inner.do_item, self.inner.do_batch
+
+    @property
+    def batch_size(self) -> int:
+        return self.inner.bs or 1
 
     def as_yielded(self, batch: object) -> object:
         dl = self.outer

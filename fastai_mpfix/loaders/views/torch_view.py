@@ -14,7 +14,9 @@ __all__ = ['WorkerParts', 'shortened', 'TorchView']
 
 # %% ../../../nbs/source/loaders/views/torch_view.ipynb #735b30aa
 import copy
+import functools
 import itertools
+import operator
 import os
 import reprlib
 from collections.abc import Callable, Iterable, Iterator
@@ -130,7 +132,7 @@ class TorchView:
         "What the user knows the item for `sample` by: its path or row where that can be told, and else its index."
         dataset, folders = self.loader.dataset, type_if_imported("torchvision.datasets", "DatasetFolder")
         while isinstance(dataset, Subset) and isinstance(sample, int) and 0 <= sample < len(dataset):
-            dataset, sample = dataset.dataset, int(dataset.indices[sample])
+            sample, dataset = int(dataset.indices[sample]), dataset.dataset
         return dataset.samples[sample][0] if isinstance(dataset, folders) and sample in range(len(dataset)) else sample
 
     def name_item(self, sample: object) -> str:
@@ -153,6 +155,15 @@ class TorchView:
         "In this process: the batch that a worker would make of `samples`."
         index = samples if is_batched else samples[0]
         return fetch_by_index(self.loader.dataset, self.loader.collate_fn, index, is_batched)
+
+    def item_steps(self) -> tuple[Callable[[Any], object], Callable[[Any], object]]:
+        "Get ready for an epoch, and give the functions that load one item and that collate."
+        return functools.partial(operator.getitem, self.loader.dataset), self.loader.collate_fn
+
+    @property
+    def batch_size(self) -> int:
+        "How many items are collated together. It is 1 where that is not known."
+        return self.own_loader.batch_size or 1
 
     def as_yielded(self, batch: object) -> object:
         "What a loop over the loader gives for a worker's `batch`."
