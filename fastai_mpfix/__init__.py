@@ -3,7 +3,9 @@
 Modules:
 
 - `fastai_mpfix.callback`: Check a Learner before it trains
+- `fastai_mpfix.checks.bad_items`: Every item that would stop a fit, found in one pass
 - `fastai_mpfix.checks.copies`: A warning before a long list fills the memory
+- `fastai_mpfix.checks.inspector`: Loading items in order to say what is wrong with each
 - `fastai_mpfix.checks.loader_checks`: What can be wrong with one loader
 - `fastai_mpfix.checks.profiler.profile_report`: Where the time goes, as text and as tables with bars
 - `fastai_mpfix.checks.profiler.profiling`: Is the loader the bottleneck, which transform is slow, and how many workers?
@@ -142,6 +144,7 @@ __version__ = "0.1.0"
 import sys
 
 from .callback import PickleCheckCallback
+from .checks.bad_items import find_bad_items
 from .checks.profiler.profiling import profile_loader
 from .checks.targets import check_pickle
 from .closures import picklable
@@ -162,6 +165,7 @@ __all__ = [
     "check_pickle",
     "disable_mpfix",
     "enable_mpfix",
+    "find_bad_items",
     "no_workers",
     "on_worker_start",
     "per_worker",
@@ -189,7 +193,7 @@ for _old, _new in _MOVED.items():
 
 # New pickles name these functions by the package alone, so that no later move can break them.
 _FUNCTIONS = check_pickle, no_workers, on_worker_start, profile_loader, replay_failure, stop_workers, worker_context
-for _function in (*_FUNCTIONS, shared_list):
+for _function in (*_FUNCTIONS, find_bad_items, shared_list):
     _function.__module__ = __name__
 
 enable_mpfix()

@@ -23,6 +23,7 @@ import importlib.metadata
 from packaging.version import Version
 
 from . import shadows, tensors
+from .checks.bad_items import find_bad_items
 from .checks.profiler.profiling import profile_loader
 from .checks.targets import check_pickle
 from .closures import picklable
@@ -127,7 +128,7 @@ _EXPORT_PATCHES = [
 _METHOD_PATCHES = [
     Patch.new(module, f"{cls}.{method.__name__}", method, f"Adds `{name}.{method.__name__}()`.")
     for module, cls, name in (("fastai.learner", "Learner", "learn"), (_DATA, "DataLoaders", "dls"))
-    for method in (check_pickle, profile_loader)
+    for method in (check_pickle, profile_loader, find_bad_items)
 ]
 
 # %% ../nbs/source/patches.ipynb #458ffa96
@@ -165,7 +166,7 @@ GROUPS = [
     Group("torchdata", "its workers for torchdata's loader", _TORCHDATA_PATCHES, _WORKERS),
     Group(groups.FASTAI_LOADERS, "its workers and checks for fastai's loaders", _LOADER_PATCHES, _WORKERS),
     Group(groups.EXPORTS, "exports that travel between systems and Pythons", _EXPORT_PATCHES, _CODE),
-    Group("methods", "the methods `check_pickle` and `profile_loader`", _METHOD_PATCHES),
+    Group("methods", "the methods `check_pickle`, `profile_loader` and `find_bad_items`", _METHOD_PATCHES),
     _POOLS,
     Group("tokenizers", "notebook tokenizers in fastai's pools", _TOKENIZER_PATCHES, _POOLS),
 ]
