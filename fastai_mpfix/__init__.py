@@ -69,7 +69,7 @@ Modules:
 - `fastai_mpfix.loaders.loop.queues`: What torch's iterator takes for its queues, its event and its processes
 - `fastai_mpfix.loaders.loop.same_batches`: Applying `draws` to torch's iterators, with workers and without
 - `fastai_mpfix.loaders.loop.worker_side`: torch's own worker loop, given our queues
-- `fastai_mpfix.loaders.pools`: They take notebook definitions, and with no count given, are spawned only for work that is long enough
+- `fastai_mpfix.loaders.pools`: They take notebook definitions, and run in a Windows notebook if they are given a count
 - `fastai_mpfix.loaders.views.fastai_view`: The same questions, answered for fastai's loaders
 - `fastai_mpfix.loaders.views.torch_view`: All that the package asks of a loader, answered for torch's
 - `fastai_mpfix.loaders.views.tracking`: Which item a worker is loading

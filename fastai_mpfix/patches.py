@@ -146,8 +146,7 @@ _POOL_PATCHES = [
 _of_tokenizer = functools.partial(Patch, _TEXT, only_with="_pg_call")  # Before fastai 2.8.8 it uses no pool.
 _TOKENIZER_PATCHES = [
     _of_tokenizer("ProcessPoolExecutor", pools.supply_pool, "Supplies the pool that fastcore has lost.", is_new=True),
-    _of_tokenizer("parallelable", always(lambda *_: True), "Tokenizers keep their pool in Windows notebooks."),
-    _of_tokenizer("parallel_tokenize.__code__", pools.patch_tokenize, "A few texts start no pool."),
+    _of_tokenizer("parallelable", always(pools.pool_may_start), "In Windows notebooks, a count gives a pool."),
     *(_of_tokenizer(f"{name}.__defaults__", pools.patch_defaults, "Marks the default count.") for name in _TOKENIZERS),
 ]
 

@@ -1,4 +1,4 @@
-"""With no count given, fastcore's pools spawn only for work that is long enough."""
+"""With no count given, fastcore's pools run where they would in stock."""
 
 import multiprocessing
 import os
@@ -8,10 +8,9 @@ import time
 import fastai.text.core
 import fastcore.parallel
 import pytest
-from fastai.text.core import parallel_tokenize, tokenize_texts
+from fastai.text.core import tokenize_texts
 from fastcore.parallel import parallel
 
-from fastai_mpfix.core import notices
 from fastai_mpfix.workers import launch
 
 from support import needs_fastcore_s_pool, posix_only, run_script
@@ -22,53 +21,8 @@ spawns_pools = pytest.mark.skipif(
 )
 
 
-@pytest.fixture
-def quick_starts(monkeypatch):
-    """A second of work then justifies a pool."""
-    monkeypatch.setattr(launch, "START_SECONDS", 0.1)
-
-
-def tokenizer(seconds=0.0, **attributes):
-    """Its tokens are the text, the process, and how many texts its set-up saw."""
-
-    class Tokenizer:
-        def setup(self, items, rules):
-            self.seen = len(items)
-
-        def __call__(self, texts):
-            return [(time.sleep(seconds), [text, str(os.getpid()), str(self.seen)])[1] for text in texts]
-
-    made = Tokenizer()
-    vars(made).update(attributes)
-    return made
-
-
 def processes(rows):
     return {int(row[1]) for row in rows}
-
-
-@spawns_pools
-def test_twenty_texts_start_no_process_unless_asked(spawn):
-    texts = [f"text{i}" for i in range(20)]
-    rows = tokenize_texts(texts, rules=[], tok=tokenizer())
-    assert [row[0] for row in rows] == texts and processes(rows) == {os.getpid()}
-    assert os.getpid() not in processes(tokenize_texts(texts, os.cpu_count(), rules=[], tok=tokenizer()))
-
-
-@spawns_pools
-def test_many_texts_go_on_in_a_pool(spawn, quick_starts):
-    texts = [f"text{i}" for i in range(300)]
-    rows = dict(parallel_tokenize(texts, tokenizer(0.01), []))
-    assert [(rows[i][0], rows[i][2]) for i in range(300)] == [(text, "300") for text in texts]
-    assert int(rows[0][1]) == os.getpid() != int(rows[299][1])
-
-
-@spawns_pools
-def test_a_tokenizer_that_cannot_travel_goes_on_here(spawn, quick_starts, monkeypatch):
-    monkeypatch.setattr(notices, "_said", set())
-    with pytest.warns(UserWarning, match="(?s)goes on in this process.*generator"):
-        rows = tokenize_texts(["a"] * 200, rules=[], tok=tokenizer(0.01, source=(i for i in "ab")))
-    assert len(rows) == 200 and processes(rows) == {os.getpid()}
 
 
 def in_a_windows_notebook(function, monkeypatch):
@@ -83,7 +37,16 @@ def in_a_windows_notebook(function, monkeypatch):
     return function
 
 
-def test_parallel_in_a_windows_notebook(spawn, quick_starts, monkeypatch):
+@spawns_pools
+def test_a_tokenizer_in_a_windows_notebook_gets_a_pool_only_if_asked(spawn, monkeypatch):
+    tok = in_a_windows_notebook(lambda texts: [[text, str(os.getpid())] for text in texts], monkeypatch)
+    texts = [f"text{i}" for i in range(20)]
+    assert processes(tokenize_texts(texts, rules=[], tok=tok)) == {os.getpid()}
+    rows = tokenize_texts(texts, os.cpu_count(), rules=[], tok=tok)
+    assert [row[0] for row in rows] == texts and os.getpid() not in processes(rows)
+
+
+def test_parallel_in_a_windows_notebook(spawn, monkeypatch):
     work = in_a_windows_notebook(lambda i, seconds: (time.sleep(seconds), (8 // i, os.getpid()))[1], monkeypatch)
     assert parallel(work, range(1, 101), seconds=0.02) == [(8 // i, os.getpid()) for i in range(1, 101)]
     assert os.getpid() not in processes(parallel(work, [1], seconds=0, n_workers=1))
@@ -101,7 +64,7 @@ def test_bare_processes_stay_off_there(monkeypatch, capsys):
     assert not fastcore.parallel.parallelable("n_workers", 2) and "n_workers" in capsys.readouterr().out
 
 
-def test_work_that_changes_the_notebook_s_objects_stays_there(spawn, quick_starts, monkeypatch):
+def test_work_that_changes_the_notebook_s_objects_stays_there(spawn, monkeypatch):
     seen = []
     parallel(in_a_windows_notebook(lambda i: (time.sleep(0.02), seen.append(i)), monkeypatch), range(60))
     assert seen == list(range(60))
