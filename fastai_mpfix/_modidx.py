@@ -2206,8 +2206,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                   'fastai_mpfix/transport/large_data.py'),
                                                    'fastai_mpfix.transport.large_data.LargeDataCache._move': ( 'source/transport/large_data.html#largedatacache._move',
                                                                                                                'fastai_mpfix/transport/large_data.py'),
-                                                   'fastai_mpfix.transport.large_data.LargeDataCache._wasteful': ( 'source/transport/large_data.html#largedatacache._wasteful',
-                                                                                                                   'fastai_mpfix/transport/large_data.py'),
                                                    'fastai_mpfix.transport.large_data.LargeDataCache.add_buffer': ( 'source/transport/large_data.html#largedatacache.add_buffer',
                                                                                                                     'fastai_mpfix/transport/large_data.py'),
                                                    'fastai_mpfix.transport.large_data.LargeDataCache.add_items': ( 'source/transport/large_data.html#largedatacache.add_items',

@@ -306,8 +306,7 @@ class JobPickler(DefinitionPickler):
             return NotImplemented
         order = "F" if array.flags.f_contiguous else "C"
         dense = np.asarray(array, order=order)  # type: ignore[call-overload]
-        place = (address_of(array), *array.shape, *array.strides)
-        buffer = self._apart(large_data.add_buffer(bytes_at(address_of(dense), dense.nbytes, dense), whole, place))
+        buffer = self._apart(large_data.add_buffer(bytes_at(address_of(dense), dense.nbytes, dense)))
         return _array_over, (buffer, array.dtype, array.shape, order, array.flags.writeable)
 
     def reduce_tensor(self, tensor: Tensor) -> object:

@@ -1,15 +1,14 @@
 """Arrays and tensors reach workers through shared memory, which each maps copy-on-write
 
 Sending a dataset's arrays down a pipe would copy them for each worker and each epoch. Instead they are put in a
-*segment* of shared memory, which each worker maps copy-on-write, so that its edits stay its own. `LargeDataCache` keeps
-what later jobs can use again, and forgets what the user has dropped.
+*segment* of shared memory, which each worker maps copy-on-write, so that its edits stay its own. `LargeDataCache` knows
+which data lives in a segment already, and keeps the snapshots of [large containers](large_containers.ipynb).
 
 | Data | What happens | Memory |
 |---|---|---|
 | Large tensors that own their memory | moved into shared memory, as stock spawn moves them | held once |
 | The arrays of a `shared_list` | made in shared memory | held once |
-| Other buffers, up to 128 MB in all | copied once, and again when their 128-bit hash changes | a copy is kept |
-| Buffers beyond that | copied for each job | one copy, until the loop ends |
+| Other buffers | copied for each job | one copy, until the loop ends |
 
 A tensor that shares its memory with a numpy array is never moved, since the array would be left pointing at freed
 memory. torch marks the storage of such a tensor as not resizable.
@@ -26,13 +25,11 @@ __all__ = ['MANY_BYTES', 'large_data', 'Buffer', 'LargeDataCache']
 import contextlib
 import os
 import weakref
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-import xxhash
 
 from ..core.locks import fork_safe_lock
 from ..core.memory.shared_memory import Segment, address_of, aligned, bytes_at
@@ -42,7 +39,6 @@ from .large_containers import Items, columns_of
 
 # %% ../../nbs/source/transport/large_data.ipynb #47ab1c3a
 MANY_BYTES = 1 << 17
-_MOST_KEPT = 128 << 20
 _SMALL_SEGMENT = 8 << 20  # Less than this is not worth a descriptor of its own.
 _LARGE_SEGMENT = 64 << 20
 _FORGET_AFTER = 16  # Jobs in which it was not used.
@@ -57,9 +53,6 @@ class Buffer:
     segment: Segment | None = None
     offset: int = 0
     movable: torch.UntypedStorage | None = None  # The storage over `data`, if it may be moved.
-    owner: weakref.ref[object] | None = None  # Set if the copy is kept for later jobs.
-    digest: int = 0
-    last_job: int = 0
 
 # %% ../../nbs/source/transport/large_data.ipynb #0eef6c66
 def _copy_together(buffers: list[Buffer]) -> Segment | None:
@@ -72,8 +65,7 @@ def _copy_together(buffers: list[Buffer]) -> Segment | None:
         return None  # They go through the pipe.
     offset = 0
     for buffer in buffers:
-        source = buffer.data if buffer.segment is None else buffer.segment.memory[buffer.offset :][: buffer.size]
-        segment.memory[offset : offset + buffer.size] = source
+        segment.memory[offset : offset + buffer.size] = buffer.data
         buffer.segment, buffer.offset, buffer.data = segment, offset, None
         offset += aligned(buffer.size)
     return segment
@@ -99,7 +91,6 @@ class LargeDataCache:
         self._lock = fork_safe_lock()
         self._job = 0
         self.items: dict[int, Items] = {}  # By the container's `id`.
-        self.buffers: dict[tuple[int, ...], Buffer] = {}  # By address and layout.
         self._homes: weakref.WeakSet[Segment] = weakref.WeakSet()  # Kept alive by the data that lives in them.
 
     def begin_job(self) -> None:
@@ -113,14 +104,11 @@ class LargeDataCache:
         with self._lock:
             oldest = self._job - _FORGET_AFTER
             self.items = {key: it for key, it in self.items.items() if it.last_job > oldest and not it.is_dropped()}
-            for place, buffer in list(self.buffers.items()):
-                if buffer.last_job <= oldest:
-                    self.buffers.pop(place, None)
 
     def clear(self) -> None:
         "Forget everything. Moved tensors stay where they are."
         with self._lock:
-            self.items, self.buffers = {}, {}
+            self.items = {}
 
     def item_keys(self) -> set[int]:
         "The keys of the snapshots that are worth a worker's keeping."
@@ -138,22 +126,12 @@ class LargeDataCache:
                 self.items[id(container)] = items
             return items
 
-    def add_buffer(self, data: np.ndarray, owner: object, place: tuple[int, ...]) -> Buffer:
-        "The buffer for the bytes `data`, which lie at `place` in `owner`."
+    def add_buffer(self, data: np.ndarray) -> Buffer:
+        "The buffer for the bytes `data`."
         home = self.home_of(address_of(data))
-        if home is not None:
-            return Buffer(data.nbytes, None, home, address_of(data) - address_of(home.memory))
-        with self._lock:
-            buffer = self.buffers.pop(place, None)
-            if data.nbytes + sum(each.size for each in list(self.buffers.values())) > _MOST_KEPT:
-                return Buffer(data.nbytes, data)
-            digest = xxhash.xxh3_128_intdigest(data.data)
-            if buffer is None or buffer.digest != digest or buffer.segment is None:
-                buffer = Buffer(data.nbytes, data, digest=digest)
-            # The copy goes the moment that the original does. The callback takes no lock: it is one step on a dict.
-            buffer.owner, buffer.last_job = weakref.ref(owner, lambda _: self.buffers.pop(place, None)), self._job
-            self.buffers[place] = buffer
-            return buffer
+        if home is None:
+            return Buffer(data.nbytes, data)
+        return Buffer(data.nbytes, None, home, address_of(data) - address_of(home.memory))
 
     def home_of(self, address: int) -> Segment | None:
         "The segment in which the data at `address` lives, if it is a moved tensor's or from `new_shared`."
@@ -178,7 +156,7 @@ class LargeDataCache:
         # Asked last: on torch 2.6, which cannot swap memory, `is_pinned` starts CUDA, and later forks then fail.
         if is_movable and not tensor_over(storage, torch.uint8, 0, (size,), ()).is_pinned():
             return Buffer(size, data, movable=storage)
-        return self.add_buffer(data, storage, (address, size))
+        return self.add_buffer(data)
 
     def _move(self, buffers: list[Buffer]) -> None:
         for group in _in_groups(buffers):
@@ -191,16 +169,6 @@ class LargeDataCache:
                 assert buffer.movable is not None
                 swap_memory(buffer.movable, torch.frombuffer(memory, dtype=torch.uint8).untyped_storage())
 
-    def _wasteful(self, is_adding: bool) -> list[Buffer]:
-        "The kept copies in segments that are mostly stale; and if a segment is being added, those in small ones."
-        kept = [(buffer, buffer.segment) for buffer in list(self.buffers.values()) if buffer.segment is not None]
-        in_use: Counter[Segment] = Counter()
-        for buffer, segment in kept:
-            in_use[segment] += buffer.size
-        stale = {segment for segment, size in in_use.items() if size < segment.size // 2}
-        small = {segment for segment in in_use if is_adding and segment.size < _SMALL_SEGMENT}
-        return [buffer for buffer, segment in kept if segment in stale or segment in small]
-
     def place(self, buffers: list[Buffer]) -> list[tuple[Segment, int] | None]:
         "Put a job's buffers in shared memory. Gives each one's segment and offset, or `None` if there was no room."
         with self._lock:
@@ -208,8 +176,6 @@ class LargeDataCache:
             movable = [buffer for buffer in new if buffer.movable is not None]
             if sum(buffer.size for buffer in movable) >= _SMALL_SEGMENT:
                 self._move(movable)
-            kept = [buffer for buffer in new if buffer.owner is not None]
-            _copy_together(kept + self._wasteful(is_adding=bool(kept)))
             _copy_together([buffer for buffer in new if buffer.segment is None])
             return [None if buffer.segment is None else (buffer.segment, buffer.offset) for buffer in buffers]
 
