@@ -52,7 +52,7 @@ from ..pickling.mp_objects import Handover
 from ..report import Kind, PickleCheckError, PickleReport
 from .image_plugins import image_plugin_hooks
 from .job_pickler import JobPickler, Needs
-from .large_data import MANY_BYTES, Buffer, large_data
+from .large_data import large_data
 from .variables import Variable, add_variables, names_in_use, settings_tables
 
 # %% ../../nbs/source/transport/job.ipynb #6be04a26
@@ -68,7 +68,7 @@ class Span(NamedTuple):
 class Job:
     "What crosses the pipe."
 
-    stream: bytes | Span
+    stream: bytes
     surroundings: Surroundings
     modules: set[str]  # Those that the stream names.
     cells: dict[str, object]  # The entries of `linecache` for code that is in no file.
@@ -119,19 +119,12 @@ class Packing:
         imports = fastai_data_modules() if self.finder.needs_fastai else []
         return Surroundings.capture(imports)
 
-    @functools.cached_property
-    def _stream_buffers(self) -> list[Buffer]:
-        "A long stream goes through shared memory too, so that no worker holds a copy of it beside the dataset."
-        is_long = self.handover is not None and len(self.stream) >= MANY_BYTES
-        return [Buffer(len(self.stream), np.frombuffer(self.stream, np.uint8))] if is_long else []
-
     def delivery(self, held_items: set[int]) -> Delivery:
         "The job for a worker that has the snapshots `held_items`."
         needs, descriptors = self.pickler.needs, list(self.handover.descriptors) if self.handover else []
-        buffers = needs.buffers + self._stream_buffers
         segments: dict[Segment, int] = {}
         spans: list[Span | bytearray] = []
-        for buffer, place in zip(buffers, large_data.place(buffers)):
+        for buffer, place in zip(needs.buffers, large_data.place(needs.buffers)):
             if place is None:
                 spans.append(bytearray(memoryview(buffer.data)))  # type: ignore[arg-type]
             else:
@@ -142,13 +135,12 @@ class Packing:
             handles.append((segment.name or len(descriptors), segment.size))
             if isinstance(segment.handle, int):
                 descriptors.append(segment.handle)
-        stream_span = spans.pop() if self._stream_buffers else None
 
         lacking = needs.items.keys() - held_items
         with collector_paused():
             self._dumped_items |= {key: needs.items[key].dump() for key in lacking - self._dumped_items.keys()}
         job = Job(
-            stream=stream_span if isinstance(stream_span, Span) else self.stream,
+            stream=self.stream,
             surroundings=self.surroundings,
             modules=needs.modules,
             cells=_cell_sources(needs.files),

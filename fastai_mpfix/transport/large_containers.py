@@ -15,10 +15,8 @@ __all__ = ['MANY_ITEMS', 'columns_of', 'Items', 'load_items', 'unpack_items']
 # %% ../../nbs/source/transport/large_containers.ipynb #c7c43b55
 import ctypes
 import functools
-import io
 import itertools
 import operator
-import pathlib
 import pickle
 import sys
 from collections.abc import Collection
@@ -53,16 +51,6 @@ def columns_of(container: Any) -> list[Collection[object]]:
     return [container.keys(), container.values()] if isinstance(container, dict) else [container]
 
 # %% ../../nbs/source/transport/large_containers.ipynb #caf07b90
-def _dump_piece(items: tuple[object, ...]) -> bytes:
-    file, path_class = io.BytesIO(), type(pathlib.Path())
-    pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
-    if sys.version_info < (3, 12):  # These parse each path again as they load it, which is most of the cost.
-        make = path_class._from_parsed_parts  # type: ignore[attr-defined]
-        pickler.dispatch_table = {path_class: lambda path: (make, (path._drv, path._root, path._parts))}
-    pickler.dump(items)
-    return file.getvalue()
-
-# %% ../../nbs/source/transport/large_containers.ipynb #3c249e1c
 @dataclass
 class Items:
     "A snapshot of a container of immutable items."
@@ -103,7 +91,7 @@ class Items:
         "What a worker loads and keeps."
         # In pieces, since a pickler slows down as its memo outgrows the processor's cache.
         pieces = [[column[i : i + _PIECE] for i in range(0, len(column), _PIECE)] for column in self.columns]
-        return [list(map(_dump_piece, column)) for column in pieces]
+        return [list(map(pickle.dumps, column)) for column in pieces]
 
 # %% ../../nbs/source/transport/large_containers.ipynb #7d98a4fb
 def load_items(dumped: list[list[bytes]]) -> list[tuple[object, ...]]:

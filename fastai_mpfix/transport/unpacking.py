@@ -43,22 +43,6 @@ def keep_snapshots(job: Job, snapshots: Snapshots) -> None:
         snapshots[key]()
 
 # %% ../../nbs/source/transport/unpacking.ipynb #f42d8f8f
-class _MemoryReader(io.RawIOBase):
-    "Reads an array as a file. `BytesIO` would copy it."
-
-    def __init__(self, data: np.ndarray) -> None:
-        self.rest = memoryview(data)  # type: ignore[arg-type]
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, target: Any) -> int:
-        count = min(len(target), len(self.rest))
-        target[:count] = self.rest[:count]
-        self.rest = self.rest[count:]
-        return count
-
-# %% ../../nbs/source/transport/unpacking.ipynb #afec2d97
 class _JobReader:
     "Reads the pickles of one job, with the large data that came apart from them."
 
@@ -74,8 +58,6 @@ class _JobReader:
                 return maps[span.segment][span.offset : span.offset + span.size]
             return np.frombuffer(span, np.uint8)
 
-        stream = job.stream
-        self.file = io.BufferedReader(_MemoryReader(memory(stream))) if isinstance(stream, Span) else io.BytesIO(stream)
         self.buffers = list(map(memory, job.buffers))
         self.containers: dict[int, Any] = {}
 
@@ -113,7 +95,7 @@ def _looking_up(base: type) -> type:
 def load_payload(job: Job) -> Any:
     "Run the hooks, then load the payload, each with its changes applied."
     reader = _JobReader(job)
-    unpickler = reader.unpickler(reader.file)
+    unpickler = reader.unpickler(io.BytesIO(job.stream))
     for name, entry in job.cells.items():
         Session.current.assign(linecache.cache, name, entry)
 
@@ -138,7 +120,7 @@ def load_payload(job: Job) -> Any:
 def find_unloadable(job: Job) -> dict[int, str]:
     "The error for each object of the job that does not load, by its memo index."
     reader = _JobReader(job)
-    unpickler = reader.unpickler(reader.file, TolerantUnpickler)
+    unpickler = reader.unpickler(io.BytesIO(job.stream), TolerantUnpickler)
     for _ in ("hooks", "payload"):
         unpickler.load()
         while unpickler.load():  # Their changes.
