@@ -26,6 +26,7 @@ import functools
 import io
 import linecache
 import os
+import pickle
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -210,19 +211,19 @@ def _retirement(needs: Needs, set_ups: Iterable[object]) -> str:
 
 # %% ../../nbs/source/transport/job.ipynb #d4a25738
 def _dump_parts(pickler: JobPickler, hooks: object, payload: object, finder: ChangeFinder, variables: dict) -> None:
-    "Dump the hooks and the payload, each followed by its lists of changes and an empty list. Fills in `variables`."
+    "Dump the hooks and the payload, each followed by its lists of changes and an empty tuple. Fills in `variables`."
     with guessing(_WITHOUT_VARIABLES):
         pickler.tables = settings_tables()
     pickler.dump(hooks)
     _dump_changes(pickler, finder, [])
-    pickler.dump([])
+    pickler.dump(())
     pickler.dump(payload)
     _dump_changes(pickler, finder, added_collate_rules())
     for is_last in (False, True):  # A variable may hold code with patches and variables of its own.
         with guessing(_WITHOUT_VARIABLES):
             add_variables(variables, pickler, finder.user_modules, is_last)
         _dump_changes(pickler, finder, [])
-    pickler.dump([])
+    pickler.dump(())
 
 # %% ../../nbs/source/transport/job.ipynb #854728d6
 def pack(
@@ -262,10 +263,11 @@ def pack(
     return dump(skip_optional=True)
 
 # %% ../../nbs/source/transport/job.ipynb #a27ece56
-def pack_bare(payload: object) -> Packing:
-    "Pickle `payload` with none of this process's hooks and changes, for a worker that stands for any new process."
-    file = io.BytesIO()
-    pickler = JobPickler(file)
-    for part in ([], [], payload, []):
-        pickler.dump(part)
-    return Packing(file.getvalue(), pickler, None, ChangeFinder(), [], "")
+def pack_bare(pickled: bytes) -> Packing:
+    """The job that only loads `pickled`, with none of this process's hooks and changes, as any new process would.
+
+    An empty tuple takes no place in the memo, so the objects of `pickled` keep their indices.
+    """
+    nothing, pickler = pickle.dumps(()), JobPickler(io.BytesIO())
+    pickler.needs.has_finalizers = True
+    return Packing(2 * nothing + pickled + nothing, pickler, None, ChangeFinder(), [], "")

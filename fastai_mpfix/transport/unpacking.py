@@ -103,7 +103,7 @@ def load_payload(job: Job) -> Any:
 
     def load_part() -> Any:
         part = unpickler.load()
-        for changes in iter(unpickler.load, []):
+        for changes in iter(unpickler.load, ()):
             for owner, name, value in changes:
                 Session.current.assign(owner, name, value)
         return part
