@@ -18,7 +18,6 @@ import gc
 import sys
 from collections import OrderedDict
 from collections.abc import Callable
-from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -26,7 +25,7 @@ from torch import Tensor
 
 from .core import torch_internals
 from .core.libraries import package_of
-from .core.objects import levels
+from .core.objects import held_by, levels
 from .core.torch_internals import make_subclass, typed_storage, without_subclasses
 from .shadows import unshadow
 
@@ -78,15 +77,9 @@ def rebuild_tensor(cls: type[Tensor], data: Tensor, requires_grad: bool, state: 
     return tensor
 
 # %% ../nbs/source/tensors.ipynb #96c4a048
-def _held_by(objects: list[object]) -> list[object]:
-    "What `objects` refer to, without entering a class, a module or a function's globals."
-    data = [obj for obj in objects if not issubclass(type(obj), (type, ModuleType, FunctionType))]
-    cells = [cell for obj in objects if type(obj) is FunctionType for cell in obj.__closure__ or ()]
-    return [*filter(gc.is_tracked, gc.get_referents(*data)), *cells]
-
-# %% ../nbs/source/tensors.ipynb #3895ac20
 def _leads_back(state: object, tensor: Tensor) -> bool:
-    return any(obj is tensor for level in levels([state], _held_by) for obj in level)
+    held = levels([state], lambda objects: filter(gc.is_tracked, held_by(objects)))
+    return any(obj is tensor for level in held for obj in level)
 
 # %% ../nbs/source/tensors.ipynb #1fde3de9
 def can_share_cuda() -> bool:

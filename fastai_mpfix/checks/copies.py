@@ -10,18 +10,17 @@ wraps a torch or fastai loader, and answers for either in the same way."""
 __all__ = ['describe_copies']
 
 # %% ../../nbs/source/checks/copies.ipynb #ac066d98
-import gc
 import itertools
 import operator
 import re
 import sys
-from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from ..core.fastai_internals import EPOCH_INDICES
 from ..core.memory.system_memory import free_memory
+from ..core.objects import held_by, levels
 from ..loaders.views.torch_view import TorchView
 from ..parent_state.user_state import user_objects
 from ..report import in_units
@@ -33,14 +32,8 @@ _FASTAI_S_OWN = re.compile(rf"\.(splits|{EPOCH_INDICES})\b")  # The user cannot 
 # %% ../../nbs/source/checks/copies.ipynb #c254b2a2
 def _memory_of(items: list[object]) -> int:
     "Of `items` and what they hold. An object counts for a page at most, since large buffers stay shared."
-
-    def parts(objects: list[object]) -> list[object]:
-        return gc.get_referents(*[obj for obj in objects if not isinstance(obj, (type, ModuleType, FunctionType))])
-
-    found, level = dict[int, object](), items
-    for _ in range(5):
-        found.update(zip(map(id, level), level))
-        level = [obj for obj in parts(level)[: 100 * len(items)] if id(obj) not in found]
+    nearest = itertools.islice(levels(items, lambda objects: held_by(objects)[: 100 * len(items)]), 5)
+    found = {id(obj): obj for level in nearest for obj in level}
     return sum(min(sys.getsizeof(obj), _PAGE) for obj in found.values())
 
 # %% ../../nbs/source/checks/copies.ipynb #c530b0d4

@@ -18,18 +18,16 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-# %% ../../nbs/source/core/import_hook.ipynb #f395790d
-class _Announcer:
-    def __init__(self, loader: Any, watcher: "ImportWatcher") -> None:
-        self.loader, self.watcher = loader, watcher
+from .objects import Overlay
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__dict__.get("loader"), name)
+# %% ../../nbs/source/core/import_hook.ipynb #f395790d
+class _Announcer(Overlay):
+    "Stands for the loader `original`, and then runs the actions of its `watcher`."
 
     def exec_module(self, module: Any) -> None:
         name = module.__name__
-        module.__loader__ = module.__spec__.loader = self.loader
-        self.loader.exec_module(module)
+        module.__loader__ = module.__spec__.loader = self.original
+        self.original.exec_module(module)
         for action in self.watcher.waiting.pop(name, []):
             action(sys.modules[name])
 
@@ -67,5 +65,5 @@ class ImportWatcher:
             specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
             spec = next(filter(None, specs), None)
         if spec is not None and spec.loader is not None:
-            spec.loader = _Announcer(spec.loader, self)  # type: ignore[assignment]
+            spec.loader = _Announcer(spec.loader, watcher=self)  # type: ignore[assignment]
         return spec

@@ -29,18 +29,13 @@ def own_value(owner: object, name: Any) -> object:
     return getattr(owner, name, ABSENT)
 
 # %% ../../nbs/source/core/undo.ipynb #2ce45db6
-def assign(owner: object, name: Any, value: object) -> None:
+def assign(owner: Any, name: Any, value: object) -> None:
     "Set an entry or an attribute. With `ABSENT`, remove it."
-    if value is ABSENT and own_value(owner, name) is ABSENT:
-        return
-    if isinstance(owner, dict) and value is ABSENT:
-        del owner[name]
-    elif isinstance(owner, dict):
-        owner[name] = value
-    elif value is ABSENT:
-        delattr(owner, name)
-    else:
-        setattr(owner, name, value)
+    store, remove = (operator.setitem, operator.delitem) if isinstance(owner, dict) else (setattr, delattr)
+    if value is not ABSENT:
+        store(owner, name, value)
+    elif own_value(owner, name) is not ABSENT:
+        remove(owner, name)
 
 # %% ../../nbs/source/core/undo.ipynb #d2920bd0
 def refill(container: Any, before: Any) -> None:

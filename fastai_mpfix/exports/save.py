@@ -61,16 +61,6 @@ from ..workers.remote_load import diagnose_pickle
 class ExportPickler(PortablePickler):
     "Writes nothing that needs this package, unless the Learner holds a `per_worker`."
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.named: set[Any] = set()
-
-    def by_name(self, definition: object) -> bool:
-        is_named = super().by_name(definition)
-        if is_named:
-            self.named.add(definition)
-        return is_named
-
     def reduce_file(self, file: io.IOBase) -> Any:
         "An open one is left to cloudpickle, which stores what a readable text file holds."
         return _reduce_closed_file(file) if file.closed else NotImplemented
@@ -193,9 +183,10 @@ def export(self: Any, fname: Any = "export.pkl", pickle_module: object = cloudpi
         raise PickleCheckError(PickleReport(problems, "be exported"))
 
     class Recording(ExportPickler):
-        def __init__(self, *args: object, **kwargs: object) -> None:
-            super().__init__(*args, **kwargs)
-            self.named = named
+        def by_name(self, definition: object) -> bool:
+            if super().by_name(definition):
+                named.add(definition)
+            return definition in named
 
     def find() -> list[Problem]:
         problems = export_problems(self, name, load=False)

@@ -298,10 +298,9 @@ class JobPickler(DefinitionPickler):
         if array.dtype.hasobject:
             goes_apart = array.dtype == object and array.size >= MANY_ITEMS and self._container_key(array)
             return same_as(_Apart(self._container_key(array))) if goes_apart else NotImplemented
-        whole_map = self._mapped_files.whole_map(whole) if isinstance(whole, np.memmap) and array.size else None
-        if whole_map is not None:
+        if isinstance(whole, np.memmap) and array.size and (view := self._mapped_files.reduce_view(array, whole)):
             self.needs.outcomes.append((array, Outcome.REOPENED))
-            return whole_map.reduce_view(array)
+            return view
         if array.nbytes < MANY_BYTES or not self.apart or type(array) is not np.ndarray:
             return NotImplemented
         order = "F" if array.flags.f_contiguous else "C"

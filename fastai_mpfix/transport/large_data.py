@@ -23,7 +23,6 @@ __all__ = ['MANY_BYTES', 'large_data', 'Buffer', 'LargeDataCache']
 
 # %% ../../nbs/source/transport/large_data.ipynb #2a4717d7
 import contextlib
-import os
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -31,7 +30,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ..core.locks import fork_safe_lock
+from ..core.locks import fork_safe_lock, register_at_fork
 from ..core.memory.shared_memory import Segment, address_of, aligned, bytes_at
 from ..core.memory.tensor_memory import tensor_over
 from ..core.torch_internals import CAN_SWAP_MEMORY, swap_memory
@@ -188,5 +187,4 @@ class LargeDataCache:
 
 # %% ../../nbs/source/transport/large_data.ipynb #209be9ee
 large_data = LargeDataCache()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=large_data.after_fork)
+register_at_fork(after_in_child=large_data.after_fork)

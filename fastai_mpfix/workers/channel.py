@@ -28,6 +28,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from ..core.locks import register_at_fork
+
 # %% ../../nbs/source/workers/channel.ipynb #ca1c8f8d
 Received = TypeVar("Received")
 _DESCRIPTORS_AT_ONCE = 200  # Linux takes 253 in one message.
@@ -135,5 +137,4 @@ def _close_inherited() -> None:
         channel.close()
 
 # %% ../../nbs/source/workers/channel.ipynb #ccf0c064
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_inherited)
+register_at_fork(after_in_child=_close_inherited)

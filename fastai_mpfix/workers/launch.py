@@ -34,7 +34,7 @@ from collections.abc import Callable, Iterator
 from multiprocessing import spawn
 from typing import Any
 
-from ..core.locks import fork_safe_lock
+from ..core.locks import fork_safe_lock, register_at_fork
 from ..core.patching import Patch, apply_all
 from ..core.undo import Undo
 from ..parent_state.fastai_modules import fastai_data_modules
@@ -109,8 +109,7 @@ def _forget_server() -> None:
         os.close(server._forkserver_alive_fd)
 
 # %% ../../nbs/source/workers/launch.ipynb #476e2ee0
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_server)
+register_at_fork(after_in_child=_forget_server)
 
 # %% ../../nbs/source/workers/launch.ipynb #9648d317
 def launch_patches(replay: bool, pooled: bool) -> list[Patch]:

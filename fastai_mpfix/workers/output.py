@@ -26,11 +26,11 @@ import pickle
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, TextIO
+from typing import Any
 
 from ..core.libraries import namespace
 from ..core.notices import warn_once
-from ..core.objects import IMMUTABLE
+from ..core.objects import IMMUTABLE, Overlay
 from ..core.origins import callers
 from ..core.patching import Patch
 from ..transport.results.batches import dumps
@@ -110,18 +110,14 @@ def _pickled(record: logging.LogRecord) -> bytes:
     return dumps({name: value if type(value) in IMMUTABLE else or_its_repr(value) for name, value in fields.items()})
 
 # %% ../../nbs/source/workers/output.ipynb #2822564a
-class _PrintedStream:
-    "Stands for `sys.stdout` or `sys.stderr`, and sends whole lines."
+class _PrintedStream(Overlay):
+    "Stands for the stream of `sys` with the name `_name`, and sends whole lines by its `_forwarder`."
 
-    def __init__(self, forwarder: "Forwarder", name: str, original: TextIO) -> None:
-        self._forwarder, self._name, self._original, self._pending = forwarder, name, original, ""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._original, name)
+    _pending = ""
 
     def write(self, text: str) -> int:
         if not self._forwarder.is_on():
-            return len(text) if self._original is None else self._original.write(text)
+            return len(text) if self.original is None else self.original.write(text)
         self._pending += text
         if "\n" in text:
             self.flush()
@@ -195,6 +191,6 @@ class Forwarder:
             Patch("warnings", "showwarning", self._patch_show_warning, "So do warnings."),
         ]
         for name in ("stdout", "stderr") if self.settings.forwards_print else ():
-            stream = functools.partial(_PrintedStream, self, name)
+            stream = functools.partial(_PrintedStream, _forwarder=self, _name=name)
             patches.append(Patch("sys", name, stream, "On Windows, `print` reaches the notebook."))
         return patches

@@ -24,7 +24,6 @@ __all__ = ['LapsedLoans', 'pool', 'Loan', 'Pool', 'stop_workers']
 import _thread
 import contextlib
 import gc
-import os
 import sys
 import threading
 import time
@@ -33,7 +32,7 @@ from collections import deque
 from collections.abc import Callable
 from multiprocessing import util
 
-from ..core.locks import fork_safe_lock
+from ..core.locks import fork_safe_lock, register_at_fork
 from ..parent_state.user_modules import code_watch
 from ..transport.large_data import large_data
 from ..transport.results.batch_buffers import Inbox
@@ -196,12 +195,13 @@ class Pool:
         if starter is not None and starter.is_alive() and starter is not threading.current_thread():
             starter.join()
 
-    def ready_count(self, origin: Origin) -> int:
-        "How many idle workers of `origin` have finished their imports."
+    def ready_count(self, method: str) -> int:
+        "How many idle workers have finished their imports, of those that `warm_up` would start."
+        origin = Origin(method, False, code_watch.version())
         with self._lock:  # So that none is ended while it is asked.
             return sum(each.origin == origin and each.has_spoken() and each.is_alive() for each in self.idle)
 
-    def warm_up(self, origin: Origin, imports: list[str], count: int) -> None:
+    def warm_up(self, method: str, imports: list[str], count: int) -> None:
         """Work towards `count` idle workers. Raises if one cannot start.
 
         It never waits. The starts are made on a thread, since a fork server answers only after its own imports.
@@ -209,6 +209,7 @@ class Pool:
         if self._starter is not None and self._starter.is_alive():
             return
         error, self._start_error = self._start_error, None
+        origin = Origin(method, False, code_watch.version())
         with self._lock:
             idle = [each for each in self.idle if each.origin == origin]
             dead = [each for each in idle if not each.is_alive()]
@@ -331,8 +332,7 @@ class Pool:
 
 # %% ../../nbs/source/workers/pool.ipynb #e7395e18
 pool = Pool()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=pool._reset)  # The workers are the parent's.
+register_at_fork(after_in_child=pool._reset)  # The workers are the parent's.
 
 # %% ../../nbs/source/workers/pool.ipynb #7a72ef16
 def stop_workers() -> None:

@@ -24,7 +24,7 @@ import sys
 import threading
 import warnings
 from bdb import BdbQuit
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from multiprocessing import util
 from typing import Any
 
@@ -92,19 +92,16 @@ def spawned_worker_patches(cleaner: Cleaner) -> list[Patch]:
     ]
 
 # %% ../../nbs/source/workers/serve.ipynb #6fcb8c9e
-@contextlib.contextmanager
-def _closing_quietly() -> Iterator[None]:
+def _closing_quietly() -> Undo:
     """The files that were reopened for a job close as they are dropped, which is no fault of the user's.
 
     `catch_warnings` would also make Python forget which warnings it has shown, so the filter is put in by hand.
     """
     filters: Any = warnings.filters
-    rule = ("ignore", None, ResourceWarning, None, 0)
-    filters.insert(0, rule)
-    try:
-        yield
-    finally:
-        filters.remove(rule)
+    filters.insert(0, ("ignore", None, ResourceWarning, None, 0))
+    undo = Undo()
+    undo.callback(filters.remove, filters[0])
+    return undo
 
 # %% ../../nbs/source/workers/serve.ipynb #20e4d711
 def _flush_streams() -> None:

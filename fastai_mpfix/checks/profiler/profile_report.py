@@ -70,11 +70,8 @@ class LoaderProfile:
             findings.append(f"Workers cannot speed up the stages marked (batch), with {after_workers:.0%} of the time.")
         advice = f"The fewest workers that are about as fast as any: num_workers={self.best_workers}."
         if not self.best_workers and len(self.throughput) > 1:
-            in_batches, elsewhere = (
-                "the batch stages take most of the time",
-                "handing batches over eats the gain",
-            )
-            advice += f" Workers do not help, since {in_batches if after_workers > 0.5 else elsewhere}."
+            why = "the batch stages take most of the time" if after_workers > 0.5 else "sending batches eats the gain"
+            advice += f" Workers do not help, since {why}."
         return [*findings, advice, *self.notes]
 
     def _tables(self) -> dict[tuple[str, str], list[_Row]]:

@@ -88,15 +88,12 @@ class _Profiler:
     def steps(self) -> list[Callable[[], None]]:
         "The measures, in order."
         counts = self.counts()
-        steps: list[Callable[[], None]] = [self.time_here]
+        # The first measure leaves no trace, or workers would be sent the caches that it fills.
+        steps: list[Callable[[], None]] = [leaving_no_trace(self.view.state_roots)(self.time_stages)]
         steps += [functools.partial(self.start_workers, count) for count in counts[:1]]
         steps += [functools.partial(self.time_workers, count) for count in counts]
         steps.append(self.choose_count)
         return [*steps, self.time_training] if is_learner(self.obj) else steps
-
-    def time_here(self) -> None:
-        with leaving_no_trace(self.view.state_roots):  # Or workers would be sent the caches that this fills.
-            self.time_stages()
 
     def time_stages(self) -> None:
         try:

@@ -17,7 +17,7 @@ from typing import Any
 
 from ...core.fastai_internals import transform_name
 from ...core.libraries import type_if_imported
-from ...core.objects import instance_variables
+from ...core.objects import Overlay, instance_variables
 from ...core.undo import Undo
 from ...parent_state.user_state import user_objects
 
@@ -25,21 +25,15 @@ from ...parent_state.user_state import user_objects
 _ATTRIBUTES = ("transform", "target_transform", "transforms")
 
 # %% ../../../nbs/source/checks/profiler/stage_times.ipynb #65ed8daa
-class _Timed:
-    "Stands for `original`, to `isinstance` too."
-
-    def __init__(self, original: object, call: Callable[..., object]) -> None:
-        vars(self).update(_original=original, _call=call)
+class _Timed(Overlay):
+    "Stands for `original`, to `isinstance` too. Calling it runs `_call`."
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        return type(self._original)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._original, name)
+        return type(self.original)
 
     def __setattr__(self, name: str, value: object) -> None:
-        setattr(self._original, name, value)
+        setattr(self.original, name, value)
 
     def __call__(self, *args: Any, **kwargs: object) -> Any:
         return self._call(*args, **kwargs)
@@ -93,7 +87,7 @@ class StageTimer:
         self._swap_in(transform, undo)
         if type(transform).__name__ == "Compose":
             return transform
-        return _Timed(transform, self.timed(self._unique_name(transform), transform))
+        return _Timed(transform, _call=self.timed(self._unique_name(transform), transform))
 
     def _swap_in(self, owner: object, undo: Undo) -> None:
         variables = instance_variables(owner)

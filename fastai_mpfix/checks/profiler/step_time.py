@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...core.libraries import library_name
+from ...core.objects import Overlay
 from ...core.undo import Undo, refill
 from ...parent_state.snapshot import leaving_no_trace
 
@@ -54,26 +55,15 @@ def _use_copies_of_weights(model: torch.nn.Module, undo: Undo) -> None:
         for table in [vars(module), *(each for each in vars(module).values() if isinstance(each, dict))]:
             undo.callback(refill, table, dict(table))
     for tensor in tensors:
-        gradient = tensor.grad if tensor.is_leaf else None
-        undo.callback(_put_back, tensor, tensor.data, gradient)
-        tensor.grad, tensor.data = None, tensor.data.clone()
+        # A gradient must match its tensor's type and device, so it is `None` whenever the data is swapped.
+        undo.callback(setattr, tensor, "grad", tensor.grad if tensor.is_leaf else None)
+        tensor.grad = None
+        undo.set(tensor, "data", tensor.data.clone())
+        undo.callback(setattr, tensor, "grad", None)
 
 # %% ../../../nbs/source/checks/profiler/step_time.ipynb #dce10d8b
-def _put_back(tensor: torch.Tensor, data: torch.Tensor, gradient: torch.Tensor | None) -> None:
-    tensor.grad = None
-    tensor.data = data
-    tensor.grad = gradient
-
-# %% ../../../nbs/source/checks/profiler/step_time.ipynb #b14a16b7
-class _TimedLoader:
-    "Stands for the training loader `original`. It yields `batches` for some `seconds`, and times both sides."
-
-    def __init__(self, original: Any, batches: Iterator[object], seconds: float, finish: Callable[[], object]) -> None:
-        self.original, self.batches, self.seconds, self.finish = original, batches, seconds, finish
-        self.times: list[StepTime] = []
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__dict__.get("original"), name)
+class _TimedLoader(Overlay):
+    "Stands for the training loader. It yields `batches` for some `seconds`, and adds to the `times` of both sides."
 
     def __len__(self) -> int:
         return 1_000_000
@@ -89,11 +79,11 @@ class _TimedLoader:
             self.finish()
             self.times.append(StepTime(step=time.perf_counter() - arrived, wait=arrived - began))
 
-# %% ../../../nbs/source/checks/profiler/step_time.ipynb #7431042b
+# %% ../../../nbs/source/checks/profiler/step_time.ipynb #b14a16b7
 def time_steps(learn: Any, batches: Iterator[object], seconds: float, finish: Callable[[], object]) -> StepTime:
     "The mean times of training on the endless `batches` for about this many `seconds`. `finish` waits for the device."
-    loader, twin = _TimedLoader(learn.dls.train, batches, seconds, finish), copy.copy(learn)
-    callbacks = list(filter(_shapes_a_step, learn.cbs))
+    loader = _TimedLoader(learn.dls.train, batches=batches, seconds=seconds, finish=finish, times=[])
+    twin, callbacks = copy.copy(learn), list(filter(_shapes_a_step, learn.cbs))
     twin.dls, twin.opt, twin.cbs = copy.copy(learn.dls), None, type(learn.cbs)()
     twin.dls.loaders = [loader, []]
     with leaving_no_trace([*callbacks, learn.loss_func]), Undo() as undo:

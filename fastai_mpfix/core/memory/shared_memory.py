@@ -99,27 +99,17 @@ def _memory_file() -> int:
         return os.dup(file.fileno())
 
 # %% ../../../nbs/source/core/memory/shared_memory.ipynb #7ee0910e
-def _new_descriptor(size: int) -> int:
-    descriptor = _memory_file()
-    try:
-        if hasattr(os, "posix_fallocate"):  # Claim the pages now: a lack of them later would be a SIGBUS.
-            os.posix_fallocate(descriptor, 0, size)
-        else:
-            os.ftruncate(descriptor, size)
-    except BaseException:
-        os.close(descriptor)
-        raise
-    return descriptor
-
-# %% ../../../nbs/source/core/memory/shared_memory.ipynb #19864e1e
 class Segment:
     "New shared memory, and the handle by which another process maps it. Raises `OSError` if there is no room."
 
     def __init__(self, size: int) -> None:
         self.name = f"mpfix-{uuid.uuid4().hex}" if os.name == "nt" else None
-        self.handle: Handle = self.name or _new_descriptor(size)
+        self.handle: Handle = self.name or _memory_file()
         if isinstance(self.handle, int):
             weakref.finalize(self, os.close, self.handle).atexit = False
+            os.ftruncate(self.handle, size)
+            if hasattr(os, "posix_fallocate"):  # Claim the pages now: a lack of them later would be a SIGBUS.
+                os.posix_fallocate(self.handle, 0, size)
         self.size, self.memory = size, map_segment(self.handle, size)
 
     def make_private(self) -> None:

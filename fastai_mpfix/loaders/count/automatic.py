@@ -48,9 +48,7 @@ from ..loop.same_batches import SeededLoop
 from ..views.fastai_view import FastaiView
 from ...parent_state.fastai_modules import fastai_data_modules
 from ...parent_state.snapshot import Snapshot
-from ...parent_state.user_modules import code_watch
 from ...report import PickleCheckError, describe_error
-from ...workers.handle import Origin
 from ...workers.launch import may_start_processes, usable_cores
 from ...workers.options import options
 from ...workers.pool import pool
@@ -118,13 +116,13 @@ class AutomaticLoop:
 
     def _have_workers(self, count: int) -> bool:
         "Whether `count` workers are ready, or worth waiting for. If a later loop will want them, they start now."
-        origin = Origin(context_of(self.view.loader).get_start_method(), False, code_watch.version())
-        if pool.ready_count(origin) >= count:
+        method = context_of(self.view.loader).get_start_method()
+        if pool.ready_count(method) >= count:
             return True
         if self.pace.starting_pays(self.batch_count):
             self._stay(why_it_cannot_go(self.view))
             if not self.pace.stays_because:
-                pool.warm_up(origin, fastai_data_modules(), count)
+                pool.warm_up(method, fastai_data_modules(), count)
         return self.pace.waiting_pays(self.batch_count, count) and not self.pace.stays_because
 
     def _decide(self) -> None:

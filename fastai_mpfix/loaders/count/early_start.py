@@ -26,8 +26,6 @@ from .worker_count import count_that_fits, has_default_count
 from ..debugging.in_process import workers_are_off
 from ..loop.context import WorkerContext, context_of
 from ...parent_state.fastai_modules import fastai_data_modules
-from ...parent_state.user_modules import code_watch
-from ...workers.handle import Origin
 from ...workers.launch import may_start_processes
 from ...workers.pool import pool
 
@@ -53,8 +51,7 @@ def start_early(loader: Loader, imports: Callable[[], list[str]] = fastai_data_m
         return
     # This is only a head start. If it fails, the loop starts its own workers, and raises the error then.
     with contextlib.suppress(Exception):
-        count = count_that_fits(loader.num_workers)
-        pool.warm_up(Origin(context.get_start_method(), False, code_watch.version()), imports(), count)
+        pool.warm_up(context.get_start_method(), imports(), count_that_fits(loader.num_workers))
 
 # %% ../../../nbs/source/loaders/count/early_start.ipynb #c589995a
 def patch_torch_init(original: Callable[..., None]) -> Callable[..., None]:

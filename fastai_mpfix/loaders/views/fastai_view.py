@@ -93,6 +93,8 @@ class FastaiView(TorchView):
             self.chain.append(wrapped)
         self.outer, self.inner = self.chain[0], self.chain[-1]
         self.own_loader, self.is_stream, self.set_ups = self.inner, not self.inner.indexed, [self.inner.wif]
+        self.state_roots = [self.inner]
+        self.batch_size, self.collates_lists = self.inner.bs or 1, not self.inner.prebatched
         self.keeps_workers = False  # fastai makes a new iterator for each loop, whatever `persistent_workers` says.
         # A `TfmdDL` loads a batch here to learn its types.
         self.has_loaded_here = isinstance(self.inner, type_if_imported("fastai.data.core", "TfmdDL"))
@@ -118,10 +120,6 @@ class FastaiView(TorchView):
         skipped = {*_PARENT_ONLY, EPOCH_INDICES} if self._shards_by_batch else {*_PARENT_ONLY, EPOCH_INDICES, "rng"}
         own = [vars(self.inner)[name] for name in sorted(vars(self.inner).keys() - skipped)]
         return [*self.item_makers, *itertools.filterfalse(fastai_internals.is_stand_in, own)]
-
-    @property
-    def state_roots(self) -> list[object]:
-        return [self.inner]
 
     @property
     def irregularity(self) -> str:
@@ -194,10 +192,6 @@ class FastaiView(TorchView):
         self.inner.before_iter()
         return self.inner.do_item, self.inner.do_batch
 
-    @property
-    def batch_size(self) -> int:
-        return self.inner.bs or 1
-
     def as_yielded(self, batch: object) -> object:
         dl = self.outer
         to_device = library_name("fastai.torch_core", "to_device")
@@ -215,10 +209,6 @@ class FastaiView(TorchView):
 
     def wrap_collation(self, trial: object, wrap: Callable[[object], object], undo: Undo) -> None:
         undo.set(vars(self.inner), "do_batch", wrap(self.inner.do_batch))
-
-    @property
-    def collates_lists(self) -> bool:
-        return not self.inner.prebatched
 
     def limit_batch_size(self, most_items: int, undo: Undo) -> None:
         if self.collates_lists and most_items < (self.inner.bs or 0):

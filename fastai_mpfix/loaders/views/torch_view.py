@@ -62,6 +62,9 @@ class TorchView:
         self.keeps_workers = bool(getattr(loader, "persistent_workers", False))  # With their copy of the dataset.
         self.set_ups: list[object] = [loader.worker_init_fn]  # What runs once in a worker, before its first item.
         self.has_loaded_here = False  # If so, loading another item in the main process does no harm.
+        self.state_roots: list[object] = [loader.dataset, loader.collate_fn]  # All that loading a batch may change.
+        self.batch_size: int = getattr(loader, "batch_size", None) or 1  # It is 1 where that is not known.
+        self.collates_lists = getattr(loader, "batch_sampler", None) is not None  # Or else single items.
         self._most_items: int | None = None  # In a trial's batch.
 
     @property
@@ -77,11 +80,6 @@ class TorchView:
     @property
     def drawers(self) -> list[object]:
         "All that may hold a generator which items draw from."
-        return self.item_makers
-
-    @property
-    def state_roots(self) -> list[object]:
-        "All that loading a batch may change."
         return self.item_makers
 
     def generators_to_reseed(self) -> list[object]:
@@ -160,11 +158,6 @@ class TorchView:
         "Get ready for an epoch, and give the functions that load one item and that collate."
         return functools.partial(operator.getitem, self.loader.dataset), self.loader.collate_fn
 
-    @property
-    def batch_size(self) -> int:
-        "How many items are collated together. It is 1 where that is not known."
-        return self.own_loader.batch_size or 1
-
     def as_yielded(self, batch: object) -> object:
         "What a loop over the loader gives for a worker's `batch`."
         return batch
@@ -183,11 +176,6 @@ class TorchView:
     def wrap_collation(self, trial: Any, wrap: Callable[[object], object], undo: Undo) -> None:
         "Have `batches_here` collate with `wrap(its_own_way)`, until `undo` is closed."
         undo.set(trial, "collate_fn", wrap(trial.collate_fn))
-
-    @property
-    def collates_lists(self) -> bool:
-        "Whether collation is given a list of items, and not one."
-        return self.own_loader.batch_sampler is not None
 
     @property
     def batch_count(self) -> int | None:

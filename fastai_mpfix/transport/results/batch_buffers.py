@@ -25,6 +25,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import torch
 
+from ...core.locks import register_at_fork
 from ...core.memory.shared_memory import Handle, Segment, Window, address_of, aligned, map_segment
 
 # %% ../../../nbs/source/transport/results/batch_buffers.ipynb #57dcebf2
@@ -209,5 +210,4 @@ def _retire_lent_buffers() -> None:
         inbox._lent.update(dict.fromkeys(inbox._lent, _RETIRED))
 
 # %% ../../../nbs/source/transport/results/batch_buffers.ipynb #ccf0c064
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_retire_lent_buffers)
+register_at_fork(before=_retire_lent_buffers)

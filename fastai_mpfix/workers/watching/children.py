@@ -22,6 +22,7 @@ from collections.abc import Callable, Iterable
 
 import psutil
 
+from ...core.undo import Undo
 from .progress import Progress
 
 # %% ../../../nbs/source/workers/watching/children.ipynb #790d1d03
@@ -35,12 +36,9 @@ def patch_start(progress: Progress, original: Callable[[object], None]) -> Calla
 
     def start(process: object) -> None:
         # `start` reads this private setting, and the public `daemon` cannot be set once a process is running.
-        settings = multiprocessing.current_process()._config  # type: ignore[attr-defined]
-        was_daemon, settings["daemon"] = settings.get("daemon"), False
-        try:
+        with Undo() as undo:
+            undo.set(multiprocessing.current_process()._config, "daemon", False)  # type: ignore[attr-defined]
             original(process)
-        finally:
-            settings["daemon"] = was_daemon
         if os.getpid() == worker:
             progress.children = [(child.pid, child.create_time()) for child in descendants()]
 
@@ -86,21 +84,19 @@ def orphans(progress: Progress) -> list[psutil.Process]:
     return found
 
 # %% ../../../nbs/source/workers/watching/children.ipynb #8fd31424
-def kill_all(processes: Iterable[psutil.Process]) -> None:
-    "Kill those of `processes` that are still running."
+def kill_all(processes: Iterable[psutil.Process], how: Callable[[psutil.Process], None] = psutil.Process.kill) -> None:
+    "End those of `processes` that are still running."
     for process in processes:
         with contextlib.suppress(psutil.Error):
-            process.kill()
+            how(process)
 
 # %% ../../../nbs/source/workers/watching/children.ipynb #adf30f55
 def end_descendants() -> None:
     "As a worker exits: let its children finish, then ask them to, then kill them."
     running = descendants()
-    for signal_each in (psutil.Process.terminate, psutil.Process.kill):
+    for how in (psutil.Process.terminate, psutil.Process.kill):
         deadline = time.monotonic() + _GRACE
         while running and time.monotonic() < deadline:
             time.sleep(0.01)
             running = list(filter(_is_of_the_job, running))
-        for process in running:
-            with contextlib.suppress(psutil.Error):
-                signal_each(process)
+        kill_all(running, how)
