@@ -523,8 +523,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                            'fastai_mpfix/core/plum_internals.py'),
                                                   'fastai_mpfix.core.plum_internals.is_dispatcher': ( 'source/core/plum_internals.html#is_dispatcher',
                                                                                                       'fastai_mpfix/core/plum_internals.py'),
-                                                  'fastai_mpfix.core.plum_internals.patch_binding': ( 'source/core/plum_internals.html#patch_binding',
-                                                                                                      'fastai_mpfix/core/plum_internals.py'),
                                                   'fastai_mpfix.core.plum_internals.patch_resolve': ( 'source/core/plum_internals.html#patch_resolve',
                                                                                                       'fastai_mpfix/core/plum_internals.py'),
                                                   'fastai_mpfix.core.plum_internals.reduce_dispatcher': ( 'source/core/plum_internals.html#reduce_dispatcher',

@@ -31,7 +31,7 @@ from .core import cloudpickle_internals, fastai_internals, groups, plum_internal
 from .core.groups import Group
 from .core.import_hook import ImportWatcher
 from .core.patching import Patch, always
-from .core.plum_internals import patch_binding, patch_resolve, reduce_dispatcher
+from .core.plum_internals import patch_resolve, reduce_dispatcher
 from .core.torch_internals import COLLATE_TABLE, LOADERS, SerialIterator, WorkerIterator
 from .exports.load import patch_load_learner
 from .exports.save import export
@@ -62,13 +62,9 @@ _SET_META = Patch("fastai.torch_core", "Tensor.set_meta", always(shadows.set_met
 
 # %% ../nbs/source/patches.ipynb #e091a045
 _COPYREG = "copyreg:dispatch_table"
-_DISPATCH_PATCHES = [
-    Patch("plum", "_function._BoundFunction.__init__", patch_binding, "Binds a rule to a transform in less time."),
-    Patch("plum", "Function.resolve_method", patch_resolve, "Remembers that a type has no rule, for speed."),
-    *plum_internals.SPEED_NAMES,
-]
+_RESOLVE = Patch("plum", "Function.resolve_method", patch_resolve, "Remembers that a type has no rule, for speed.")
 # plum 2.5 has other modules, and is left as it is.
-_DISPATCH_PATCHES = [dataclasses.replace(row, only_with="_function") for row in _DISPATCH_PATCHES]
+_DISPATCH_PATCHES = [dataclasses.replace(row, only_with="_function") for row in (_RESOLVE, *plum_internals.SPEED_NAMES)]
 _CODE_PATCHES = [
     *cloudpickle_internals.NAMES,
     *plum_internals.NAMES,
