@@ -1,9 +1,9 @@
 """The multiprocessing context that loaders get
 
 torch asks a loader's multiprocessing *context* for its queues and processes, so that is where the package's workers
-come in. A `WorkerContext` on a loader marks it for our workers, and holds the start method. To torch's iterator it
-gives the queues and processes of a `Loop`. To anyone else it is an ordinary context, whose processes also take notebook
-functions.
+come in. A `WorkerContext` on a loader marks it for our workers, and holds the start method. The patched iterator
+sees that mark, and takes the queues and processes of a `Loop`. To anyone else, as to torch after `disable_mpfix`, it is an ordinary
+context whose processes also take notebook functions.
 
 The *stand-in* is the `_FakeLoader` that a fastai loader gives to torch in its own place.
 
@@ -19,16 +19,12 @@ __all__ = ['WorkerContext', 'worker_context', 'context_of', 'patch_choice']
 # %% ../../../nbs/source/loaders/loop/context.ipynb #48f5bdde
 import multiprocessing
 import multiprocessing.context
-import sys
 from typing import Any
 
 import torch
 
 from ...core.groups import WORKERS, stood_aside
-from ...core.torch_internals import Loader, WorkerIterator
-from .loop import Loop
-from .plan import Plan
-from .queues import LoopContext
+from ...core.torch_internals import Loader
 from ..views.view import is_left_to_stock
 from ...workers.executor import ByValueProcess
 from ...workers.launch import default_method
@@ -46,32 +42,10 @@ class WorkerContext(multiprocessing.context.BaseContext):
     def get_context(self, method: str | None = None) -> Any:
         return multiprocessing.get_context(method or self.get_start_method())
 
-    def _maker(self) -> Any:
-        """The ordinary context, unless torch's iterator is calling.
-
-        That happens only after `disable_mpfix`, with a loader that was given this context. torch passes the context
-        nothing, so the iterator and its loader are read from the frame of its `__init__`.
-        """
-        caller = sys._getframe(2)
-        variables = caller.f_locals if caller.f_code.co_name == "__init__" else {}
-        iterator = variables.get("self")
-        if WORKERS in stood_aside or not isinstance(iterator, WorkerIterator):
-            return self.get_context()
-        if "_mpfix_context" not in vars(iterator):
-            loop = Loop(self.get_start_method(), iterator, variables["loader"], Plan())
-            vars(iterator)["_mpfix_context"] = LoopContext(loop)
-        return vars(iterator)["_mpfix_context"]
-
-    def Queue(self, *args: object, **kwargs: object) -> Any:
-        return self._maker().Queue(*args, **kwargs)
-
-    def Event(self) -> Any:
-        return self._maker().Event()
-
     def Process(self, *args: object, **kwargs: object) -> Any:
-        maker, method = self._maker(), self.get_start_method()
-        if isinstance(maker, LoopContext) or method == "fork" or WORKERS in stood_aside:
-            return maker.Process(*args, **kwargs)
+        method = self.get_start_method()
+        if method == "fork" or WORKERS in stood_aside:
+            return self.get_context().Process(*args, **kwargs)
         return ByValueProcess(method, *args, **kwargs)
 
     def __repr__(self) -> str:

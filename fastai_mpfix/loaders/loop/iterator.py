@@ -39,8 +39,7 @@ from ...workers.options import options
 # %% ../../../nbs/source/loaders/loop/iterator.ipynb #f76cc4e5
 def loop_of(iterator: object) -> Loop | None:
     "The loop of an iterator that has our workers."
-    context = vars(iterator).get("_mpfix_context")
-    return None if context is None else context.loop
+    return vars(iterator).get("_mpfix_loop")
 
 # %% ../../../nbs/source/loaders/loop/iterator.ipynb #8f58b59a
 def _initialise(init: Callable, plan: Plan | None, iterator: LoaderIterator, loader: Loader, *args: object) -> None:
@@ -61,10 +60,9 @@ def _initialise(init: Callable, plan: Plan | None, iterator: LoaderIterator, loa
     elif plan.seed is None and options.same_batches:
         warn_of_irregularity("it keeps a state of its own for each worker")  # This is torchdata's loader.
     overrides = loop.seeded.loader_overrides if loop.seeded else {}
-    context = vars(iterator)["_mpfix_context"] = LoopContext(loop)
-    seen_loader = Overlay(loader, multiprocessing_context=context, **overrides)
+    vars(iterator)["_mpfix_loop"] = loop
     try:
-        init(iterator, seen_loader, *args)
+        init(iterator, Overlay(loader, multiprocessing_context=LoopContext(loop), **overrides), *args)
     except BaseException:
         loop.abandon()
         if not plan.is_trial:
