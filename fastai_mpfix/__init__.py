@@ -158,24 +158,10 @@ from .loaders.debugging.replay import replay_failure
 from .parent_state.start_hooks import on_worker_start
 from .transport.shared_lists import shared_list
 
-__all__ = [
-    "PickleCheckCallback",
-    "PickleCheckError",
-    "PickleReport",
-    "check_pickle",
-    "disable_mpfix",
-    "enable_mpfix",
-    "find_bad_items",
-    "no_workers",
-    "on_worker_start",
-    "per_worker",
-    "picklable",
-    "profile_loader",
-    "replay_failure",
-    "shared_list",
-    "stop_workers",
-    "worker_context",
-]
+__all__ = ["enable_mpfix", "disable_mpfix", "stop_workers", "worker_context", "on_worker_start"]  # Setting up.
+__all__ += ["picklable", "per_worker", "shared_list"]  # For a dataset.
+__all__ += ["check_pickle", "PickleCheckCallback", "PickleCheckError", "PickleReport"]  # Checks.
+__all__ += ["no_workers", "replay_failure", "find_bad_items", "profile_loader"]  # Debugging.
 
 # A pickle names a function or class by its module. These are those that formats 1 and 2 named, and that have moved.
 _MOVED = {

@@ -21,7 +21,6 @@ from types import ModuleType
 from typing import Any
 
 from .checks.copies import describe_copies
-from .checks.loader_checks import check_differences, check_failure
 from .core.fastai_internals import is_fastai_loader
 from .core.functions import functions_in
 from .core.groups import EXPORTS, stood_aside
@@ -35,7 +34,7 @@ from .loaders.loop.plan import NEXT_PLAN, Plan
 from .loaders.views.torch_view import TorchView
 
 # %% ../nbs/source/callback.ipynb #e5ee6d40
-from .checks.loader_checks import check_devices, check_stream, try_loader
+from .checks.loader_checks import check_devices, check_differences, check_failure, check_stream, try_loader
 from .checks.targets import loaders_in, merged
 from .core.import_hook import ImportWatcher
 from .culprits.expressions import name_of

@@ -33,7 +33,6 @@ from .core.origins import home_of, is_importable_by_name, is_user_code
 from .core.plum_internals import is_dispatcher, rules_of
 from .culprits.expressions import name_of
 from .culprits.problems import find_problems
-from .culprits.tolerant import PROTOCOL
 from .pickling.portable import PortablePickler, PortableUnpickler
 from .report import PickleCheckError, PickleReport
 
@@ -46,11 +45,7 @@ class _ByNameOnly(pickle.Pickler):
 
 # %% ../nbs/source/closures.ipynb #032c1a10
 def _travels(obj: object) -> bool:
-    try:
-        _ByNameOnly(io.BytesIO(), PROTOCOL).dump(obj)
-    except Exception:  # Whatever the reason, the answer is no; `picklable` reports what cannot go by value either.
-        return False
-    return True
+    return not find_problems(_ByNameOnly, "obj", obj)
 
 # %% ../nbs/source/closures.ipynb #140a1cb0
 _MOST_COPIES = 32

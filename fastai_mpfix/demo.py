@@ -24,13 +24,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from fastai.basics import Callback, Learner, TensorImage, accuracy, set_seed
 from fastai.callback import progress, schedule  # noqa: F401 (they add the progress bar and `fit_one_cycle`)
-from fastai.callback.core import Callback
-from fastai.data.block import CategoryBlock, DataBlock, TransformBlock
-from fastai.data.transforms import RandomSplitter, get_image_files
-from fastai.learner import Learner
-from fastai.metrics import accuracy
-from fastai.torch_core import TensorImage, set_seed
+from fastai.data.all import CategoryBlock, DataBlock, RandomSplitter, TransformBlock, get_image_files
 from PIL import Image
 from sklearn.datasets import load_digits
 from torch import nn
@@ -68,17 +64,6 @@ def _digit_reader(brightest: float) -> Callable[[Path], TensorImage]:
             return Digit(torch.from_numpy(np.array(image))[None] / brightest, brightest=brightest)
 
     return read
-
-# %% ../nbs/source/demo.ipynb #628f48d1
-class _Stopwatch(Callback):
-    def before_fit(self) -> None:
-        self.epoch_seconds: list[float] = []
-
-    def before_epoch(self) -> None:
-        self.began = time.perf_counter()
-
-    def after_epoch(self) -> None:
-        self.epoch_seconds.append(time.perf_counter() - self.began)
 
 # %% ../nbs/source/demo.ipynb #1a2ade79
 def versions() -> str:
@@ -119,6 +104,8 @@ def main(arguments: list[str] | None = None) -> int:
     print(versions(), "\nStarting 2 spawned workers, and checking the loaders in them...", sep="\n", flush=True)
     multiprocessing.set_start_method("spawn", force=True)
     set_seed(0)
+    times: list[float] = []
+    note_time = lambda _: times.append(time.perf_counter())  # noqa: E731
     with tempfile.TemporaryDirectory() as folder:
         block = DataBlock(
             blocks=(TransformBlock(type_tfms=_digit_reader(240)), CategoryBlock),
@@ -128,8 +115,7 @@ def main(arguments: list[str] | None = None) -> int:
         )
         dls = block.dataloaders(write_digits(Path(folder)), path=folder, num_workers=2)
         learn = Learner(dls, small_cnn(), metrics=accuracy, cbs=PickleCheckCallback())
-        stopwatch = _Stopwatch()
-        learn.fit_one_cycle(4, 1e-2, cbs=stopwatch)
+        learn.fit_one_cycle(4, 1e-2, cbs=Callback(before_epoch=note_time, after_epoch=note_time))
     score = learn.recorder.values[-1][-1]
-    print(f"\nAccuracy: {score:.1%}\nEpoch times: " + ", ".join(f"{each:.2f} s" for each in stopwatch.epoch_seconds))
+    print(f"\nAccuracy: {score:.1%}\nEpoch times: " + ", ".join(f"{each:.2f} s" for each in np.diff(times)[::2]))
     return int(score < 0.9)

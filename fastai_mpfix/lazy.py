@@ -24,9 +24,7 @@ class PerWorker:
 
     __slots__ = ("_made", "_recipe")
 
-    def __init__(
-        self, factory: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, object], settings: dict[str, object]
-    ) -> None:
+    def __init__(self, factory: Callable, args: tuple, kwargs: dict[str, object], settings: dict[str, object]) -> None:
         object.__setattr__(self, "_recipe", (factory, args, kwargs, settings))
         # By process id. A forked child keeps its parent's object too, so that it never runs its destructor.
         object.__setattr__(self, "_made", {})

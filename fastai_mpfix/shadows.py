@@ -136,11 +136,9 @@ def _warn_once(cls: type, name: str) -> None:
     # A plain torch program may store `t.mean` and never call it. Only fastai hands such a name on to every batch.
     uses_fastai = "fastai.torch_core" in sys.modules
     if uses_fastai and torch.utils.data.get_worker_info() is None:
-        text = (
-            f"The attribute `{name}` of {cls.__name__} hides the method Tensor.{name}(). fastai_mpfix keeps both "
-            "working; rename the attribute if this code must also run without the package."
-        )
-        warn_once(text, key=("hidden method", name))
+        problem = f"The attribute `{name}` of {cls.__name__} hides the method Tensor.{name}()."
+        fix = "fastai_mpfix keeps both working; rename the attribute if this code must also run without the package."
+        warn_once(f"{problem} {fix}", key=("hidden method", name))
 
 # %% ../nbs/source/shadows.ipynb #be8bdc00
 def _share(cls: type, name: str, value: object) -> None:
@@ -193,9 +191,8 @@ def refuse_hidden_properties(cls: type) -> None:
     for base in _own_bases(cls):
         for name in _PROPERTIES.intersection(vars(base)):
             if not hasattr(vars(base)[name], "__get__"):
-                raise TypeError(
-                    f"The attribute `{name}` of {base.__name__} hides Tensor.{name}, which torch needs. Rename it."
-                )
+                problem = f"The attribute `{name}` of {base.__name__} hides Tensor.{name}, which torch needs."
+                raise TypeError(f"{problem} Rename it.")
 
 # %% ../nbs/source/shadows.ipynb #7f34171c
 def is_attribute_watch(attribute: object) -> bool:

@@ -20,7 +20,6 @@ __all__ = ['could_be_used_up', 'TrialLoop', 'Trial', 'try_loader', 'check_failur
            'check_devices']
 
 # %% ../../nbs/source/checks/loader_checks.ipynb #6e42648b
-import functools
 import io
 import itertools
 import time
@@ -93,8 +92,10 @@ class TrialLoop:
             warnings.simplefilter("ignore")  # The loop itself will give them.
             if as_a_worker:
                 pretend_to_be_worker(undo, id=0, num_workers=self.workers, seed=0, dataset=self.loader.dataset)
-            batch = self.view.load_trial_here(self.loader, functools.partial(generators.seed_batch, self.seed))
-            return fields(batch)
+            generators.seed_batch(self.seed, -1)  # The draws with which a worker begins the epoch.
+            batches = self.view.batches_here(self.loader)
+            generators.seed_batch(self.seed, 0)
+            return fields(next(batches))
 
 # %% ../../nbs/source/checks/loader_checks.ipynb #8e52354b
 _MOST_REPEATS, _REPEAT_SECONDS = 10, 1  # So that a coin which is tossed with no seed is not taken for a difference.

@@ -84,9 +84,8 @@ def _read(stock: Callable[..., Any], fname: object, cpu: bool, pickle_module: An
             migrate(list(self.memo.values()) if is_old else [])
             return loaded
 
-    return stock(
-        fname, cpu, SimpleNamespace(Unpickler=Unpickler, load=pickle_module.load, __name__=pickle_module.__name__)
-    )
+    ours = SimpleNamespace(Unpickler=Unpickler, load=pickle_module.load, __name__=pickle_module.__name__)
+    return stock(fname, cpu, ours)
 
 # %% ../../nbs/source/exports/load.ipynb #8cfde48c
 def _read_either_way(stock: Callable[..., Any], fname: Any, cpu: bool, pickle_module: Any) -> Any:

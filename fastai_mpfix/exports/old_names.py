@@ -90,9 +90,7 @@ class OldNames:
 def _advice(module: str, name: str, error: Exception) -> str:
     lacking = getattr(error, "name", None) if isinstance(error, ModuleNotFoundError) else None
     if lacking and (package_of(lacking) not in sys.modules or is_user_module(package_of(lacking))):
-        return (
-            f"It needs the module {lacking!r}, which cannot be imported ({error}). Install it, or put it on sys.path."
-        )
+        return f"It needs the module {lacking!r}, which cannot be imported ({error}). Install it, or set sys.path."
     if is_user_module(module):
         place = "your notebook or script" if module == "__main__" else f"the module {module}"
         return f"It needs your `{name}`. Define it in {place}, as it was for training, before you call load_learner."

@@ -111,9 +111,8 @@ def _update_callbacks(learn: Any) -> None:
 def _update_focal_loss(loss: Any) -> None:
     "Up to fastai 2.2, it wrapped a cross entropy and did the weighting itself."
     if "reduce" in vars(loss):
-        loss.func = pkgutil.resolve_name("fastai.losses:FocalLoss")(
-            loss.gamma, loss.func.weight, vars(loss).pop("reduce")
-        )
+        focal_loss = pkgutil.resolve_name("fastai.losses:FocalLoss")
+        loss.func = focal_loss(loss.gamma, loss.func.weight, vars(loss).pop("reduce"))
 
 # %% ../../nbs/source/exports/old_objects.ipynb #392fc1db
 _FROM = functools.partial

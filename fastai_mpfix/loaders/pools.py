@@ -28,6 +28,7 @@ from ..core.libraries import library_name
 from ..core.objects import Overlay
 from ..core.origins import MAIN
 from ..core.undo import ABSENT, Undo
+from ..culprits.problems import find_problems
 from .loop.context import WorkerContext, worker_context
 from ..workers import launch
 from ..workers.executor import DefaultCount, submit_by_value
@@ -57,19 +58,13 @@ def patch_executor(original: Callable[..., None]) -> Callable[..., None]:
     return __init__
 
 # %% ../../nbs/source/loaders/pools.ipynb #610c0c8d
-def _pickles(function: object) -> bool:
-    try:
-        pickle.dumps(function)
-    except (pickle.PicklingError, AttributeError, TypeError):
-        return False
-    return True
-
-# %% ../../nbs/source/loaders/pools.ipynb #be567b7b
 def patch_submit(original: Callable[..., object]) -> Callable[..., object]:
     "A `submit` for fastcore's process pool that sends the call by value: on macOS, only one that needs it."
 
     def submit(self: object, fn: Any, /, *args: object, **kwargs: object) -> object:
-        if vars(self).get("_is_by_value") or (vars(self).get("_forks_on_macos") and not _pickles(fn)):
+        if vars(self).get("_is_by_value") or (
+            vars(self).get("_forks_on_macos") and find_problems(pickle.Pickler, "fn", fn)
+        ):
             return submit_by_value(self, fn, args, kwargs)
         return original(self, fn, *args, **kwargs)
 

@@ -23,6 +23,7 @@ is the name of an attribute that may hold one."""
 __all__ = ['has_added_rules', 'ChangeFinder']
 
 # %% ../../nbs/source/parent_state/user_patches.ipynb #be13af91
+import functools
 import sys
 from collections.abc import Iterable, Iterator
 from types import FunctionType, ModuleType
@@ -116,13 +117,8 @@ class ChangeFinder:
         self._searched: set[str | type] = set()
         self._gave_settings: set[type] = set()
         self._last_sizes = 0, 0, 0
-        self._seen_contents: dict[int, _Contents] = {}
-
-    def _contents(self, module: ModuleType) -> _Contents:
-        "Looked up once for a job, since even seeing that a module is unchanged takes a while."
-        if id(module) not in self._seen_contents:
-            self._seen_contents[id(module)] = _contents(module)
-        return self._seen_contents[id(module)]
+        # Looked up once for a job, since even seeing that a module is unchanged takes a while.
+        self._contents = functools.cache(_contents)
 
     def _neighbours(self, name: str, used_names: set[str]) -> list[str]:
         """The other modules of the same library that the module `name` uses.

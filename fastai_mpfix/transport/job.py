@@ -176,11 +176,10 @@ def _sendable(change: Change) -> Change:
     return owner, name, property(_Unavailable(report)) if isinstance(value, property) else _Unavailable(report)
 
 # %% ../../nbs/source/transport/job.ipynb #13da14a6
-class _Rules:
+class _Rules(NamedTuple):
     "Pickles as a plum function with all its rules, even one that would otherwise go by name."
 
-    def __init__(self, dispatcher: object) -> None:
-        self.dispatcher = dispatcher
+    dispatcher: object
 
     def __reduce__(self) -> tuple[Any, ...]:
         return reduce_dispatcher(self.dispatcher)

@@ -45,9 +45,7 @@ class GlobalsChooser:
     known, or `None` to take every method for called. Most values are tried only with `skip_optional`, as that is slow.
     """
 
-    def __init__(
-        self, pickles: Callable[..., bool], replayed: Set[str], skip_optional: bool, mentioned: set[str] | None
-    ) -> None:
+    def __init__(self, pickles: Callable, replayed: Set[str], skip_optional: bool, mentioned: set[str] | None) -> None:
         self.pickles, self.replayed, self.skip_optional, self.mentioned = pickles, replayed, skip_optional, mentioned
         self.taken_for_unmentioned: set[str] = set()
         self._called_as: dict[FunctionType, set[str]] = {}  # For a method: the names by which code would call it.

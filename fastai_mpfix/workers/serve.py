@@ -242,7 +242,7 @@ def serve(connection: object, progress: Progress, imports: list[str]) -> None:
 
 # %% ../../nbs/source/workers/serve.ipynb #c6cb2e45
 def serve_forked(
-    connection: Any, progress: Progress, buffers: dict[int, np.ndarray], inherited: Inherited, task: Task, argument: Any
+    connection: Any, progress: Progress, buffers: dict, files: Inherited, task: Task, argument: Any
 ) -> None:
     "The life of a forked worker, which has its task already."
     gc.freeze()  # The collector then copies no inherited page, and `transport.tokens` can tell what is inherited.
@@ -250,11 +250,11 @@ def serve_forked(
     link.session.is_forked = True
 
     def prepare_and_run(link: Link, argument: object) -> None:
-        detach_files(inherited.positions)
+        detach_files(files.positions)
         for hook in list(start_hooks.hooks.values()):
             hook()
         task(link, argument)
-        flush_all(inherited.written)
+        flush_all(files.written)
 
     util.Finalize(None, lambda: close_all(written_files()), exitpriority=_LAST_PRIORITY)
     _run_task(prepare_and_run, link, argument)

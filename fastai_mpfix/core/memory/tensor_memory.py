@@ -52,8 +52,6 @@ def storage_from(data: bytes) -> torch.UntypedStorage:
     return storage
 
 # %% ../../../nbs/source/core/memory/tensor_memory.ipynb #0d26d805
-def tensor_over(
-    storage: torch.UntypedStorage, dtype: torch.dtype, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]
-) -> Tensor:
+def tensor_over(storage: torch.UntypedStorage, dtype: torch.dtype, offset: int, shape: tuple, strides: tuple) -> Tensor:
     "A tensor over `storage`; dense, if `strides` is empty. It is no view, so to autograd it is a tensor of its own."
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, shape, strides)

@@ -51,10 +51,9 @@ class InheritedSockets:
             return  # With a lock, the workers may be taking turns.
         objects = user_objects(self.view.roots().items(), {}, opens=holds_state)
         path = next((f"`{path}`" for path, obj in objects if obj is connection), "a library's socket")
-        self.warn(
-            f"Forked workers share the connection {path}, and can read each other's replies, which gives wrong items. "
-            "Give each its own client with per_worker(the_function_that_made_it, ...)."
-        )
+        problem = f"Forked workers share the connection {path}, and can read each other's replies"
+        fix = "Give each its own client with per_worker(the_function_that_made_it, ...)."
+        self.warn(f"{problem}, which gives wrong items. {fix}")
 
     def _noting(self, is_sending: bool, original: Callable[..., object]) -> Callable[..., object]:
         "Wrap a socket's method, to notice a send that is followed by a receive on an inherited socket."

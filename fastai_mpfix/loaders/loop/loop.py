@@ -280,10 +280,8 @@ class Loop:
         if tensor is not None:
             objects = user_objects(self.whereabouts.view.roots().items(), {})
             path = next((f"`{path}`" for path, obj in objects if obj is tensor), "A tensor of the dataset")
-            warn_once(
-                f"{path} was edited during the loop, and the workers will see that only in the next one. To share it "
-                "with them, call .share_memory_() on it before the loop."
-            )
+            fix = "To share it with them, call .share_memory_() on it before the loop."
+            warn_once(f"{path} was edited during the loop, and the workers will see that only in the next one. {fix}")
 
     def check_progress(self, has_timed_out: bool) -> None:
         "On the thread that iterates, after a wait that brought nothing: warn of a stall, and raise if it is hopeless."

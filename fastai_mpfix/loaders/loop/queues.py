@@ -29,8 +29,8 @@ from ...workers.handle import Worker
 
 # %% ../../../nbs/source/loaders/loop/queues.ipynb #c84ff206
 class _Queue:
-    def __init__(self, loop: Loop) -> None:
-        self.loop = loop
+    def __init__(self, loop: Loop, worker_id: int = 0) -> None:
+        self.loop, self.worker_id = loop, worker_id
 
     def close(self) -> None:
         "The pipes belong to the workers."
@@ -40,10 +40,6 @@ class _Queue:
 # %% ../../../nbs/source/loaders/loop/queues.ipynb #f191d9da
 class _IndexQueue(_Queue):
     "The queue on which torch puts one worker's indices."
-
-    def __init__(self, loop: Loop, worker_id: int) -> None:
-        super().__init__(loop)
-        self.worker_id = worker_id
 
     def put(self, item: object) -> None:
         iterator = self.loop.iterator()

@@ -197,12 +197,6 @@ class FastaiView(TorchView):
         to_device = library_name("fastai.torch_core", "to_device")
         return dl.after_batch(batch if dl.device is None else to_device(batch, dl.device))
 
-    def load_trial_here(self, trial: object, seed_batch: Callable[[int], None]) -> object:
-        seed_batch(-1)
-        batches = self.batches_here(trial)
-        seed_batch(0)
-        return next(batches)
-
     def batches_here(self, trial: object) -> Iterator[object]:
         _begin_epoch(self.inner)
         return iter(self.inner.create_batches(iter(getattr(self.inner, EPOCH_INDICES))))

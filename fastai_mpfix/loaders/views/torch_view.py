@@ -162,16 +162,12 @@ class TorchView:
         "What a loop over the loader gives for a worker's `batch`."
         return batch
 
-    def load_trial_here(self, trial: Any, seed_batch: Callable[[int], None]) -> object:
-        "In this process: the first batch of what `trial_loader` gave."
-        is_batched = trial.batch_sampler is not None
-        index = next(iter(trial.batch_sampler if is_batched else trial.sampler))
-        seed_batch(0)
-        return self.load_batch(index if is_batched else [index], is_batched)
-
     def batches_here(self, trial: Any) -> Iterator[object]:
-        "In this process: the batches of what `trial_loader` gave for no workers."
-        return iter(trial)
+        "In this process: begin an epoch of what `trial_loader` gave. That of a stream must have no workers."
+        if not trial.num_workers:
+            return iter(trial)
+        load = functools.partial(fetch_by_index, trial.dataset, trial.collate_fn, is_batched=self.collates_lists)
+        return map(load, trial.batch_sampler if self.collates_lists else trial.sampler)
 
     def wrap_collation(self, trial: Any, wrap: Callable[[object], object], undo: Undo) -> None:
         "Have `batches_here` collate with `wrap(its_own_way)`, until `undo` is closed."

@@ -65,10 +65,9 @@ def stop_notice(error: StopIteration) -> str:
     *_, (frame, line) = traceback.walk_tb(error.__traceback__)
     if (package_of(frame.f_globals.get("__name__")), frame.f_code.co_name) == ("fastcore", "stop"):
         return ""
-    return (
-        f'Loading an item raised StopIteration, which cuts the epoch short (File "{frame.f_code.co_filename}", line '
-        f"{line}). If that is not meant, look for a next() on a spent iterator."
-    )
+    where = f'File "{frame.f_code.co_filename}", line {line}'
+    fix = "If that is not meant, look for a next() on a spent iterator."
+    return f"Loading an item raised StopIteration, which cuts the epoch short ({where}). {fix}"
 
 # %% ../../../nbs/source/transport/results/errors.ipynb #710ccd0b
 class WorkerError(ExceptionWrapper):
