@@ -23,6 +23,6 @@ register_at_fork = getattr(os, "register_at_fork", lambda **_: None)  # Windows 
 def fork_safe_lock() -> "threading.RLock":
     "A re-entrant lock that is free in a forked child. Make each one once, since the fork's hook is never removed."
     lock = threading.RLock()
-    # CPython resets its own locks after a fork with this method, those of `logging` among them.
-    register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
+    # CPython resets its own locks after a fork with this method, those of `logging` among them. Windows lacks it.
+    register_at_fork(after_in_child=lambda: lock._at_fork_reinit())  # type: ignore[attr-defined]
     return lock
