@@ -75,7 +75,7 @@ def _databases(cursor: Any) -> list[_Database]:
 
 # %% ../../nbs/source/pickling/sqlite.ipynb #c109c128
 class _Answered(Exception):
-    pass
+    "Ends a backup, and holds what its first step showed."
 
 # %% ../../nbs/source/pickling/sqlite.ipynb #4e120fd3
 def _has_written(connection: Any, name: str) -> bool:

@@ -55,7 +55,7 @@ class DefaultCount(int):
 def _job_for(content: object, name: str, replayed: frozenset[str] | None, with_hooks: bool) -> Job:
     "`content` as a job. `with_hooks` adds the user's `on_worker_start` functions, which a process runs once."
     with naming_culprits(_GOAL, lambda: find_problems(JobPickler, name, content)):
-        return pack(content, with_hooks=with_hooks, replayed=replayed).delivery(set()).job
+        return pack(content, with_hooks=with_hooks, replayed=replayed).delivery(set())[0]
 
 # %% ../../nbs/source/workers/executor.ipynb #c271a321
 def _begin(job: Job) -> Callable[[], Any]:

@@ -23,7 +23,6 @@ from ..culprits.problems import problems_in
 from ..culprits.tolerant import Placeholder
 from ..parent_state import start_hooks
 from ..parent_state.main_script import replayed_names
-from ..pickling.mp_objects import Handover
 from ..report import Problem
 from ..transport.job import Packing, pack, pack_bare
 from .handle import Worker
@@ -88,7 +87,7 @@ def diagnose_job(payload: Any, roots: dict[str, object], method: str, omit: Omit
     roots = roots | {getattr(hook, "__name__", "hook"): hook for hook in list(start_hooks.hooks.values())}
 
     def pack_for(worker: Worker) -> Packing:
-        return pack(payload, Handover(worker.process), is_tolerant=True, omit=omit, replayed=replayed)
+        return pack(payload, worker.process, is_tolerant=True, omit=omit, replayed=replayed)
 
     packing, unloadable, failure = _load_elsewhere(method, replayed is not None, pack_for)
     packing.pickler.dry_run = True  # The search for paths may reduce more objects, and their worker has gone.

@@ -32,7 +32,6 @@ from ..loop.plan import Plan
 from ..views.fastai_view import FastaiView
 from ...parent_state.top_level_handles import top_level_handles
 from ...parent_state.user_state import user_objects
-from ...pickling.mp_objects import Handover
 from ...transport.job import pack
 from ...transport.results.comparison import differences, fields
 from ...workers.cleanup.written_files import is_written
@@ -54,8 +53,7 @@ def _names_in_item_code(view: FastaiView) -> set[str]:
 # %% ../../../nbs/source/loaders/count/suitability.ipynb #e7209bea
 def why_it_cannot_go(view: FastaiView) -> str:
     "From this process alone. Raises if the loader cannot be pickled."
-    handover = Handover(multiprocessing.current_process())
-    packing = pack(view.parts, handover, omit=view.unsent, dry_run=True)
+    packing = pack(view.parts, multiprocessing.current_process(), omit=view.unsent, dry_run=True)
     for variable in [each for each in packing.variables if each.failure and each.is_mentioned]:
         return f"`{variable}` cannot be sent to workers"
     if not all(tensor.is_cpu for tensor in packing.pickler.needs.tensors):

@@ -43,7 +43,6 @@ from ..views.torch_view import TorchView
 from ..views.view import view_of
 from ...parent_state.main_script import replayed_names
 from ...parent_state.user_state import user_objects
-from ...pickling.mp_objects import Handover
 from ...report import Kind, PickleCheckError, PickleReport, Problem, describe_error
 from ...transport.job import Packing, pack
 from ...transport.job_pickler import Tensors
@@ -169,7 +168,7 @@ class Loop:
             how: Any = {"omit": view.unsent | self.plan.unsent, "replayed": replayed, "set_ups": view.set_ups}
             how |= {"tensors": tensors, "most_moved": room_for_private_views(self.count)}
             try:
-                self._packing = pack(task, Handover(worker.process), **how)
+                self._packing = pack(task, worker.process, **how)
             except Exception as error:
                 self.close()
                 named = self._named(error)
