@@ -31,7 +31,6 @@ Modules:
 - `fastai_mpfix.core.origins`: Whose code is this, and can a new process import it?
 - `fastai_mpfix.core.patching`: One change to another library, with its reason and its way back
 - `fastai_mpfix.core.plum_internals`: The one place that uses plum's private names
-- `fastai_mpfix.core.private_names`: Using another library's private names, so that one which has moved does not fail the import
 - `fastai_mpfix.core.random_state`: The process-wide generators of `random`, numpy and torch
 - `fastai_mpfix.core.torch_internals`: The one place that uses torch's private names, apart from the table of patches
 - `fastai_mpfix.core.undo`: Changes to other people's objects, and the way back

@@ -19,7 +19,7 @@ from typing import Any
 
 import cloudpickle
 
-from .private_names import PrivateNames
+from .patching import PrivateNames
 
 # %% ../../nbs/source/core/cloudpickle_internals.ipynb #10d614cc
 NAMES = PrivateNames("cloudpickle")

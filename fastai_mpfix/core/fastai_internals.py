@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol, TypeGuard
 
 from .libraries import type_if_imported
-from .private_names import PrivateNames
+from .patching import PrivateNames
 from .torch_internals import Loader
 
 # %% ../../nbs/source/core/fastai_internals.ipynb #907ae876

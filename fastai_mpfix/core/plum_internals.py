@@ -20,7 +20,7 @@ from types import FunctionType
 from typing import Any
 
 from .libraries import library_name, type_if_imported
-from .private_names import PrivateNames
+from .patching import PrivateNames
 
 # %% ../../nbs/source/core/plum_internals.ipynb #437689c8
 Rule = tuple[Callable[..., object], object, int]  # The implementation, its signature and its precedence.

@@ -30,7 +30,7 @@ from typing import Any, Protocol
 
 import torch
 
-from .private_names import PrivateNames
+from .patching import PrivateNames
 from .undo import Undo
 
 # %% ../../nbs/source/core/torch_internals.ipynb #d9720409
