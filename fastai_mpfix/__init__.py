@@ -112,7 +112,6 @@ Modules:
 - `fastai_mpfix.transport.results.collation`: Stacking a batch once, into a buffer that is used again
 - `fastai_mpfix.transport.results.comparison`: The fields in which two batches differ
 - `fastai_mpfix.transport.results.errors`: An exception, from worker to parent
-- `fastai_mpfix.transport.results.overlaps`: Views in one batch that share memory
 - `fastai_mpfix.transport.session`: All that a worker holds for one job, and the way to undo it
 - `fastai_mpfix.transport.shared_lists`: A read-only list that all workers read from one copy
 - `fastai_mpfix.transport.tensor_copies`: An edit during a loop that the workers' copies will not follow
