@@ -108,7 +108,6 @@ Modules:
 - `fastai_mpfix.transport.main_module`: A notebook's functions and classes, rebuilt in the worker's own `__main__`
 - `fastai_mpfix.transport.results.batch_buffers`: Shared memory that batches are collated into, again and again
 - `fastai_mpfix.transport.results.batches`: A batch, from worker to parent
-- `fastai_mpfix.transport.results.clues`: What the traceback of a failed batch shows of its cause
 - `fastai_mpfix.transport.results.collation`: Stacking a batch once, into a buffer that is used again
 - `fastai_mpfix.transport.results.comparison`: The fields in which two batches differ
 - `fastai_mpfix.transport.results.errors`: An exception, from worker to parent

@@ -25,8 +25,8 @@ from ..core.torch_internals import pretend_to_be_worker, without_subclasses
 from ..core.undo import Undo
 from ..loaders.views.torch_view import TorchView, shortened
 from ..loaders.views.view import view_of
-from ..transport.results.clues import Clues, shape_of
 from ..transport.results.comparison import leaves
+from ..transport.results.errors import Clues, shape_of
 
 # %% ../../nbs/source/checks/inspector.ipynb #2e46f051
 class Verdict(NamedTuple):

@@ -30,8 +30,7 @@ from ..views.fastai_view import FastaiView
 from ..views.torch_view import TorchView, shortened
 from ...parent_state.user_state import user_objects
 from ...transport.job_pickler import JobPickler
-from ...transport.results.clues import Clues
-from ...transport.results.errors import WorkerTraceback
+from ...transport.results.errors import Clues, WorkerTraceback
 
 # %% ../../../nbs/source/loaders/debugging/last_lines.ipynb #95f8b900
 _MOST_CHARACTERS, _ITEMS_SHOWN = 495, 64

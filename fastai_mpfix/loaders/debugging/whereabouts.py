@@ -25,8 +25,7 @@ from .replay import FailedBatch, let_go_of_dataset, remember
 from ..items.draws import LoopSeed
 from ..views.torch_view import TorchView
 from ..views.view import view_of
-from ...transport.results.clues import Clues
-from ...transport.results.errors import WorkerError, with_cell_names
+from ...transport.results.errors import Clues, WorkerError, with_cell_names
 from ...workers.handle import Worker
 from ...workers.messages import State
 from ...workers.watching.deadlock import cannot_wake
