@@ -5,7 +5,6 @@ Modules:
 - `fastai_mpfix.callback`: Check a Learner before it trains
 - `fastai_mpfix.checks.bad_items`: Every item that would stop a fit, found in one pass
 - `fastai_mpfix.checks.copies`: A warning before a long list fills the memory
-- `fastai_mpfix.checks.inspector`: Loading items in order to say what is wrong with each
 - `fastai_mpfix.checks.loader_checks`: What can be wrong with one loader
 - `fastai_mpfix.checks.profiler.profile_report`: Where the time goes, as text and as tables with bars
 - `fastai_mpfix.checks.profiler.profiling`: Is the loader the bottleneck, which transform is slow, and how many workers?
