@@ -85,7 +85,7 @@ Modules:
 - `fastai_mpfix.parent_state.user_state`: The objects of the user's that loading an item can reach, each with its path
 - `fastai_mpfix.patches`: The one table of what this package changes in other libraries
 - `fastai_mpfix.pickling.by_value`: cloudpickle, with what fastai and notebooks need added
-- `fastai_mpfix.pickling.databases`: HDF5 files and LMDB environments, opened again with their options
+- `fastai_mpfix.pickling.databases`: HDF5 files, LMDB environments and SQLite connections, opened again with their options
 - `fastai_mpfix.pickling.finalizers`: A copy's `__del__` never runs
 - `fastai_mpfix.pickling.handles`: Files, connections, locks and generators that can be made again
 - `fastai_mpfix.pickling.memory_maps`: A numpy `memmap`, mapped again and not copied
@@ -93,7 +93,6 @@ Modules:
 - `fastai_mpfix.pickling.open_files`: A read position that no other process shares
 - `fastai_mpfix.pickling.portable`: Pickles that load on another Python version and another operating system
 - `fastai_mpfix.pickling.source`: Bytecode holds for one Python version; source holds for all
-- `fastai_mpfix.pickling.sqlite`: A connection, opened again with its options
 - `fastai_mpfix.report`: What is wrong, where it is, and what to do
 - `fastai_mpfix.shadows`: `t.size = 8` without `'int' object is not callable`
 - `fastai_mpfix.tensors`: Subclasses that keep their class, attributes, values and leaf status

@@ -26,9 +26,8 @@ from typing import Any, NamedTuple
 
 from ..core.libraries import type_if_imported
 from .by_value import Call, Reducer
-from .databases import reduce_h5py, reduce_lmdb, refuse_lmdb_part
+from .databases import reduce_connection, reduce_cursor, reduce_h5py, reduce_lmdb, refuse_lmdb_part
 from .open_files import reduce_compressed, reduce_file, reduce_npz
-from .sqlite import reduce_connection, reduce_cursor
 
 # %% ../../nbs/source/pickling/handles.ipynb #830e3778
 def _spent_generator() -> Iterator[object]:
