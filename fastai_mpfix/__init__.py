@@ -96,6 +96,7 @@ Modules:
 - `fastai_mpfix.report`: What is wrong, where it is, and what to do
 - `fastai_mpfix.shadows`: `t.size = 8` without `'int' object is not callable`
 - `fastai_mpfix.tensors`: Subclasses that keep their class, attributes, values and leaf status
+- `fastai_mpfix.transport.definitions`: Rebuilt in a worker's own `__main__`, and known again when they come back in a batch
 - `fastai_mpfix.transport.digests`: A hash that is equal in two processes if a variable holds the same in both
 - `fastai_mpfix.transport.image_plugins`: The formats that the program has registered with Pillow
 - `fastai_mpfix.transport.job`: A payload, pickled with all that it needs
@@ -103,7 +104,6 @@ Modules:
 - `fastai_mpfix.transport.large_containers`: A million paths are handed over once, until they change
 - `fastai_mpfix.transport.large_data`: Arrays and tensors reach workers through shared memory, which each maps copy-on-write
 - `fastai_mpfix.transport.main_globals`: Which of them go to a worker with a function
-- `fastai_mpfix.transport.main_module`: A notebook's functions and classes, rebuilt in the worker's own `__main__`
 - `fastai_mpfix.transport.results.batch_buffers`: Shared memory that batches are collated into, again and again
 - `fastai_mpfix.transport.results.batches`: A batch, from worker to parent
 - `fastai_mpfix.transport.results.collation`: Stacking a batch once, into a buffer that is used again
@@ -112,7 +112,6 @@ Modules:
 - `fastai_mpfix.transport.session`: All that a worker holds for one job, and the way to undo it
 - `fastai_mpfix.transport.shared_lists`: A read-only list that all workers read from one copy
 - `fastai_mpfix.transport.tensor_copies`: An edit during a loop that the workers' copies will not follow
-- `fastai_mpfix.transport.tokens`: How a batch comes back as the user's own classes
 - `fastai_mpfix.transport.unpacking`: The worker's side of `job`
 - `fastai_mpfix.transport.variables`: What the program has changed in its own modules, on its way to a worker
 - `fastai_mpfix.workers.channel`: One two-way pipe between the parent and each worker

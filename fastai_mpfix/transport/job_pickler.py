@@ -54,11 +54,17 @@ from ..pickling.memory_maps import MappedFiles
 from ..pickling.mp_objects import ArrivedDescriptor, SentDescriptor, is_shared_type, reduce_shared
 from ..report import Refused
 from ..tensors import can_share_cuda
-from . import tokens
+from fastai_mpfix.transport.definitions import (
+    fill_class,
+    fill_function,
+    find_class,
+    issue_token,
+    main_variables,
+    name_function,
+)
 from .large_containers import MANY_ITEMS, Items
 from .large_data import MANY_BYTES, Buffer, large_data
 from .main_globals import GlobalsChooser
-from .main_module import fill_class, fill_function, find_class, main_variables, name_function
 from .session import Session
 from .shared_lists import SharedList
 
@@ -377,7 +383,7 @@ class JobPickler(DefinitionPickler):
             variables = Call(main_variables)
         empty_function = Call(parts.make, code, variables, *rest)
         is_top_level = main_variables().get(function.__qualname__) is function
-        parts.arguments = tokens.issue_token(function), function.__qualname__ if is_top_level else "", empty_function
+        parts.arguments = issue_token(function), function.__qualname__ if is_top_level else "", empty_function
         parts.make = name_function
         return parts
 
@@ -394,7 +400,7 @@ class JobPickler(DefinitionPickler):
         for key, value in class_variables(cls).items() if is_replayed else ():
             if self.globals.is_left_to_replay(key, value):
                 parts.attributes.pop(key, None)
-        parts.arguments = tokens.issue_token(cls), name, is_replayed, parts.make, parts.arguments
+        parts.arguments = issue_token(cls), name, is_replayed, parts.make, parts.arguments
         parts.make = find_class
         parts.fill = Call(functools.partial, fill_class, parts.fill)
         return parts

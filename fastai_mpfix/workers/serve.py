@@ -245,7 +245,7 @@ def serve_forked(
     connection: Any, progress: Progress, buffers: dict, files: Inherited, task: Task, argument: Any
 ) -> None:
     "The life of a forked worker, which has its task already."
-    gc.freeze()  # The collector then copies no inherited page, and `transport.tokens` can tell what is inherited.
+    gc.freeze()  # The collector then copies no inherited page, and `transport.definitions` can tell what is inherited.
     link = _link_up(connection, progress, buffers)
     link.session.is_forked = True
 

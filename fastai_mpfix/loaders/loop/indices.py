@@ -21,19 +21,19 @@ import torch
 
 from ...core.origins import is_importable_by_name
 from ...pickling.by_value import reduce_elements
-from ...transport import tokens
+from ...transport.definitions import redeem
 from ...transport.job_pickler import JobPickler
 
 # %% ../../../nbs/source/loaders/loop/indices.ipynb #16422fd8
 def _reduce_inherited_class(cls: type) -> object:
     """A class that cannot be imported, as its `id`.
 
-    A forked worker has the same class at the same `id`, and `tokens.redeem` finds it there. It raises for a class
+    A forked worker has the same class at the same `id`, and `redeem` finds it there. It raises for a class
     that was made after the fork.
     """
     if is_importable_by_name(cls):
         return NotImplemented
-    return tokens.redeem, (id(cls), cls.__qualname__)
+    return redeem, (id(cls), cls.__qualname__)
 
 # %% ../../../nbs/source/loaders/loop/indices.ipynb #04909d5f
 def _is_plain(item: object) -> bool:

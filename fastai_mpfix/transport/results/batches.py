@@ -39,7 +39,7 @@ from ...pickling.by_value import Call, DefinitionPickler, ReducerMethod, as_meth
 from ...pickling.mp_objects import is_shared_type, reduce_shared
 from ...report import Refused
 from ...tensors import get_state, is_ordinary, rebuild_tensor, set_state
-from .. import tokens
+from ..definitions import reduce_by_token
 from .batch_buffers import SMALL
 
 # %% ../../../nbs/source/transport/results/batches.ipynb #e504ac5e
@@ -199,12 +199,12 @@ class BatchPickler(DefinitionPickler):
     def reduce_function(self, function: FunctionType) -> object:
         if self.by_name(function):
             return NotImplemented
-        return tokens.reduce_by_token(function, False) or super().reduce_function(function)
+        return reduce_by_token(function, False) or super().reduce_function(function)
 
     def reduce_class(self, cls: type) -> object:
         if cls.__module__ == "builtins":
             return super().reduce_class(cls)
-        return tokens.reduce_by_token(cls, self.by_name(cls)) or super().reduce_class(cls)
+        return reduce_by_token(cls, self.by_name(cls)) or super().reduce_class(cls)
 
 # %% ../../../nbs/source/transport/results/batches.ipynb #12634ce7
 def dumps(obj: object) -> bytes:

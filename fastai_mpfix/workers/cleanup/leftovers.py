@@ -38,7 +38,7 @@ from ...core.origins import callers, is_library_file, is_user_code, is_user_modu
 from ...lazy import release_per_worker
 from ...parent_state.top_level_handles import top_level_handles
 from ...parent_state.user_modules import user_modules
-from ...transport.main_module import main_variables
+from ...transport.definitions import main_variables
 from ...transport.session import Session
 from . import resting_state
 from .resting_state import DESCRIPTORS, EXIT_HANDLERS, THREADS, RestingState
