@@ -4,14 +4,13 @@ Modules:
 
 - `fastai_mpfix.callback`: Check a Learner before it trains
 - `fastai_mpfix.checks.bad_items`: Every item that would stop a fit, found in one pass
-- `fastai_mpfix.checks.copies`: A warning before a long list fills the memory
 - `fastai_mpfix.checks.loader_checks`: What can be wrong with one loader
 - `fastai_mpfix.checks.profiler.profile_report`: Where the time goes, as text and as tables with bars
 - `fastai_mpfix.checks.profiler.profiling`: Is the loader the bottleneck, which transform is slow, and how many workers?
 - `fastai_mpfix.checks.profiler.stage_times`: The seconds that each transform takes, less those of any transform inside it
 - `fastai_mpfix.checks.profiler.step_time`: How long a Learner's training step takes, and how long it waits for data, with no weight changed
 - `fastai_mpfix.checks.profiler.throughput`: A loader's batches at any worker count, timed, with the loader left as it was
-- `fastai_mpfix.checks.summary`: How much a worker is sent, what is largest, and what is reopened or reseeded
+- `fastai_mpfix.checks.summary`: How much a worker is sent, what is largest or reopened, and what the copies of a long list take
 - `fastai_mpfix.checks.targets`: Every culprit, with its path, the reason and the fix
 - `fastai_mpfix.closures`: Lambdas, closures and notebook functions as partials that the standard pickler carries
 - `fastai_mpfix.core.cloudpickle_internals`: The one place that takes cloudpickle's reductions apart

@@ -20,7 +20,7 @@ import weakref
 from types import ModuleType
 from typing import Any
 
-from .checks.copies import describe_copies
+from .checks.summary import describe_copies
 from .core.fastai_internals import is_fastai_loader
 from .core.functions import functions_in
 from .core.groups import EXPORTS, stood_aside

@@ -1,7 +1,7 @@
 """Every item that would stop a fit, found in one pass
 
 A fit stops at the first bad file, and the user restarts once for each. `find_bad_items` gives all the items of a loader to an
-[`Inspector`](bad_items.ipynb) on its workers, a batch at a time. If an item kills its worker, that is its verdict, and new
+`Inspector` on its workers, a batch at a time. If an item kills its worker, that is its verdict, and new
 workers go on with the rest.
 
 Items of different shapes may be meant, as where collation pads them. So a shape counts as bad only if it is not the usual one, and no

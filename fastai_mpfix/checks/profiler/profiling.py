@@ -24,10 +24,10 @@ from typing import Any
 
 import torch
 
-from ..copies import describe_copies
 from .profile_report import LoaderProfile
 from .step_time import time_steps
 from .throughput import Bench
+from ..summary import describe_copies
 from ..targets import is_learner, loaders_in, usual_name
 from ...core.groups import FASTAI_LOADERS, require
 from ...core.objects import instance_variables
