@@ -18,7 +18,6 @@ Modules:
 - `fastai_mpfix.core.functions`: What a function uses, and what a module or a class holds
 - `fastai_mpfix.core.groups`: Patches that depend on each other are applied whole, or not at all
 - `fastai_mpfix.core.import_hook`: Act on a module when it is imported, without importing it
-- `fastai_mpfix.core.libraries`: Recognising another library's objects without importing it
 - `fastai_mpfix.core.locks`: A lock for the package's global state
 - `fastai_mpfix.core.memory.descriptors`: Which file is this, and what opens it again?
 - `fastai_mpfix.core.memory.shared_memory`: Memory with no name, which cannot outlive its users
@@ -26,7 +25,7 @@ Modules:
 - `fastai_mpfix.core.memory.tensor_memory`: Tensors over bytes, and the bytes under a tensor
 - `fastai_mpfix.core.notices`: Warnings that are given once, and guesses that end in one
 - `fastai_mpfix.core.objects`: Looking into objects without running their code
-- `fastai_mpfix.core.origins`: Whose code is this, and can a new process import it?
+- `fastai_mpfix.core.origins`: Whose code is this, a library's or the user's, and can a new process import it?
 - `fastai_mpfix.core.patching`: One change to another library, with its reason and its way back
 - `fastai_mpfix.core.plum_internals`: The one place that uses plum's private names
 - `fastai_mpfix.core.random_state`: The process-wide generators of `random`, numpy and torch

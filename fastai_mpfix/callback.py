@@ -24,9 +24,8 @@ from .checks.summary import describe_copies
 from .core.fastai_internals import is_fastai_loader
 from .core.functions import functions_in
 from .core.groups import EXPORTS, stood_aside
-from .core.libraries import library_name
 from .core.notices import guessing, warn, warn_once
-from .core.origins import callers, is_user_code
+from .core.origins import callers, is_user_code, library_name
 from .loaders.count.worker_count import is_automatic
 from .loaders.debugging.in_process import workers_are_off
 from .loaders.debugging.lost_state import describe_loss

@@ -28,8 +28,7 @@ from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from .core.functions import captured_by, globals_of, set_variable
-from .core.libraries import type_if_imported
-from .core.origins import home_of, is_importable_by_name, is_user_code
+from .core.origins import home_of, is_importable_by_name, is_user_code, type_if_imported
 from .core.plum_internals import is_dispatcher, rules_of
 from .culprits.expressions import name_of
 from .culprits.problems import find_problems

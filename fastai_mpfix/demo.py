@@ -33,8 +33,8 @@ from torch import nn
 
 from .callback import PickleCheckCallback
 from .core.groups import Group, stood_aside
-from .core.libraries import library_and_version
 from .core.notices import guessing
+from .core.origins import library_and_version
 from .patches import GROUPS
 from .workers.launch import default_method, program_method, usable_cores
 

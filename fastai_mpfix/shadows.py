@@ -34,9 +34,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .core.libraries import FASTAI, package_of
 from .core.notices import warn_once
 from .core.objects import subclasses
+from .core.origins import FASTAI, package_of
 from .core.undo import ABSENT, assign, own_value
 
 # %% ../nbs/source/shadows.ipynb #24b0d492

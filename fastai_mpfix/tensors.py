@@ -24,8 +24,8 @@ import torch
 from torch import Tensor
 
 from .core import torch_internals
-from .core.libraries import package_of
 from .core.objects import held_by, levels
+from .core.origins import package_of
 from .core.torch_internals import make_subclass, typed_storage, without_subclasses
 from .shadows import unshadow
 

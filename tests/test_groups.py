@@ -24,7 +24,7 @@ import fastai_mpfix
 from fastai_mpfix import PickleCheckCallback, check_pickle, disable_mpfix, enable_mpfix, no_workers, picklable
 from fastai_mpfix.core import notices
 from fastai_mpfix.core.groups import FASTAI_LOADERS, WORKERS, stood_aside
-from fastai_mpfix.core.libraries import package_of
+from fastai_mpfix.core.origins import package_of
 from fastai_mpfix.core.undo import own_value
 from fastai_mpfix.patches import GROUPS
 

@@ -16,7 +16,7 @@ from torch.utils.data.datapipes.iter import IterableWrapper
 import fastai_mpfix
 from fastai_mpfix import disable_mpfix, enable_mpfix
 from fastai_mpfix.core import cloudpickle_internals, fastai_internals, plum_internals, torch_internals
-from fastai_mpfix.core.libraries import type_if_imported
+from fastai_mpfix.core.origins import type_if_imported
 from fastai_mpfix.pickling.by_value import DefinitionPickler
 from fastai_mpfix.pickling.handles import HANDLE_RULES
 

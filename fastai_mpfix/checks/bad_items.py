@@ -39,7 +39,7 @@ from torch.utils.data import DataLoader
 
 from .targets import loaders_in, usual_name
 from ..core.groups import FASTAI_LOADERS, require
-from ..core.libraries import type_if_imported
+from ..core.origins import type_if_imported
 from ..core.random_state import random_state_kept
 from ..core.torch_internals import pretend_to_be_worker, without_subclasses
 from ..core.undo import Undo

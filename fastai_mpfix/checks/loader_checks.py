@@ -30,7 +30,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..core.libraries import type_if_imported
+from ..core.origins import type_if_imported
 from ..core.random_state import random_state_kept
 from ..core.torch_internals import pretend_to_be_worker
 from ..culprits.locate import locate

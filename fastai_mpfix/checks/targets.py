@@ -21,7 +21,7 @@ from typing import Any
 from .loader_checks import check_differences, check_failure, try_loader
 from .summary import describe_job
 from ..core.groups import EXPORTS, FASTAI_LOADERS, require
-from ..core.libraries import type_if_imported
+from ..core.origins import type_if_imported
 from ..culprits.expressions import name_of
 from ..culprits.tolerant import PROTOCOL, tolerant
 from ..exports.save import export_problems

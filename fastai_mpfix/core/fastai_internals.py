@@ -17,7 +17,7 @@ __all__ = ['EPOCH_INDICES', 'SAVED_METHOD_PREFIX', 'CLASS_DOCS', 'LOADER_NAMES',
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol, TypeGuard
 
-from .libraries import type_if_imported
+from .origins import type_if_imported
 from .patching import PrivateNames
 from .torch_internals import Loader
 

@@ -25,7 +25,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
 
 from .fastai_internals import patched_classmethod_type
-from .libraries import namespace
+from .origins import namespace
 from .plum_internals import is_dispatcher, rules_of
 from .undo import ABSENT, assign
 

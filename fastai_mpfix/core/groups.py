@@ -15,8 +15,8 @@ __all__ = ['WORKERS', 'FASTAI_LOADERS', 'EXPORTS', 'stood_aside', 'require', 'Gr
 import multiprocessing
 from types import ModuleType
 
-from .libraries import library_and_version
 from .notices import warn_once
+from .origins import library_and_version
 from .patching import Patch
 from .undo import Undo
 

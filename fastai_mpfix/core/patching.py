@@ -30,7 +30,7 @@ from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any
 
-from .libraries import missing_name
+from .origins import missing_name
 from .undo import ABSENT, Undo, own_value
 
 # %% ../../nbs/source/core/patching.ipynb #29de9483

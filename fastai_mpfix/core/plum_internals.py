@@ -19,7 +19,7 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from .libraries import library_name, type_if_imported
+from .origins import library_name, type_if_imported
 from .patching import PrivateNames
 
 # %% ../../nbs/source/core/plum_internals.ipynb #437689c8

@@ -17,8 +17,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from types import FunctionType, GeneratorType, ModuleType
 
-from ..core.libraries import package_of
-from ..core.origins import MAIN, is_user_code
+from ..core.origins import MAIN, is_user_code, package_of
 from ..report import Kind, Problem, Refused, describe_error
 
 # %% ../../nbs/source/culprits/advice.ipynb #0145086d

@@ -21,9 +21,8 @@ from typing import Any, NamedTuple
 
 from ..core.fastai_internals import EPOCH_INDICES, is_fastai_loader
 from ..core.functions import captured_by, globals_of
-from ..core.libraries import type_if_imported
 from ..core.objects import instance_variables, slots_of
-from ..core.origins import callers, user_frames
+from ..core.origins import callers, type_if_imported, user_frames
 from ..core.plum_internals import is_dispatcher
 from ..core.torch_internals import CHILD_MODULES
 

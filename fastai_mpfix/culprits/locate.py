@@ -21,8 +21,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ..core.libraries import package_of
 from ..core.objects import collector_paused
+from ..core.origins import package_of
 from .expressions import Step, item_steps, named_parts
 from .tolerant import PROTOCOL
 

@@ -21,8 +21,7 @@ from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
 
-from ..core.libraries import FASTAI, package_of
-from ..core.origins import is_user_code
+from ..core.origins import FASTAI, is_user_code, package_of
 from .advice import advise_on_load, describe_type, fix_for, reason_for
 from .expressions import Step
 from .locate import Place, locate

@@ -17,8 +17,7 @@ import contextlib
 import importlib
 import sys
 
-from ..core.libraries import FASTAI, library_and_version, package_of
-from ..core.origins import is_user_module
+from ..core.origins import FASTAI, is_user_module, library_and_version, package_of
 from .old_objects import Relic
 
 # %% ../../nbs/source/exports/old_names.ipynb #6d0f3311

@@ -21,9 +21,9 @@ from typing import Any
 
 import torch
 
-from ..core.libraries import package_of
 from ..core.notices import warn
 from ..core.objects import instance_variables
+from ..core.origins import package_of
 from ..core.plum_internals import is_dispatcher, renew_dispatcher
 
 # %% ../../nbs/source/exports/old_objects.ipynb #ddc31604

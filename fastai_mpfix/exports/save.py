@@ -39,11 +39,11 @@ import cloudpickle
 import torch
 
 from ..closures import Carried, without_carried
+from ..core import origins
 from ..core.functions import functions_in
-from ..core.libraries import FASTAI, library_name, package_of, type_if_imported
 from ..core.memory.tensor_memory import storage_from
 from ..core.notices import warn
-from ..core.origins import home_of, is_importable_by_name, is_user_code
+from ..core.origins import home_of, is_importable_by_name, is_user_code, package_of, type_if_imported
 from ..core.plum_internals import is_dispatcher
 from ..core.torch_internals import COMPILED_MODULE, plain_module, typed_storage, untyped_storage
 from ..culprits.advice import in_an_export
@@ -109,7 +109,7 @@ def _warn_of_patches(named: set[object]) -> None:
 
     def matters(owner: object, name: str, value: object) -> bool:
         is_patch = any(is_user_code(each) and home_of(each) is None for each in functions_in(value))
-        is_used = not isinstance(owner, type) or owner in bases or package_of(owner.__module__) not in FASTAI
+        is_used = not isinstance(owner, type) or owner in bases or package_of(owner.__module__) not in origins.FASTAI
         return is_patch and is_used and not is_dispatcher(value)
 
     names = sorted({f"{owner.__name__}.{name}" for owner, name, value in changes if matters(owner, name, value)})
@@ -175,7 +175,7 @@ def _atomically(path: Path) -> Iterator[Any]:
 # %% ../../nbs/source/exports/save.ipynb #e5ae1e99
 def export(self: Any, fname: Any = "export.pkl", pickle_module: object = cloudpickle, pickle_protocol: int = 2) -> None:
     "Export the content of `self` without the items and the optimizer state for inference"
-    if library_name("fastai.torch_core", "rank_distrib")():
+    if origins.library_name("fastai.torch_core", "rank_distrib")():
         return
     name, named = name_of(self, "learn"), set[Any]()
     problems = missing_new_empty(self, name)

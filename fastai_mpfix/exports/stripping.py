@@ -17,8 +17,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..core.fastai_internals import drop_last_batch, has_stand_in, is_fastai_loader
-from ..core.libraries import type_if_imported
-from ..core.origins import is_user_code
+from ..core.origins import is_user_code, type_if_imported
 from ..core.random_state import random_state_kept
 from ..core.undo import Undo, refill
 from ..loaders.count.worker_count import restore_stock_count

@@ -24,9 +24,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ..core.libraries import library_name
 from ..core.objects import Overlay
-from ..core.origins import MAIN
+from ..core.origins import MAIN, library_name
 from ..core.undo import ABSENT, Undo
 from ..culprits.problems import find_problems
 from .loop.context import WorkerContext, worker_context

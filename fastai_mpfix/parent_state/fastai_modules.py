@@ -18,8 +18,7 @@ import re
 import sys
 
 from ..core.functions import functions_in, until_changed
-from ..core.libraries import FASTAI, package_of, type_if_imported
-from ..core.origins import until_next_import
+from ..core.origins import FASTAI, package_of, type_if_imported, until_next_import
 
 # %% ../../nbs/source/parent_state/fastai_modules.ipynb #90f16851
 # The modules that serve only training, which no worker does.

@@ -25,8 +25,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from ..core.libraries import namespace
-from ..core.origins import callers
+from ..core.origins import callers, namespace
 
 # %% ../../nbs/source/parent_state/main_script.ipynb #aa5af42a
 _seen_unguarded = False  # It only ever turns true, so threads need no lock for it.

@@ -36,9 +36,8 @@ import torch
 
 from ..core.fastai_internals import CLASS_DOCS
 from ..core.functions import functions_in, names_in, nested_code, until_changed, values_of_kind
-from ..core.libraries import namespace, type_if_imported
 from ..core.objects import IMMUTABLE, attributes_of, instance_variables, items_in, levels
-from ..core.origins import MAIN, is_user_code, is_user_module
+from ..core.origins import MAIN, is_user_code, is_user_module, namespace, type_if_imported
 from ..core.random_state import GENERATOR_KINDS
 from ..core.undo import ABSENT
 from .user_modules import code_on_disk

@@ -49,9 +49,8 @@ import xxhash
 
 from ..core import objects
 from ..core.functions import CACHED_FUNCTION, changed_variables, functions_in, names_in, set_variable
-from ..core.libraries import type_if_imported
 from ..core.objects import IMMUTABLE, Omitted, attributes_of, instance_variables, items_in
-from ..core.origins import is_user_code
+from ..core.origins import is_user_code, type_if_imported
 from ..core.random_state import GENERATOR_KINDS, generator_fingerprint
 from ..core.undo import ABSENT, Undo, assign, refill
 from . import user_state

@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterable
 from types import FunctionType
 
 from ..core.functions import own_classes
-from ..core.libraries import namespace
+from ..core.origins import namespace
 from .settings import class_variables, own_names
 from .user_modules import user_modules
 from .user_state import holds_state, user_objects

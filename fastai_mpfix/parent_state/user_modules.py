@@ -27,10 +27,9 @@ from typing import NamedTuple
 import psutil
 
 from ..core.functions import functions_in, nested_code, own_classes, until_changed
-from ..core.libraries import namespace
 from ..core.locks import fork_safe_lock
 from ..core.notices import warn_once
-from ..core.origins import MAIN, is_importable, is_user_module, until_next_import
+from ..core.origins import MAIN, is_importable, is_user_module, namespace, until_next_import
 from ..pickling.source import fingerprint
 
 # %% ../../nbs/source/parent_state/user_modules.ipynb #34c213b3

@@ -31,10 +31,10 @@ from typing import NamedTuple
 
 import torch
 
+from ..core import origins
 from ..core.fastai_internals import SAVED_METHOD_PREFIX
 from ..core.functions import functions_in, names_in, until_changed, variables_in
-from ..core.libraries import FASTAI, namespace, package_of
-from ..core.origins import MAIN, is_importable, is_importable_by_name, is_user_code, is_user_module
+from ..core.origins import FASTAI, is_importable, is_importable_by_name, is_user_code, is_user_module
 from ..core.plum_internals import is_dispatcher
 from .fastai_modules import classes_that_fastai_patches, fastai_data_modules, needs_fastai
 from .settings import Change, class_variables, is_literal
@@ -44,7 +44,7 @@ from .user_modules import code_on_disk, user_modules
 def _is_patch(function: FunctionType, home: str) -> bool:
     "Whether the user wrote `function` outside the module `home`. Libraries generate code in modules made at run time."
     author = function.__globals__.get("__name__")
-    return author != home and is_user_module(author) and (author in MAIN or is_importable(author))
+    return author != home and is_user_module(author) and (author in origins.MAIN or is_importable(author))
 
 # %% ../../nbs/source/parent_state/user_patches.ipynb #2e754d66
 def has_added_rules(dispatcher: object, home: str) -> bool:
@@ -95,9 +95,9 @@ class _Contents(NamedTuple):
 @until_changed
 def _contents(module: ModuleType) -> _Contents:
     classes, modules = [], set()
-    for value in list(namespace(module).values()):
+    for value in list(origins.namespace(module).values()):
         if issubclass(type(value), ModuleType):
-            modules.add(namespace(value).get("__name__"))
+            modules.add(origins.namespace(value).get("__name__"))
         elif issubclass(type(value), (type, FunctionType)):
             modules.add(value.__module__)
             if isinstance(value, type) and value.__module__ == module.__name__ and is_importable_by_name(value):
@@ -125,11 +125,11 @@ class ChangeFinder:
 
         A package has all its submodules as variables, so of those only the ones among `used_names` count.
         """
-        package, module = package_of(name), sys.modules.get(name)
-        if module is None or package in (*FASTAI, "fastai_mpfix") or is_user_module(name):
+        package, module = origins.package_of(name), sys.modules.get(name)
+        if module is None or package in (*origins.FASTAI, "fastai_mpfix") or is_user_module(name):
             return []
         near = [each for each in self._contents(module).modules if each.partition(".")[0] == package]
-        if "__path__" in namespace(module):
+        if "__path__" in origins.namespace(module):
             return [each for each in near if each.rpartition(".")[2] in used_names]
         return near
 
@@ -162,7 +162,7 @@ class ChangeFinder:
         modules.update([each for name in modules for each in self._neighbours(name, names)])
         new = sorted(modules - self._searched)
         self._searched.update(new)
-        return [sys.modules[name] for name in new if is_importable(name) and package_of(name) != "fastai_mpfix"]
+        return [sys.modules[name] for name in new if is_importable(name) and origins.package_of(name) != "fastai_mpfix"]
 
     def _of_module(self, module: ModuleType) -> list[Change]:
         "The user's code in a library's module. The variables of their own modules go by `transport.variables`."
@@ -188,7 +188,7 @@ class ChangeFinder:
         """
         new = {base for cls in classes for base in cls.__mro__} - self._gave_settings
         self._gave_settings.update(new)
-        wanted = [cls for cls in new if package_of(cls.__module__) in FASTAI and is_importable_by_name(cls)]
+        wanted = [cls for cls in new if origins.package_of(cls.__module__) in FASTAI and is_importable_by_name(cls)]
         variables = [(cls, name, value) for cls in wanted for name, value in class_variables(cls).items()]
         return [change for change in variables if is_literal(change[2])]
 

@@ -27,11 +27,10 @@ import torch
 import xxhash
 
 from ..core.functions import CACHED_FUNCTION, captured_by, functions_in, globals_of, names_in
-from ..core.libraries import FASTAI, MACHINERY, namespace, package_of
 from ..core.memory.shared_memory import address_of, bytes_at
 from ..core.memory.tensor_memory import is_simple, storage_bytes
 from ..core.objects import IMMUTABLE, Omitted, attributes_of, items_in
-from ..core.origins import is_user_code, is_user_module
+from ..core.origins import FASTAI, MACHINERY, is_user_code, is_user_module, namespace, package_of
 from ..core.plum_internals import dispatcher_type, is_dispatcher
 from ..core.torch_internals import without_subclasses
 from ..pickling.handles import Outcome, handle_rule

@@ -29,9 +29,9 @@ import cloudpickle
 import torch
 from torch.nn.utils import parametrize
 
+from ..core import origins
 from ..core.cloudpickle_internals import Definition, builtin_reducers, class_by_value, function_by_value
 from ..core.functions import CACHED_FUNCTION
-from ..core.libraries import namespace
 from ..core.memory.tensor_memory import is_simple, storage_from, tensor_over
 from ..core.origins import home_of, is_importable, is_importable_by_name, is_user_code, is_user_module
 from ..core.plum_internals import dispatcher_behind, dispatcher_type, reduce_dispatcher
@@ -182,7 +182,7 @@ class DefinitionPickler(cloudpickle.Pickler):
         "A module: by name, or if it was made at run time, by its variables."
         if is_importable(module.__name__) or module.__name__ == "__main__":
             return importlib.import_module, (module.__name__,)
-        variables = {name: value for name, value in namespace(module).items() if not name.startswith("__")}
+        variables = {name: value for name, value in origins.namespace(module).items() if not name.startswith("__")}
         return ModuleType, (module.__name__,), variables
 
     def reduce_rules(self, dispatcher: Any) -> object:

@@ -24,7 +24,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..core.libraries import type_if_imported
+from ..core.origins import type_if_imported
 from .by_value import Call, Reducer
 from .databases import reduce_connection, reduce_cursor, reduce_h5py, reduce_lmdb, refuse_lmdb_part
 from .open_files import reduce_compressed, reduce_file, reduce_npz

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..core.libraries import package_of, type_if_imported
+from ..core.origins import package_of, type_if_imported
 from ..core.undo import Undo
 from ..report import Refused
 

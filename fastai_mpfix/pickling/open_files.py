@@ -21,8 +21,8 @@ import stat
 import sys
 from typing import IO, Any
 
-from ..core.libraries import type_if_imported
 from ..core.memory.descriptors import KnownFile, path_of
+from ..core.origins import type_if_imported
 from ..report import Refused
 
 # %% ../../nbs/source/pickling/open_files.ipynb #7eb1dd7f

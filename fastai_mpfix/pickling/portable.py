@@ -30,8 +30,7 @@ from typing import Any
 
 from ..core import cloudpickle_internals
 from ..core.functions import functions_in, globals_of, nested_code
-from ..core.libraries import namespace
-from ..core.origins import look_up
+from ..core.origins import look_up, namespace
 from .by_value import Call, DefinitionPickler, ReducerMethod, as_method, same_as
 from .source import compile_function, source_of
 from ..shadows import unshadow_class

@@ -34,9 +34,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..core.libraries import namespace
 from ..core.objects import subclasses
-from ..core.origins import MAIN, look_up
+from ..core.origins import MAIN, look_up, namespace
 from ..shadows import unshadow_class
 from .session import Session
 

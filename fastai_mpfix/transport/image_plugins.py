@@ -18,7 +18,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ..core.libraries import namespace, package_of
+from ..core.origins import namespace, package_of
 from ..culprits.problems import find_problems
 from .job_pickler import JobPickler
 from .session import Session

@@ -29,7 +29,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..core.libraries import type_if_imported
+from ..core.origins import type_if_imported
 from ..culprits.problems import find_problems, named_error
 from ..culprits.tolerant import PROTOCOL
 from ..pickling.by_value import reduce_elements

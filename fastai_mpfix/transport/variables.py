@@ -34,10 +34,9 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from ..core.functions import CACHED_FUNCTION, names_in, own_classes
-from ..core.libraries import namespace
 from ..core.notices import guessing
 from ..core.objects import IMMUTABLE, levels
-from ..core.origins import is_user_code, look_up
+from ..core.origins import is_user_code, look_up, namespace
 from ..core.undo import ABSENT, own_value, refill
 from ..parent_state.flags import flags_in
 from ..parent_state.settings import class_variables, is_plain, own_names, own_table, plain_parts

@@ -28,10 +28,9 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..core.libraries import namespace
 from ..core.notices import warn_once
 from ..core.objects import IMMUTABLE, Overlay
-from ..core.origins import callers
+from ..core.origins import callers, namespace
 from ..core.patching import Patch
 from ..transport.results.batches import dumps
 from ..transport.results.errors import or_its_repr, with_cell_names

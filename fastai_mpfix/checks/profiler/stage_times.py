@@ -16,8 +16,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ...core.fastai_internals import transform_name
-from ...core.libraries import type_if_imported
 from ...core.objects import Overlay, instance_variables
+from ...core.origins import type_if_imported
 from ...core.undo import Undo
 from ...parent_state.user_state import user_objects
 

@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...core.libraries import library_name
 from ...core.objects import Overlay
+from ...core.origins import library_name
 from ...core.undo import Undo, refill
 from ...parent_state.snapshot import leaving_no_trace
 

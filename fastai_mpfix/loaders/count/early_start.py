@@ -19,7 +19,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
-from ...core.libraries import is_in_notebook
+from ...core.origins import is_in_notebook
 from ...core.torch_internals import Loader
 from ...core.undo import Undo
 from .worker_count import count_that_fits, has_default_count

@@ -31,8 +31,8 @@ from typing import Any
 import torch
 
 from ...core.fastai_internals import EPOCH_INDICES, StandIn, is_stand_in, stand_in_of
-from ...core.libraries import library_name
 from ...core.notices import warn_once
+from ...core.origins import library_name
 from ...core.torch_internals import Loader, shut_down
 from . import worker_count
 from .automatic import AutomaticLoop, may_move

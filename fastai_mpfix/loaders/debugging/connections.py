@@ -23,9 +23,9 @@ import stat
 from collections.abc import Callable
 from typing import Any
 
-from ...core.libraries import type_if_imported
 from ...core.memory.descriptors import open_descriptors
 from ...core.notices import guessing
+from ...core.origins import type_if_imported
 from ...core.patching import Patch
 from ..items.search import find_held
 from ..views.torch_view import TorchView

@@ -30,8 +30,8 @@ import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
 from ...core.functions import values_of_kind
-from ...core.libraries import MACHINERY, package_of, type_if_imported
 from ...core.objects import IMMUTABLE, items_in
+from ...core.origins import MACHINERY, package_of, type_if_imported
 from ...lazy import PerWorker
 from ...parent_state.user_state import named_attributes
 

@@ -26,9 +26,8 @@ from torch.utils.data import get_worker_info
 from ...core import fastai_internals
 from ...core.fastai_internals import EPOCH_INDICES, FastaiLoader, is_fastai_loader, stand_in_of
 from ...core.functions import functions_in, names_in
-from ...core.libraries import library_name, type_if_imported
 from ...core.objects import Omitted, instance_variables
-from ...core.origins import is_user_code
+from ...core.origins import is_user_code, library_name, type_if_imported
 from ...core.torch_internals import Loader
 from ...core.undo import Undo
 from ...culprits.expressions import name_of

@@ -25,8 +25,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from ...core.libraries import type_if_imported
 from ...core.objects import Omitted
+from ...core.origins import type_if_imported
 from ...core.torch_internals import Loader, fetch_by_index
 from ...core.undo import Undo
 from ...culprits.expressions import name_of

@@ -19,8 +19,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.libraries import type_if_imported
 from ...core.memory.tensor_memory import is_simple, storage_over, tensor_over
+from ...core.origins import type_if_imported
 from ...core.torch_internals import make_subclass, without_subclasses
 from ...shadows import refuse_hidden_properties, unshadow
 from .batch_buffers import SMALL, Outbox

@@ -33,8 +33,7 @@ import torch
 
 from ...core.fastai_internals import transform_name
 from ...core.functions import values_of_kind
-from ...core.libraries import namespace, package_of, type_if_imported
-from ...core.origins import frames_of, user_frames
+from ...core.origins import frames_of, namespace, package_of, type_if_imported, user_frames
 from ...core.torch_internals import ExceptionWrapper, without_subclasses
 from .batches import dumps
 from .comparison import leaves

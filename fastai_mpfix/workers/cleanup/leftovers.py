@@ -31,10 +31,9 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from ...core.functions import changed_variables, functions_in, values_of_kind
-from ...core.libraries import namespace, package_of
 from ...core.memory.descriptors import open_descriptors, path_of
 from ...core.objects import IMMUTABLE, instance_variables
-from ...core.origins import callers, is_library_file, is_user_code, is_user_module
+from ...core.origins import callers, is_library_file, is_user_code, is_user_module, namespace, package_of
 from ...lazy import release_per_worker
 from ...parent_state.top_level_handles import top_level_handles
 from ...parent_state.user_modules import user_modules
