@@ -32,7 +32,7 @@ from fastai.vision.all import (
 from torch.utils.data import DataLoader
 
 from fastai_mpfix import PickleCheckCallback, PickleCheckError, profile_loader, shared_list
-from fastai_mpfix.checks import copies
+from fastai_mpfix.checks import summary
 from fastai_mpfix.demo import small_cnn
 from fastai_mpfix.loaders.views.view import view_of
 
@@ -172,7 +172,7 @@ def test_a_whole_fastai_program(spawn, digits, tmp_path):
 
 @pytest.fixture
 def little_memory(monkeypatch):
-    monkeypatch.setattr(copies, "free_memory", lambda: 4_000_000)
+    monkeypatch.setattr(summary, "free_memory", lambda: 4_000_000)
 
 
 def test_the_callback_warns_once_of_the_workers_copies_and_its_line_works(method, little_memory):

@@ -116,7 +116,6 @@ class ChangeFinder:
         self._names_in_user_modules: set[str] = set()
         self._searched: set[str | type] = set()
         self._gave_settings: set[type] = set()
-        self._last_sizes = 0, 0, 0
         # Looked up once for a job, since even seeing that a module is unchanged takes a while.
         self._contents = functools.cache(_contents)
 
@@ -126,7 +125,7 @@ class ChangeFinder:
         A package has all its submodules as variables, so of those only the ones among `used_names` count.
         """
         package, module = origins.package_of(name), sys.modules.get(name)
-        if module is None or package in (*origins.FASTAI, "fastai_mpfix") or is_user_module(name):
+        if module is None or package in (*FASTAI, "fastai_mpfix") or is_user_module(name):
             return []
         near = [each for each in self._contents(module).modules if each.partition(".")[0] == package]
         if "__path__" in origins.namespace(module):
@@ -194,10 +193,6 @@ class ChangeFinder:
 
     def find(self, modules: set[str], classes: set[type], names: set[str]) -> list[Change]:
         "The changes not yet found, given the `modules` and `classes` that a job names and the `names` in its code."
-        sizes = len(modules), len(classes), len(names)
-        if sizes == self._last_sizes:
-            return []  # The three sets only grow, so nothing is new.
-        self._last_sizes = sizes
         new = self._new_modules(modules, names)
         named = [base for cls in classes for base in cls.__mro__]
         defined = [cls for module in new for cls in self._contents(module).classes]

@@ -121,12 +121,12 @@ class Packing:
         needs, descriptors = self.pickler.needs, list(self.handover.descriptors) if self.handover else []
         segments: dict[Segment, int] = {}
         spans: list[Span | bytearray] = []
-        for buffer, place in zip(needs.buffers, large_data.place(needs.buffers)):
-            if place is None:
+        large_data.place(needs.buffers)
+        for buffer in needs.buffers:
+            if buffer.segment is None:
                 spans.append(bytearray(memoryview(buffer.data)))  # type: ignore[arg-type]
             else:
-                segment, offset = place
-                spans.append(Span(segments.setdefault(segment, len(segments)), offset, buffer.size))
+                spans.append(Span(segments.setdefault(buffer.segment, len(segments)), buffer.offset, buffer.size))
         handles: list[tuple[Handle, int]] = []
         for segment in segments:
             handles.append((segment.name or len(descriptors), segment.size))

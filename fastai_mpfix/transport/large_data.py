@@ -23,8 +23,8 @@ __all__ = ['MANY_BYTES', 'large_data', 'Buffer', 'LargeDataCache']
 
 # %% ../../nbs/source/transport/large_data.ipynb #2a4717d7
 import contextlib
+import itertools
 import weakref
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -70,17 +70,12 @@ def _copy_together(buffers: list[Buffer]) -> Segment | None:
     return segment
 
 # %% ../../nbs/source/transport/large_data.ipynb #10eea2e3
-def _in_groups(buffers: list[Buffer]) -> Iterator[list[Buffer]]:
+def _in_groups(buffers: list[Buffer]) -> list[list[Buffer]]:
     "A few groups, so that dropping some tensors frees some memory, and a move never holds everything twice."
-    most = max(_LARGE_SEGMENT, sum(buffer.size for buffer in buffers) // 16)
-    group, size = [], 0
-    for buffer in buffers:
-        group.append(buffer)
-        size += buffer.size
-        if size >= most:
-            yield group
-            group, size = [], 0
-    yield group
+    starts = list(itertools.accumulate((buffer.size for buffer in buffers), initial=0))
+    most = max(_LARGE_SEGMENT, starts[-1] // 16)
+    groups = itertools.groupby(zip(starts, buffers), lambda pair: pair[0] // most)
+    return [[buffer for _, buffer in group] for _, group in groups]
 
 # %% ../../nbs/source/transport/large_data.ipynb #7d83f39a
 class LargeDataCache:
@@ -168,15 +163,13 @@ class LargeDataCache:
                 assert buffer.movable is not None
                 swap_memory(buffer.movable, torch.frombuffer(memory, dtype=torch.uint8).untyped_storage())
 
-    def place(self, buffers: list[Buffer]) -> list[tuple[Segment, int] | None]:
-        "Put a job's buffers in shared memory. Gives each one's segment and offset, or `None` if there was no room."
+    def place(self, buffers: list[Buffer]) -> None:
+        "Give each of a job's buffers its segment and offset, unless there is no room."
         with self._lock:
-            new = [buffer for buffer in dict.fromkeys(buffers) if buffer.segment is None]
-            movable = [buffer for buffer in new if buffer.movable is not None]
+            movable = [buffer for buffer in buffers if buffer.segment is None and buffer.movable is not None]
             if sum(buffer.size for buffer in movable) >= _SMALL_SEGMENT:
                 self._move(movable)
-            _copy_together([buffer for buffer in new if buffer.segment is None])
-            return [None if buffer.segment is None else (buffer.segment, buffer.offset) for buffer in buffers]
+            _copy_together([buffer for buffer in buffers if buffer.segment is None])
 
     def after_fork(self) -> None:
         "In a forked child: a moved tensor is the child's own to edit, as it was before the move."

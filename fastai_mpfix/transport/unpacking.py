@@ -59,7 +59,7 @@ class _JobReader:
             return np.frombuffer(span, np.uint8)
 
         self.buffers = list(map(memory, job.buffers))
-        self.containers: dict[int, Any] = {}
+        self.container = functools.cache(lambda key, *form: unpack_items(session.snapshots[key](), *form))
 
     def look_up(self, key: Any) -> object:
         "What `JobPickler` gave the persistent id `key`."
@@ -67,10 +67,7 @@ class _JobReader:
             return self.buffers[key]
         if isinstance(key, str):
             return pkgutil.resolve_name(key)
-        snapshot, kind, shape = key
-        if snapshot not in self.containers:
-            self.containers[snapshot] = unpack_items(Session.current.snapshots[snapshot](), kind, shape)
-        return self.containers[snapshot]
+        return self.container(*key)
 
     def unpickler(self, file: IO[bytes], base: object = pickle.Unpickler) -> Any:
         "An unpickler of the class `base` that reads `file` as part of this job."
@@ -123,7 +120,6 @@ def find_unloadable(job: Job) -> dict[int, str]:
     unpickler = reader.unpickler(io.BytesIO(job.stream), TolerantUnpickler)
     for _ in ("hooks", "payload"):
         unpickler.load()
-        while unpickler.load():  # Their changes.
-            pass
+        list(iter(unpickler.load, ()))  # Their changes.
     disarm_finalizers(unpickler.memo.values())
     return unpickler.failures()

@@ -23,6 +23,7 @@ import queue
 import signal
 import threading
 import traceback
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -88,17 +89,14 @@ class Link:
         stream, parts = (_NONE, []) if value is None else dump_batch(value)
         manifest, segments = (None, []) if isinstance(message, Batch) and not parts else self.outbox.post(parts)
         descriptors = [segment.handle for segment in segments if isinstance(segment.handle, int)]
-        self._write((message, stream, manifest), descriptors)
-
-    def notify(self, output: Output) -> None:
-        "From any thread."
-        self._write(output, [])
+        self.notify((message, stream, manifest), descriptors)
 
     def warn(self, text: str) -> None:
         "Have the parent give a warning of ours. A forked worker's own would pass the program's handlers by."
         self.notify(Notice(text))
 
-    def _write(self, message: Envelope | Output, descriptors: list[int]) -> None:
+    def notify(self, message: Envelope | Output, descriptors: Sequence[int] = ()) -> None:
+        "Send what needs none of the outbox's buffers, from any thread."
         try:
             with self._sending:
                 self.channel.send(pickle_message(message, descriptors), descriptors)

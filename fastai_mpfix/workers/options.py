@@ -8,11 +8,7 @@ it writes them to the one `options` object here. `idle_seconds` is how long a wo
 # %% auto #0
 __all__ = ['options', 'Options']
 
-# %% ../../nbs/source/workers/options.ipynb #4b6b132f
-from dataclasses import dataclass
-
 # %% ../../nbs/source/workers/options.ipynb #d2ad7bba
-@dataclass
 class Options:
     "Written by the thread that calls `enable_mpfix`. A loop reads them as it starts and ends."
 

@@ -37,7 +37,7 @@ from ..parent_state.user_modules import code_watch
 from ..transport.large_data import large_data
 from ..transport.results.batch_buffers import Inbox
 from .channel import wait_for_any
-from .handle import EXIT_SECONDS, LOOK_EVERY, Origin, Worker, end_all
+from .handle import EXIT_SECONDS, LOOK_EVERY, Origin, Worker
 from .launch import has_server, starting, stop_server
 from .messages import State, Stop
 from .options import options
@@ -112,9 +112,12 @@ class Pool:
         loan.workers.append(worker)
 
     def _end(self, workers: list[Worker], seconds: float = EXIT_SECONDS) -> None:
-        "End workers that are lent to the caller."
-        end_all(workers, seconds)
+        "End workers that are lent to the caller, side by side."
         for worker in workers:
+            worker.begin_exit()
+        deadline = time.monotonic() + seconds
+        for worker in workers:
+            worker.finish_exit(deadline)
             self._loans.pop(worker, None)
 
     def _lapsed(self) -> LapsedLoans:

@@ -103,12 +103,6 @@ def _closing_quietly() -> Undo:
     undo.callback(filters.remove, filters[0])
     return undo
 
-# %% ../../nbs/source/workers/serve.ipynb #20e4d711
-def _flush_streams() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if stream is not None and not getattr(stream, "closed", False):
-            stream.flush()
-
 # %% ../../nbs/source/workers/serve.ipynb #dc5990a0
 def _no_breakpoint(*args: object, **kwargs: object) -> None:
     raise BdbQuit  # pdb raises this too when it has no terminal. `WorkerError` turns it into advice.
@@ -136,6 +130,11 @@ def _link_up(connection: object, progress: Progress, buffers: dict[int, np.ndarr
     # The last finalizer before multiprocessing joins the children, and so after those that close the job's own pools.
     util.Finalize(None, end_descendants, exitpriority=0)
     return link
+
+# %% ../../nbs/source/workers/serve.ipynb #5d400627
+def _flush_streams() -> None:
+    for stream in [each for each in (sys.stdout, sys.stderr) if each and not getattr(each, "closed", False)]:
+        stream.flush()
 
 # %% ../../nbs/source/workers/serve.ipynb #3c1444db
 class _WarmWorker:

@@ -124,8 +124,7 @@ class Bench:
     def start_workers(self, workers: int) -> None:
         "Have this many make their imports, and load a batch each, so that no measure pays for that."
         with contextlib.closing(self.batches(self.trial(workers))) as batches:
-            for _ in zip(range(workers), batches):
-                pass
+            list(zip(range(workers), batches))
 
     def endless(self, workers: int) -> Generator[object, None, None]:
         "One epoch after another."

@@ -113,9 +113,7 @@ class _Process:
     def exitcode(self) -> int | None:
         if self._is_working():
             return None
-        process = self.worker.process
-        has_died_on_loan = self._is_on_loan()
-        return (process.exitcode if has_died_on_loan else self.worker.exit_code) or 0
+        return (self.worker.process.exitcode if self._is_on_loan() else self.worker.exit_code) or 0
 
     def is_alive(self) -> bool:
         if self.loop.failure is not None and not self.loop.is_closed:

@@ -92,6 +92,9 @@ class FastaiView(TorchView):
             self.chain.append(wrapped)
         self.outer, self.inner = self.chain[0], self.chain[-1]
         self.own_loader, self.is_stream, self.set_ups = self.inner, not self.inner.indexed, [self.inner.wif]
+        is_fastai_s = isinstance(self.inner.dataset, type_if_imported("fastai.data.core", "FilteredBase"))
+        # What the dataset is made from, such as a list of paths or a DataFrame.
+        self.items: Any = getattr(self.inner.dataset, "items", None) if is_fastai_s else self.inner.dataset
         self.state_roots = [self.inner]
         self.batch_size, self.collates_lists = self.inner.bs or 1, not self.inner.prebatched
         self.keeps_workers = False  # fastai makes a new iterator for each loop, whatever `persistent_workers` says.
@@ -157,13 +160,6 @@ class FastaiView(TorchView):
 
     def tracked(self, index: object, is_batched: bool, tracker: Tracker) -> object:
         return index
-
-    @property
-    def items(self) -> Any:
-        "What the dataset is made from, such as a list of paths or a DataFrame."
-        dataset: Any = self.inner.dataset
-        is_fastai_s = isinstance(dataset, type_if_imported("fastai.data.core", "FilteredBase"))
-        return getattr(dataset, "items", None) if is_fastai_s else dataset
 
     def own_item(self, sample: Any) -> Any:
         # Any other kind of dataset would have to load the item to show it.
