@@ -1,5 +1,7 @@
 """What the package costs. Run as a script, it prints each measure's samples as JSON."""
 
+import contextlib
+import io
 import json
 import multiprocessing
 import pickle
@@ -11,12 +13,14 @@ import timeit
 from collections.abc import Callable
 from pathlib import Path
 
+import item_memory
+import numpy as np
 import torch
 import workloads
 from contender import epoch_seconds, family, megabytes
 from fastai.vision.all import Learner, TensorImage
 
-from fastai_mpfix import PickleCheckCallback, check_pickle, disable_mpfix, enable_mpfix, stop_workers
+from fastai_mpfix import PickleCheckCallback, check_pickle, disable_mpfix, enable_mpfix, shared_list, stop_workers
 from fastai_mpfix.loaders.views.tracking import Tracker
 from fastai_mpfix.workers.watching.progress import Progress
 
@@ -132,6 +136,54 @@ def search_ratios() -> list[float]:
     return ratios
 
 
+class Packed:
+    "The usual remedy for copies, written by hand: all pickles in one array, and their offsets in another."
+
+    def __init__(self, items: list[object]) -> None:
+        pickles = [pickle.dumps(item, pickle.HIGHEST_PROTOCOL) for item in items]
+        self.offsets = np.cumsum([0] + [len(each) for each in pickles])
+        self.memory = np.frombuffer(b"".join(pickles), np.uint8)
+
+    def __getitem__(self, index: int) -> object:
+        return pickle.loads(self.memory[self.offsets[index] : self.offsets[index + 1]])
+
+
+def read_seconds() -> dict[str, list[float]]:
+    "Reading each of 100,000 records once."
+    items = list(map(item_memory.record, range(100_000)))
+    lists = {"shared_list": shared_list(items), "packed by hand": Packed(items)}
+    samples: dict[str, list[float]] = {name: [] for name in lists}
+    for _ in range(9):
+        for name, held in lists.items():
+            samples[name].append(seconds(lambda held=held: all(held[index] for index in range(len(items)))))
+    return samples
+
+
+def first_batch_seconds() -> dict[str, list[float]]:
+    "From `iter` to the first batch of a later epoch over a `shared_list`. It is not shuffled."
+    counts = {"a million items": item_memory.MANY, "10,000 items": item_memory.FEW}
+    lists = {name: shared_list(map(item_memory.path, range(count))) for name, count in counts.items()}
+    samples: dict[str, list[float]] = {name: [] for name in lists}
+    for _ in range(16):
+        for name, items in lists.items():
+            loader = torch.utils.data.DataLoader(items, 64, num_workers=2, collate_fn=len)
+            began = time.perf_counter()
+            for _ in loader:
+                samples[name].append(time.perf_counter() - began)
+                break
+    return {name: times[1:] for name, times in samples.items()}
+
+
+def scan_seconds(folder: Path) -> dict[str, list[float]]:
+    "`find_bad_items` on the photos, and an epoch of them, in turns."
+    dls, samples = workloads.photos(folder, 2), {"find_bad_items": [], "an epoch": []}
+    for _ in range(8):
+        with contextlib.redirect_stdout(io.StringIO()):  # The progress bar.
+            samples["find_bad_items"].append(seconds(dls.find_bad_items))
+        samples["an epoch"].append(epoch_seconds([dl.__iter__ for dl in dls.loaders]))
+    return {name: times[1:] for name, times in samples.items()}
+
+
 if __name__ == "__main__":
     multiprocessing.set_start_method("spawn")
     folder = Path(sys.argv[1])
@@ -140,4 +192,5 @@ if __name__ == "__main__":
     results |= {"callback": callback_seconds(folder), "drift": drift(folder), "scaling": scaling(folder)}
     results["same_batches"] = {f"{count} workers": same_batches_ratios(folder, count) for count in (0, 2)}
     results["tracking"] = tracking_ratios(folder)
+    results |= {"read": read_seconds(), "first_batch": first_batch_seconds(), "scan": scan_seconds(folder)}
     print(json.dumps(results | {"search": search_ratios()}))

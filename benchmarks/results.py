@@ -1,5 +1,6 @@
-"""Turns the samples of the last run into the tables and the chart that the docs show."""
+"""Turns the samples of the last run into the tables and the charts that the docs show."""
 
+import itertools
 import json
 from pathlib import Path
 from statistics import median, quantiles
@@ -10,7 +11,7 @@ from matplotlib.figure import Figure
 
 SAMPLES = Path(__file__).with_name("samples.json")
 DOCS = Path(__file__).parent.parent / "nbs"
-FORK, FASTER = ["stock fork"], ["stock fork", "torch persistent"]
+SERIAL, FORK, FASTER = ["num_workers=0"], ["stock fork"], ["stock fork", "torch persistent"]
 TARGETS = [  # The workload, our configuration, its peers, and the highest ratio that will do.
     ("tiny", "ours spawn", FORK, 0.33),
     ("digits", "ours spawn", FASTER, 1.0),
@@ -21,6 +22,7 @@ TARGETS = [  # The workload, our configuration, its peers, and the highest ratio
     ("arrays", "ours fork", FORK, 0.6),
     *[(name, "ours spawn", ["limit"], most) for name, most in (("digits", 1.1), ("photos", 1.1), ("arrays", 1.15))],
 ]
+MEMORY_TARGETS = {"paths": 1.0, "records": 1.0, "DataBlock": 1.3}
 PROGRAM_TARGETS = {"tiny": 1.1, "digits": 1.1, "photos": 0.85}
 
 
@@ -55,6 +57,14 @@ def tables(run: dict[str, Any]) -> str:
     targets.append(target_row("memory, digits", memory, "ours spawn", ["torch persistent"], 0.7))
     for name, most in PROGRAM_TARGETS.items():
         targets.append(target_row(f"whole program, {name}", run["programs"][name], "ours", ["stock"], most))
+    for name, samples in run["forked"].items():
+        targets.append(target_row(f"processor time, {name}", samples, "ours fork", FORK, 1.05))
+    for (name, most), method in itertools.product(MEMORY_TARGETS.items(), ("fork", "spawn")):
+        targets.append(target_row(f"memory, {name}", run["items"][name], f"shared_list {method}", SERIAL, most))
+    targets.append(target_row("reading an item", run["read"], "shared_list", ["packed by hand"], 1.0))
+    targets.append(target_row("first batch, shared_list", run["first_batch"], "a million items", ["10,000 items"], 1.5))
+    targets.append(target_row("a scan of the photos", run["scan"], "find_bad_items", ["an epoch"], 1.2))
+    items = [[name, *(f"{each[name][0]:.0f}" for each in run["items"].values())] for name in run["items"]["paths"]]
     times = [
         [name, *(summary(samples[name]) if name in samples else "" for samples in later.values())]
         for name in later["digits"]
@@ -78,6 +88,7 @@ def tables(run: dict[str, Any]) -> str:
         table("Ratios", ["Measure", "Configuration", "Against", "Ratio", "Target"], targets),
         table("Seconds for each later epoch", ["Configuration", *later], times),
         table("Starting, on the digits", ["Configuration", "First epoch, seconds", "Memory, MB"], starts),
+        table("Megabytes for a million items, with 4 workers", ["Configuration", *run["items"]], items),
         table("Seconds for a whole program with no `num_workers`", ["Workload", "Stock", "Ours"], programs),
         table("What the package costs", ["Measure", "Result"], [[name, summary(each)] for name, each in costs.items()]),
     ]
@@ -99,6 +110,20 @@ def chart(later: dict[str, dict[str, list[float]]]) -> Figure:
     return figure
 
 
+def memory_chart(items: dict[str, dict[str, list[float]]]) -> Figure:
+    colours = ["#c4c8cc", "#8d949b", "#8d949b", "#6fb1e0", "#1668a8"]
+    figure = Figure(figsize=(6.4, 4.8), layout="constrained")
+    figure.suptitle("Memory of a million items with 4 workers, over that with none", fontsize=12)
+    ratios = {kind: [size / each["num_workers=0"][0] for (size,) in each.values()] for kind, each in items.items()}
+    for axes, kind in zip(figure.subplots(len(items)), items):
+        axes.bar_label(axes.barh(list(items[kind]), ratios[kind], color=colours), fmt="%.2f", padding=3)
+        axes.set_title(kind, loc="left", fontsize=11)
+        longest = max(map(max, ratios.values()))
+        axes.set(xticks=[], xlim=(0, 1.12 * longest), ylim=(len(colours) - 0.5, -0.5), frame_on=False)
+        axes.tick_params(length=0)
+    return figure
+
+
 def main() -> None:
     run = json.loads(SAMPLES.read_text())
     text = tables(run)
@@ -106,6 +131,7 @@ def main() -> None:
     next(cell for cell in page.cells if cell.source.startswith("Measured on")).source = text.strip()
     nbformat.write(page, DOCS / "benchmarks.ipynb")
     chart(run["later"]).savefig(DOCS / "images" / "epochs.png", dpi=110)
+    memory_chart(run["items"]).savefig(DOCS / "images" / "memory.png", dpi=110)
     print(text.replace("&nbsp;", " "))
 
 

@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import epochs
+import item_memory
 import psutil
 import results
 import whole_programs
@@ -25,6 +26,13 @@ def machine() -> str:
     return f"{hardware}; Linux, Python {platform.python_version()}, {versions}"
 
 
+def output_of(script: str, folder: Path) -> dict[str, object]:
+    "The samples of a script that needs a process of its own."
+    print(f"{script}...", flush=True)
+    command = [sys.executable, "-W", "ignore", Path(__file__).with_name(script), folder]
+    return json.loads(subprocess.check_output(command))
+
+
 def measure(folder: Path) -> dict[str, object]:
     workloads.write_files(folder)
     later = {}
@@ -35,10 +43,10 @@ def measure(folder: Path) -> dict[str, object]:
     first, memory = epochs.first_epoch_and_memory(folder, repeats=3)
     print("Whole programs...", flush=True)
     programs = {workload: whole_programs.seconds_in_turns(workload, folder) for workload in whole_programs.RUNS}
-    print("Overheads...", flush=True)
-    script = Path(__file__).with_name("overheads.py")
-    overheads = json.loads(subprocess.check_output([sys.executable, "-W", "ignore", script, folder]))
-    return {"machine": machine(), "later": later, "first": first, "memory": memory, "programs": programs, **overheads}
+    print("The memory of a million items...", flush=True)
+    samples = {"machine": machine(), "later": later, "first": first, "memory": memory, "programs": programs}
+    samples |= {"items": item_memory.measure(), "forked": output_of("forked_loops.py", folder)}
+    return samples | output_of("overheads.py", folder)
 
 
 if __name__ == "__main__":

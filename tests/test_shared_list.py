@@ -198,4 +198,4 @@ def test_a_profile_gives_the_line_to_write(spawn, little_memory):
     (note,) = [each for each in profile_loader(photos).notes if "copies" in each]
     assert 5 < float(note.split("up to ")[1].split(" MB")[0]) < 9
     exec(note.split("Write ")[1].split(" to keep")[0])
-    assert copies.describe_copies(view_of(photos), "photos", 2) == []
+    assert summary.describe_copies(view_of(photos), "photos", 2) == []
