@@ -193,7 +193,7 @@ def test_our_context_is_also_an_ordinary_one():
 
 def test_torch_s_worker_loop_has_the_arguments_we_expect():
     names = list(inspect.signature(torch.utils.data._utils.worker._worker_loop).parameters)
-    places = epoch.INDEX_QUEUE, epoch.DATA_QUEUE, epoch.DONE_EVENT, epoch.COLLATE, epoch.INITIALISE, epoch.WORKER_ID
+    places = epoch.INDEX_QUEUE, epoch.DATA_QUEUE, epoch.DONE_EVENT, epoch._COLLATE, epoch._INITIALISE, epoch.WORKER_ID
     expected = ["index_queue", "data_queue", "done_event", "collate_fn", "init_fn", "worker_id"]
     assert [names[place] for place in places] == expected
 

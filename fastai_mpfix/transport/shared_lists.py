@@ -41,18 +41,18 @@ class SharedList(Sequence[Any]):
 
     def __init__(self, data: np.ndarray, bounds: np.ndarray, definitions: bytes) -> None:
         self.data, self.bounds, self.definitions = data, bounds, definitions
+        self._bytes = data.data  # A memoryview, which is quicker to slice.
 
     def __len__(self) -> int:
         return len(self.bounds)
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice) or (hasattr(index, "__len__") and getattr(index, "ndim", 1) > 0):
+        if type(index) is not int and (type(index) is slice or np.ndim(index)):
             chosen = self.bounds[index if isinstance(index, slice) else np.asarray(index) if len(index) else []]
             bounds = large_data.new_shared(chosen.nbytes).view(np.int64).reshape(-1, 2)
             bounds[:] = chosen
             return SharedList(self.data, bounds, self.definitions)
-        start, end = self.bounds[operator.index(index)].tolist()
-        return pickle.loads(self.data[start:end].data)
+        return pickle.loads(self._bytes[self.bounds.item(index, 0) : self.bounds.item(index, 1)])
 
     def __setitem__(self, index: object, value: object = None) -> None:
         raise TypeError("A shared_list is read-only, since all workers read one copy. Make a new one from your items.")

@@ -110,7 +110,7 @@ def _pickled(record: logging.LogRecord) -> bytes:
 
 # %% ../../nbs/source/workers/output.ipynb #2822564a
 class _PrintedStream(Overlay):
-    "Stands for the stream of `sys` with the name `_name`, and sends whole lines by its `_forwarder`."
+    "Stands for the stream of `sys` with the name `_stream`, and sends whole lines by its `_forwarder`."
 
     _pending = ""
 
@@ -125,7 +125,7 @@ class _PrintedStream(Overlay):
     def flush(self) -> None:
         text, self._pending = self._pending, ""
         if text:
-            self._forwarder.send(Printed(self._name, text))
+            self._forwarder.send(Printed(self._stream, text))
 
 # %% ../../nbs/source/workers/output.ipynb #655bd7d7
 class Forwarder:
@@ -190,6 +190,6 @@ class Forwarder:
             Patch("warnings", "showwarning", self._patch_show_warning, "So do warnings."),
         ]
         for name in ("stdout", "stderr") if self.settings.forwards_print else ():
-            stream = functools.partial(_PrintedStream, _forwarder=self, _name=name)
+            stream = functools.partial(_PrintedStream, _forwarder=self, _stream=name)
             patches.append(Patch("sys", name, stream, "On Windows, `print` reaches the notebook."))
         return patches
