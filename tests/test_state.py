@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 
 from fastai_mpfix import enable_mpfix, on_worker_start, stop_workers
 from fastai_mpfix.parent_state import start_hooks as state
-from fastai_mpfix.transport.large_data import large_data as cargo
+from fastai_mpfix.transport.large_data import large_data
 
 from support import Items, assert_as_serial, assert_same, unchanged, values, worker_pids
 
@@ -64,14 +64,14 @@ def test_a_dataframe_edited_in_place(spawn):
 def test_unchanged_data_is_handed_over_once_and_dropped_data_is_forgotten(spawn):
     gc.collect()
     stop_workers()
-    dataset = Items(abs, paths=LARGE["paths"](), table=np.zeros(N))
+    dataset = Items(abs, paths=LARGE["paths"]())
     values(dataset)
-    (items,), (buffer,) = cargo.items.values(), cargo.buffers.values()
+    (items,) = large_data.items.values()
     values(dataset)
-    assert [*cargo.items.values()][0] is items and [*cargo.buffers.values()][0] is buffer
-    del dataset.paths, dataset.table
+    assert [*large_data.items.values()][0] is items
+    del dataset.paths
     values(dataset)
-    assert not cargo.items and not cargo.buffers
+    assert not large_data.items
 
 
 def test_views_of_one_tensor_stay_views(spawn):

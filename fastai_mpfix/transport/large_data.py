@@ -112,7 +112,7 @@ class LargeDataCache:
     def add_items(self, container: object) -> Items | None:
         "The snapshot of `container`, or `None` if its items could change unseen."
         with self._lock:
-            columns, items = columns_of(container), self.items.pop(id(container), None)
+            columns, items = columns_of(container), self.items.get(id(container))
             if items is None or not items.matches(columns):
                 items = Items.of(container, columns)
             if items is not None:
