@@ -119,7 +119,8 @@ def test_a_plain_torch_program_gets_no_warning_and_no_fastai(tmp_path):
                     print(*item(0), *next(iter(torch.utils.data.DataLoader([0], None, **options))))
             print(multiprocessing.get_start_method(allow_none=True))
     """
-    printed = run_script(tmp_path, code, launcher=["-W", "default"], quiet=True)
+    in_stock_too = ["-W", "ignore:Module globals is missing"]  # From any spawned worker of torch's, on Python 3.15.
+    printed = run_script(tmp_path, code, launcher=["-W", "default", *in_stock_too], quiet=True)
     assert printed.splitlines() == ["False 1 False 1"] * len(METHODS) + ["None"]
 
 

@@ -196,3 +196,18 @@ def test_a_call_parse_script_is_replayed(tmp_path):
             print(next(iter(torch.utils.data.DataLoader(["a.scan"], None, **options)))[0])
     """
     assert run_script(tmp_path, code).split() == ["image/scan"]
+
+
+def test_a_dropped_iterator_ends_its_loop_with_no_collection(tmp_path):
+    code = """
+        import gc, torch, weakref
+        import fastai_mpfix
+        if __name__ == "__main__":
+            gc.disable()
+            batches = iter(torch.utils.data.DataLoader(range(9), num_workers=1, multiprocessing_context="spawn"))
+            next(batches)
+            reference = weakref.ref(batches)
+            del batches
+            print(reference())
+    """
+    assert run_script(tmp_path, code).split() == ["None"]

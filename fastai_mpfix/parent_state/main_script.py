@@ -76,9 +76,10 @@ def _outline(path: str) -> tuple[list[range], frozenset[str]]:
 # %% ../../nbs/source/parent_state/main_script.ipynb #a6616487
 def _top_level_line(variables: dict[str, object]) -> int | None:
     "The line that the script's top level has reached, whichever thread asks. `None` once it has finished."
-    frames = reversed(callers(sys._current_frames().get(threading.main_thread().ident or 0)))
-    lines = (each.f_lineno for each in frames if each.f_globals is variables and each.f_code.co_name == "<module>")
-    return next(lines, None)
+    # This call's own frame must not stay in `frames`: that cycle would keep the loader's iterator.
+    frames = callers(sys._current_frames().get(threading.main_thread().ident or 0))
+    frames = [each for each in frames if each.f_globals is variables and each.f_code.co_name == "<module>"]
+    return frames[-1].f_lineno if frames else None
 
 # %% ../../nbs/source/parent_state/main_script.ipynb #c97cbb31
 def replayed_names() -> frozenset[str] | None:
