@@ -4,6 +4,7 @@ import _thread
 import os
 import random
 import shutil
+import signal
 import threading
 
 import numpy as np
@@ -116,6 +117,8 @@ def test_it_changes_nothing(method, workers):
 
 @pytest.mark.timeout(120)
 def test_ctrl_c_keeps_what_was_found(spawn, tmp_path):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A run in the background starts with it ignored.
+
     def item(i):
         if i == 20:
             (tmp_path / "reached").touch()

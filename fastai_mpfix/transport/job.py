@@ -33,8 +33,6 @@ from dataclasses import dataclass, field, replace
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ..core.functions import functions_in
 from ..core.memory.shared_memory import Handle, Segment
 from ..core.notices import guessing
