@@ -54,14 +54,8 @@ from ..pickling.memory_maps import MappedFiles
 from ..pickling.mp_objects import ArrivedDescriptor, SentDescriptor, is_shared_type, reduce_shared
 from ..report import Refused
 from ..tensors import can_share_cuda
-from fastai_mpfix.transport.definitions import (
-    fill_class,
-    fill_function,
-    find_class,
-    issue_token,
-    main_variables,
-    name_function,
-)
+from . import definitions
+from .definitions import issue_token, main_variables
 from .large_containers import MANY_ITEMS, Items
 from .large_data import MANY_BYTES, Buffer, large_data
 from .main_globals import GlobalsChooser
@@ -379,12 +373,12 @@ class JobPickler(DefinitionPickler):
         if function.__globals__ is main_variables() or function.__globals__.get("__name__") == "__mp_main__":
             sent = self.globals.for_function(function, self.needs.names)
             parts.slots["__globals__"] = {}
-            parts.fill = Call(functools.partial, fill_function, parts.fill, sent)
+            parts.fill = Call(functools.partial, definitions.fill_function, parts.fill, sent)
             variables = Call(main_variables)
         empty_function = Call(parts.make, code, variables, *rest)
         is_top_level = main_variables().get(function.__qualname__) is function
         parts.arguments = issue_token(function), function.__qualname__ if is_top_level else "", empty_function
-        parts.make = name_function
+        parts.make = definitions.name_function
         return parts
 
     def class_parts(self, cls: type) -> Definition:
@@ -401,6 +395,6 @@ class JobPickler(DefinitionPickler):
             if self.globals.is_left_to_replay(key, value):
                 parts.attributes.pop(key, None)
         parts.arguments = issue_token(cls), name, is_replayed, parts.make, parts.arguments
-        parts.make = find_class
-        parts.fill = Call(functools.partial, fill_class, parts.fill)
+        parts.make = definitions.find_class
+        parts.fill = Call(functools.partial, definitions.fill_class, parts.fill)
         return parts
