@@ -184,9 +184,10 @@ def export(self: Any, fname: Any = "export.pkl", pickle_module: object = cloudpi
 
     class Recording(ExportPickler):
         def by_name(self, definition: object) -> bool:
-            if super().by_name(definition):
+            is_named = super().by_name(definition)
+            if is_named:
                 named.add(definition)
-            return definition in named
+            return is_named
 
     def find() -> list[Problem]:
         problems = export_problems(self, name, load=False)
