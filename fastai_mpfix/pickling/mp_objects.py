@@ -13,8 +13,10 @@ It collects the descriptors, which then go over the worker's pipe along with the
 __all__ = ['SentDescriptor', 'ArrivedDescriptor', 'Handover', 'is_shared_type', 'reduce_shared']
 
 # %% ../../nbs/source/pickling/mp_objects.ipynb #e015f280
+import contextlib
 import os
 import weakref
+from collections.abc import Iterator
 from multiprocessing import context, heap, reduction
 from multiprocessing.process import BaseProcess
 from types import MethodType
@@ -23,7 +25,6 @@ from typing import Any, NamedTuple
 import torch
 
 from ..core.origins import package_of, type_if_imported
-from ..core.undo import Undo
 from ..report import Refused
 
 # %% ../../nbs/source/pickling/mp_objects.ipynb #58d3166c
@@ -66,12 +67,15 @@ class Handover:
         self.descriptors.append(descriptor)
         return len(self.descriptors) - 1
 
-    def active(self) -> Undo:
-        "A context in which shared objects can be pickled. Each one starts a new list of descriptors."
-        undo, self.descriptors = Undo(), []
-        undo.callback(context.set_spawning_popen, context.get_spawning_popen())
-        context.set_spawning_popen(self)  # type: ignore[arg-type]
-        return undo
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        "While this is entered, shared objects can be pickled. Each entry starts a new list of descriptors."
+        previous, self.descriptors = context.get_spawning_popen(), []
+        try:
+            context.set_spawning_popen(self)  # type: ignore[arg-type]
+            yield
+        finally:
+            context.set_spawning_popen(previous)
 
 # %% ../../nbs/source/pickling/mp_objects.ipynb #ac5da743
 def _registered() -> dict[type, Any]:
