@@ -115,14 +115,14 @@ class AutomaticLoop:
     # Deciding
 
     def _have_workers(self, count: int) -> bool:
-        "Whether `count` workers are ready, or worth waiting for. If a later loop will want them, they start now."
+        "Whether `count` workers are ready, or worth waiting for. Those for a later loop start now, on the spare cores."
         method = context_of(self.view.loader).get_start_method()
-        if pool.ready_count(method) >= count:
+        if (ready := pool.ready_count(method)) >= count:
             return True
         if self.pace.starting_pays(self.batch_count):
             self._stay(why_it_cannot_go(self.view))
             if not self.pace.stays_because:
-                pool.warm_up(method, fastai_data_modules(), count)
+                pool.warm_up(method, fastai_data_modules(), min(count, ready + usable_cores() - 1))
         return self.pace.waiting_pays(self.batch_count, count) and not self.pace.stays_because
 
     def _decide(self) -> None:
