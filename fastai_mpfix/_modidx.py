@@ -1580,8 +1580,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                              'fastai_mpfix/parent_state/user_patches.py'),
                                                         'fastai_mpfix.parent_state.user_patches.ChangeFinder._new_modules': ( 'source/parent_state/user_patches.html#changefinder._new_modules',
                                                                                                                               'fastai_mpfix/parent_state/user_patches.py'),
-                                                        'fastai_mpfix.parent_state.user_patches.ChangeFinder._of_module': ( 'source/parent_state/user_patches.html#changefinder._of_module',
-                                                                                                                            'fastai_mpfix/parent_state/user_patches.py'),
                                                         'fastai_mpfix.parent_state.user_patches.ChangeFinder._through_user_modules': ( 'source/parent_state/user_patches.html#changefinder._through_user_modules',
                                                                                                                                        'fastai_mpfix/parent_state/user_patches.py'),
                                                         'fastai_mpfix.parent_state.user_patches.ChangeFinder.find': ( 'source/parent_state/user_patches.html#changefinder.find',

@@ -116,6 +116,7 @@ class ChangeFinder:
         self._names_in_user_modules: set[str] = set()
         self._searched: set[str | type] = set()
         self._gave_settings: set[type] = set()
+        self._last_sizes = 0, 0, 0
         # Looked up once for a job, since even seeing that a module is unchanged takes a while.
         self._contents = functools.cache(_contents)
 
@@ -163,11 +164,6 @@ class ChangeFinder:
         self._searched.update(new)
         return [sys.modules[name] for name in new if is_importable(name) and origins.package_of(name) != "fastai_mpfix"]
 
-    def _of_module(self, module: ModuleType) -> list[Change]:
-        "The user's code in a library's module. The variables of their own modules go by `transport.variables`."
-        is_the_user_s = module.__name__ in self.user_modules
-        return [] if is_the_user_s else list(_patches_of(module, self._contents(module).suspects))
-
     def _class_patches(self, classes: list[type]) -> list[Change]:
         """What the user has put into those of `classes` that have not been searched yet.
 
@@ -193,8 +189,14 @@ class ChangeFinder:
 
     def find(self, modules: set[str], classes: set[type], names: set[str]) -> list[Change]:
         "The changes not yet found, given the `modules` and `classes` that a job names and the `names` in its code."
+        sizes = len(modules), len(classes), len(names)
+        if sizes == self._last_sizes:
+            return []  # The three sets only grow, so nothing is new.
+        self._last_sizes = sizes
         new = self._new_modules(modules, names)
         named = [base for cls in classes for base in cls.__mro__]
         defined = [cls for module in new for cls in self._contents(module).classes]
-        changes = [change for module in new for change in self._of_module(module)]
+        # The variables of the user's own modules go by `transport.variables`.
+        libraries = [module for module in new if module.__name__ not in self.user_modules]
+        changes = [change for module in libraries for change in _patches_of(module, self._contents(module).suspects)]
         return changes + self._class_patches(named + defined) + self._class_settings(classes)

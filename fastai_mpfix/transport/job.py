@@ -182,12 +182,11 @@ class _Rules(NamedTuple):
 def _dump_changes(pickler: JobPickler, finder: ChangeFinder, changes: list[Change]) -> None:
     "Dump in rounds, since a change may name modules that have changes of their own."
     needs = pickler.needs
-    changes = changes + finder.find(needs.modules, needs.classes, needs.names)
-    while changes:
+    while changes := changes + finder.find(needs.modules, needs.classes, needs.names):
         if pickler.skip_optional:
             changes = list(map(_sendable, changes))
         pickler.dump([(*where, _Rules(value) if is_dispatcher(value) else value) for *where, value in changes])
-        changes = finder.find(needs.modules, needs.classes, needs.names)
+        changes = []
 
 # %% ../../nbs/source/transport/job.ipynb #30f84a03
 _WITHOUT_VARIABLES = "The workers will not see what this process has changed in your modules"
