@@ -3,6 +3,7 @@
 import collections
 import configparser
 import functools
+import gc
 import itertools
 import mimetypes
 import multiprocessing
@@ -86,6 +87,7 @@ def flat(loader):
 
 
 def test_short_work_starts_no_process():
+    gc.collect()  # An earlier test's abandoned loop may still have a worker.
     stop_workers()
     loaders = [on_macos(Items(lambda i: (torch.ones(1), torch.ones(1)), 16), device="cpu") for _ in range(2)]
     learn = Learner(DataLoaders(*loaders), torch.nn.Linear(1, 1), torch.nn.MSELoss())
