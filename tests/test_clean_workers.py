@@ -177,6 +177,15 @@ def test_a_module_s_late_handles_end_with_their_worker_and_its_import_s_are_kept
     stop_workers()
 
 
+def test_a_changed_setting_that_a_later_import_names_too_costs_no_restart(helper, tmp_path):
+    first = helper("SIZES = [1]")
+    (tmp_path / "later_import.py").write_text(f"from {first.__name__} import SIZES")
+    first.SIZES.append(2)
+    results = {once(lambda: (*first.SIZES, *__import__("later_import").SIZES)) for _ in range(2)}
+    assert [sizes for _, sizes in results] == [(1, 2, 1, 2)]
+    stop_workers()
+
+
 def test_a_library_s_idle_thread_costs_no_restart():
     def use_libraries():
         list(tqdm.tqdm(range(2), file=open(os.devnull, "w")))

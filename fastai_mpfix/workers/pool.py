@@ -222,8 +222,7 @@ class Pool:
                 error = RuntimeError(f"a worker ended as it was starting, with exit code {worker.exit_code}")
         if error is not None:
             raise error
-        lacking = count - len(idle)
-        if lacking > 0:
+        if (lacking := count - len(idle)) > 0:
             self._add_exit_hook()
             self._starter = threading.Thread(target=self._start_many, args=(origin, imports, lacking), daemon=True)
             self._starter.start()

@@ -176,7 +176,9 @@ class RestingState:
         with guessing(f"`{owner.__name__}` could not be inspected", self.doubts.append):
             names = class_variables(owner) if isinstance(owner, type) else own_names(owner)
             functions = [name for name, value in variables.items() if any(map(is_user_code, functions_in(value)))]
-            for name in [*names, *functions]:
+            # A value that an earlier module has too keeps that footprint. By now it may hold the job's contents.
+            known = {id(footprint.roots[0]) for footprint in self._footprints.values()}
+            for name in [name for name in (*names, *functions) if id(variables[name]) not in known]:
                 self._footprints[f"{owner.__name__}.{name}"] = Footprint([variables[name]])
 
     def _changed_contents(self) -> set[str]:
