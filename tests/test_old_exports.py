@@ -148,6 +148,15 @@ def test_what_a_failed_stock_export_leaves_is_called_truncated(tmp_path):
         load_learner(tmp_path / "export.pkl")
 
 
+def export_that_needs(module):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("archive/version", "3")
+        archive.writestr("archive/data.pkl", f"c{module}\nBlock\n)R.")
+    file.seek(0)
+    return file
+
+
 @pytest.mark.parametrize(
     "module, advice, not_advice",
     [
@@ -156,14 +165,16 @@ def test_what_a_failed_stock_export_leaves_is_called_truncated(tmp_path):
     ],
 )
 def test_only_a_library_that_is_absent_is_to_be_installed(module, advice, not_advice):
-    file = io.BytesIO()
-    with zipfile.ZipFile(file, "w") as archive:
-        archive.writestr("archive/version", "3")
-        archive.writestr("archive/data.pkl", f"c{module}\nBlock\n)R.")
-    file.seek(0)
     with pytest.raises(ModuleNotFoundError, match=advice) as caught:
-        load_learner(file)
+        load_learner(export_that_needs(module))
     assert not_advice not in str(caught.value)
+
+
+def test_a_module_that_fails_to_import_is_named_with_its_error(tmp_path, monkeypatch):
+    (tmp_path / "broken_layers.py").write_text("raise ImportError('DLL load failed')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ImportError, match="'broken_layers', which cannot be imported .DLL load failed"):
+        load_learner(export_that_needs("broken_layers"))
 
 
 @pytest.fixture

@@ -87,7 +87,7 @@ class OldNames:
 
 # %% ../../nbs/source/exports/old_names.ipynb #6c5b6c1b
 def _advice(module: str, name: str, error: Exception) -> str:
-    lacking = getattr(error, "name", None) if isinstance(error, ModuleNotFoundError) else None
+    lacking = (error.name or module) if isinstance(error, ImportError) else None
     if lacking and (package_of(lacking) not in sys.modules or is_user_module(package_of(lacking))):
         return f"It needs the module {lacking!r}, which cannot be imported ({error}). Install it, or set sys.path."
     if is_user_module(module):
