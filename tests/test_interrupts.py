@@ -96,10 +96,11 @@ def test_ctrl_c_at_each_line_of_a_loop(method, kind, request, monkeypatch):
     assert len(lines) > 200
     if not request.config.getoption("--every-line"):
         lines = random.Random(0).sample(lines, 40)
+    patience = PATIENCE + 30 * (method == "spawn")  # After an interrupted peek, the epoch may need new workers.
     for line in lines:
         began = time.monotonic()
         Interrupter(line).run(a_peek_and_an_epoch)
-        assert time.monotonic() - began < PATIENCE, line
+        assert time.monotonic() - began < patience, line
         order.epoch += 1
         assert [int(batch[-1]) for batch in loader] == list(order), line
     loader = None
