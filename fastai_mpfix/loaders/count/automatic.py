@@ -183,10 +183,11 @@ class AutomaticLoop:
             if self.done < len(self.indices) // self.batch_size:
                 self._stay("it ends early")
         finally:
-            self._look_for_changes()
+            # Looking twice keeps one slow moment of the machine from ruling workers out for good.
+            look_seconds = min(timeit.repeat(self._look_for_changes, repeat=2, number=1))
             if self.snapshot is not None and self.done >= min(_WATCHED_BATCHES, len(self.indices) // self.batch_size):
                 self.pace.is_watched = True
-                self.pace.seconds_to_beat += timeit.timeit(self._look_for_changes, number=1) / _MOST_WATCHING
+                self.pace.seconds_to_beat += look_seconds / _MOST_WATCHING
 
     # In workers
 
