@@ -12,10 +12,11 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"
 PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
+DEVELOPMENT = [".[dev]", "fastcore<=2.3.24"]  # With the newest fastcore, nbdev cannot run notebooks or build docs.
 TASKS = {  # What each installs, and what it runs.
-    "demo": (".", ["python", "-m", "fastai_mpfix"]),
-    "test": (".[dev]", ["python", "-m", "pytest", "--numprocesses=2", "--dist=loadfile"]),
-    "docs": (".[dev]", ["nbdev-docs", "--n-workers", "0"]),
+    "demo": (["."], ["python", "-m", "fastai_mpfix"]),
+    "test": (DEVELOPMENT, ["python", "-m", "pytest", "--numprocesses=2", "--dist=loadfile"]),
+    "docs": (DEVELOPMENT, ["nbdev-docs", "--n-workers", "0"]),
 }
 
 
@@ -26,15 +27,15 @@ def run(program: str, *arguments: str) -> None:
         sys.exit(status)
 
 
-def install(requirement: str) -> None:
+def install(requirements: list[str]) -> None:
     "Install this checkout, unless that was done with the same settings."
-    digest = hashlib.sha256(requirement.encode() + (ROOT / "settings.ini").read_bytes()).hexdigest()
+    digest = hashlib.sha256(" ".join(requirements).encode() + (ROOT / "settings.ini").read_bytes()).hexdigest()
     if (receipt := ENVIRONMENT / f"installed-{digest[:12]}").exists():
         return
     if not shutil.which("pip", path=PROGRAMS):
         venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
     print(f"Installing into {ENVIRONMENT}. PyTorch is large, so this takes some minutes.", flush=True)
-    run("python", "-m", "pip", "install", "--quiet", "--editable", requirement)
+    run("python", "-m", "pip", "install", "--quiet", "--editable", *requirements)
     receipt.touch()
 
 
@@ -45,6 +46,6 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if options.task == "docs" and not shutil.which("quarto"):  # nbdev would download it with sudo.
         parser.error("the docs need Quarto on PATH: install `quarto` from conda-forge, and activate that environment")
-    requirement, command = TASKS[options.task]
-    install(requirement)
+    requirements, command = TASKS[options.task]
+    install(requirements)
     run(*command, *options.arguments)
