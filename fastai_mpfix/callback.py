@@ -26,7 +26,6 @@ from .core.functions import functions_in
 from .core.groups import EXPORTS, stood_aside
 from .core.notices import guessing, warn, warn_once
 from .core.origins import callers, is_user_code, library_name
-from .loaders.count.worker_count import is_automatic
 from .loaders.debugging.in_process import workers_are_off
 from .loaders.debugging.lost_state import describe_loss
 from .loaders.loop.plan import NEXT_PLAN, Plan
@@ -84,18 +83,16 @@ class PickleCheckCallback(_UntilFastaiIsImported):
         if view.loader.num_workers == 0 or workers_are_off() or not isinstance(context, WorkerContext):
             return PickleReport(), []
         method = context.get_start_method()
-        watches_state = not is_automatic(view.loader)  # An automatic loop looks after that itself.
-        trial = try_loader(view, path, method, watches_state and not view.keeps_workers)
+        trial = try_loader(view, path, method, watches_state=not view.keeps_dataset)
         if not trial.report.ok:
             return (PickleReport() if stays_serial(view.loader, trial.report) else trial.report), []
         with guessing("The memory of the workers' copies could not be estimated"):
             for text in describe_copies(view, path, view.loader.num_workers):
                 warn_once(text, key=("copies", weakref.ref(self)))  # Even if strict, since it is an estimate.
-        if watches_state:
-            plan = vars(view.loader)[NEXT_PLAN] = Plan(watches_state=True)
-            self._watched += ((path, view.loader, plan),)
-            if trial.loop is not None:
-                self._warn_of_lost_state(path, trial.loop.plan)
+        plan = vars(view.loader)[NEXT_PLAN] = Plan(watches_state=True)
+        self._watched += ((path, view.loader, plan),)
+        if trial.loop is not None:
+            self._warn_of_lost_state(path, trial.loop.plan)
         lesser = [check_devices(view, path), check_stream(view, path, trial.batches)]
         if method == "fork":
             lesser.append(diagnose_loader(view, "spawn", path)[0])

@@ -34,8 +34,7 @@ from ...core.objects import instance_variables
 from ...core.random_state import default_device, keep_device_draws, random_state_kept
 from ...core.undo import Undo
 from ...loaders.count.early_start import no_early_start
-from ...loaders.count.pace import pace_of
-from ...loaders.count.worker_count import count_that_fits, is_automatic
+from ...loaders.count.worker_count import count_that_fits
 from ...loaders.items.draws import find_generators
 from ...loaders.views.torch_view import TorchView
 from ...parent_state.snapshot import leaving_no_trace
@@ -144,10 +143,6 @@ class _Profiler:
         result.notes += describe_copies(self.view, result.name, loader.num_workers or result.best_workers)
         for reason in dict.fromkeys(self.bench.retirements):
             result.notes.append(f"Its workers are retired after a loop, and new ones must start, since {reason}.")
-        if is_automatic(loader) and pace_of(loader).stays_because:
-            result.notes.append(f"With no num_workers given, it stays here: {pace_of(loader).stays_because}.")
-        if is_automatic(loader) and (pace_of(loader).stays_because or not result.best_workers):
-            result.workers = 0
         result.workers = min(result.throughput, key=lambda count: abs(count - result.workers))
 
     def time_training(self) -> None:

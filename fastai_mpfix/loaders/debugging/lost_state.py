@@ -1,9 +1,9 @@
 """A worker says when loading changes the user's objects, which the main process will never see
 
 If an item fills a cache or appends to a list, it does so in the worker's copy, and the change is lost when the loop
-ends. Nothing fails, so the user may never know. When the callback or an automatic loop asks for it, a worker takes a
+ends. Nothing fails, so the user may never know. When the callback asks for it, a worker takes a
 snapshot of the user's objects before its first batch, and compares after later ones. It sends the paths of the first
-changes to the main process, which warns, or stops using workers.
+changes to the main process, which warns.
 
 A *view* wraps a torch or fastai loader, and answers for either in the same way."""
 
@@ -27,14 +27,14 @@ _ROOT = "<loader>"  # A worker does not know what the user calls the loader.
 
 # %% ../../../nbs/source/loaders/debugging/lost_state.ipynb #8e081fb3
 class ChangeReporter:
-    """In a worker: looks at the user's objects after each batch, or less often if that would slow it and it need not.
+    """In a worker: looks at the user's objects after each batch, or less often if that would slow it.
 
     A `functools` cache is left out, since each worker starts with it empty, however full the main process's is.
     """
 
-    def __init__(self, view: TorchView, send: Callable[[Changed], None], is_thorough: bool = False) -> None:
-        self.send, self._spacing = send, 0 if is_thorough else _SPACING
-        self._snapshot: Snapshot | None = Snapshot(view.roots(_ROOT).items(), view.unsent, is_thorough, caches=False)
+    def __init__(self, view: TorchView, send: Callable[[Changed], None]) -> None:
+        self.send = send
+        self._snapshot: Snapshot | None = Snapshot(view.roots(_ROOT).items(), view.unsent, caches=False)
         self._next_look = 0.0
 
     def after_batch(self) -> None:
@@ -49,7 +49,7 @@ class ChangeReporter:
         if paths:
             self._snapshot = None
             self.send(Changed(paths))
-        self._next_look = time.monotonic() + self._spacing * (time.monotonic() - began)
+        self._next_look = time.monotonic() + _SPACING * (time.monotonic() - began)
 
 # %% ../../../nbs/source/loaders/debugging/lost_state.ipynb #6e83d1c8
 def describe_loss(paths: list[str], name: str) -> str:

@@ -53,7 +53,7 @@ from ...workers.channel import wait_for_any
 from ...workers.cleanup.written_files import WRITER_KINDS, flush_all, is_written
 from ...workers.handle import LOOK_EVERY, Worker
 from ...workers.inherited_files import Inherited, read_positions, updatable_descriptor
-from ...workers.messages import Batch, Done, Failed, Index, Mode, Notice, Skipped, State
+from ...workers.messages import Batch, Done, Failed, Index, Mode, Skipped, State
 from ...workers.options import options
 from ...workers.pool import Loan, pool
 from ...workers.remote_load import diagnose_job
@@ -127,8 +127,9 @@ class Loop:
         common, own = list(args[: worker_side.COMMON_ARGUMENTS]), args[worker_side.COMMON_ARGUMENTS :]
         for place in (worker_side.INDEX_QUEUE, worker_side.DATA_QUEUE, worker_side.DONE_EVENT):
             common[place] = None
-        watches_state, is_forked = self.plan.watches_state and not view.keeps_workers, self.method == "fork"
-        task = worker_side.Epoch(target, common, options.reseed, watches_state, self.plan.is_automatic, is_forked)
+        watches_state = self.plan.watches_state and not view.keeps_dataset
+        is_forked = self.method == "fork"
+        task = worker_side.Epoch(target, common, options.reseed, watches_state, is_forked)
         argument = dump_indices((worker_id, own), is_forked)
         if is_forked:
             self._fork(task, view, argument)
@@ -136,7 +137,7 @@ class Loop:
             self._hand_out(task, view, argument, worker_id)
         self.loan.workers[worker_id].changes = self.plan.changed_paths
         if worker_id == self.count - 1:
-            if self._packing is not None and not self.plan.is_automatic:  # That loop has a watch of its own.
+            if self._packing is not None:
                 self._copies = TensorCopies(self._packing.pickler.needs.tensors[:MOST_WATCHED])
             self._packing = None
             if self.timeout:
@@ -159,12 +160,12 @@ class Loop:
         The job is pickled once for all workers, unless it holds a shared object such as a queue, whose descriptors
         are handed to one process.
         """
-        replayed = None if self.plan.is_automatic else replayed_names()
+        replayed = replayed_names()
         if worker_id == 0:
             pool.borrow(self.loan, self.method, replayed is not None, self.count)
         worker = self.loan.workers[worker_id]
         if self._packing is None or self._packing.pickler.needs.has_shared_objects:
-            tensors = Tensors.COPY if self.plan.is_trial else Tensors.SHARE if view.keeps_workers else Tensors.MOVE
+            tensors = Tensors.COPY if self.plan.is_trial else Tensors.SHARE if view.keeps_dataset else Tensors.MOVE
             how: Any = {"omit": view.unsent | self.plan.unsent, "replayed": replayed, "set_ups": view.set_ups}
             how |= {"tensors": tensors, "most_moved": room_for_private_views(self.count)}
             try:
@@ -228,12 +229,8 @@ class Loop:
             return None
         if isinstance(message, Batch):
             return message.key, self._open_batch(message.key, load)
-        if isinstance(message, Skipped):
-            self.plan.has_skipped = True
-            if self.seeded is not None:
-                warn_of_irregularity(SKIPPED_ITEMS)
-        elif isinstance(message, Notice):
-            self.plan.notices.append(message.text)
+        if isinstance(message, Skipped) and self.seeded is not None:
+            warn_of_irregularity(SKIPPED_ITEMS)
         elif isinstance(message, Failed):
             self.failure = Failure(worker, remote=load(), while_loading=message.while_loading)
         elif isinstance(message, Done) and worker not in self._dismissed:

@@ -141,7 +141,6 @@ class Epoch:
     arguments: list[Any]  # The common ones, less the queues and the event.
     must_reseed: bool
     watches_state: bool
-    is_automatic: bool
     is_forked: bool
     dataset: Any = None  # Held in a worker until its clean-up begins.
 
@@ -167,7 +166,7 @@ class Epoch:
                 indices.view = None  # torch gives this error for the first batch, which is not to blame.
                 raise
         if self.watches_state and not view.is_stream:
-            indices.reporter = ChangeReporter(view, indices.link.send, self.is_automatic)
+            indices.reporter = ChangeReporter(view, indices.link.send)
 
     def __call__(self, link: Link, pickled_own_arguments: bytes) -> None:
         worker_id, own_arguments = pickle.loads(pickled_own_arguments)

@@ -37,7 +37,6 @@ from .tracking import Tracker
 
 # %% ../../../nbs/source/loaders/views/fastai_view.ipynb #fdb98396
 _PARENT_ONLY = {"after_batch", "before_iter", "after_iter", "it"}
-_BATCHING_STEPS = ("sample", "create_batches", "chunkify", "wif")  # The last runs only in workers.
 
 # %% ../../../nbs/source/loaders/views/fastai_view.ipynb #d4e70c30
 def _names_in_own_methods(dl: FastaiLoader) -> set[str]:
@@ -97,7 +96,7 @@ class FastaiView(TorchView):
         self.items: Any = getattr(self.inner.dataset, "items", None) if is_fastai_s else self.inner.dataset
         self.state_roots = [self.inner]
         self.batch_size, self.collates_lists = self.inner.bs or 1, not self.inner.prebatched
-        self.keeps_workers = False  # fastai makes a new iterator for each loop, whatever `persistent_workers` says.
+        self.keeps_dataset = False  # fastai makes a new iterator for each loop, whatever `persistent_workers` says.
         # A `TfmdDL` loads a batch here to learn its types.
         self.has_loaded_here = isinstance(self.inner, type_if_imported("fastai.data.core", "TfmdDL"))
 
@@ -139,13 +138,6 @@ class FastaiView(TorchView):
     def without_set_up(self, trial: Any) -> bool:
         trial.worker_init_fn = trial.worker_init_fn._replace(worker_init_fn=int)
         return any(map(is_user_code, functions_in(self.inner.wif)))
-
-    @property
-    def batches_alike_anywhere(self) -> bool:
-        "Whether the running epoch has the same batches in this process and in any number of workers."
-        steps = [function for name in _BATCHING_STEPS for function in functions_in(getattr(self.outer, name))]
-        is_fastai_s = not any(map(is_user_code, steps)) and vars(self.outer).keys().isdisjoint(_BATCHING_STEPS)
-        return is_fastai_s and not self.is_stream and isinstance(vars(self.outer).get(EPOCH_INDICES), Sized)
 
     def track(self, tracker: Tracker) -> None:
         dl = self.inner

@@ -59,7 +59,8 @@ class TorchView:
         self.own_loader: Any = loader  # The one that the user made, which in a `FastaiView` is fastai's.
         self.parts = WorkerParts(loader.dataset, loader.collate_fn, loader.worker_init_fn)
         self.is_stream = isinstance(loader.dataset, IterableDataset)  # If so, its items have no index.
-        self.keeps_workers = bool(getattr(loader, "persistent_workers", False))  # With their copy of the dataset.
+        # Whether its workers keep their first copy of the dataset from loop to loop.
+        self.keeps_dataset = bool(getattr(loader, "persistent_workers", False))
         self.set_ups: list[object] = [loader.worker_init_fn]  # What runs once in a worker, before its first item.
         self.has_loaded_here = False  # If so, loading another item in the main process does no harm.
         self.state_roots: list[object] = [loader.dataset, loader.collate_fn]  # All that loading a batch may change.
