@@ -15,6 +15,7 @@ Modules:
 - `fastai_mpfix.closures`: Lambdas, closures and notebook functions as partials that the standard pickler carries
 - `fastai_mpfix.core.cloudpickle_internals`: The one place that takes cloudpickle's reductions apart
 - `fastai_mpfix.core.fastai_internals`: The one place that uses the private names of fastai and fastcore
+- `fastai_mpfix.core.first_use`: Does this worker seek in a file, or read on from where it stands?
 - `fastai_mpfix.core.functions`: What a function uses, and what a module or a class holds
 - `fastai_mpfix.core.groups`: Patches that depend on each other are applied whole, or not at all
 - `fastai_mpfix.core.import_hook`: Act on a module when it is imported, without importing it
@@ -43,8 +44,8 @@ Modules:
 - `fastai_mpfix.exports.save`: A file that travels, written without risk to the Learner or to the previous file
 - `fastai_mpfix.exports.stripping`: What a Learner leaves behind when it is exported
 - `fastai_mpfix.lazy`: For video readers, clients and other handles that each process must make for itself
-- `fastai_mpfix.loaders.count.early_start`: In a notebook, workers start while the user builds the model
 - `fastai_mpfix.loaders.count.fastai_options`: The worker options that fastai overrules or drops
+- `fastai_mpfix.loaders.count.kept_workers`: `persistent_workers=True` on fastai's loaders
 - `fastai_mpfix.loaders.count.worker_count`: How many workers a fastai loader has, and who chose the number
 - `fastai_mpfix.loaders.debugging.connections`: Forked workers that inherit one socket would read each other's replies
 - `fastai_mpfix.loaders.debugging.in_process`: Every loader in this process, for a debugger
@@ -55,6 +56,7 @@ Modules:
 - `fastai_mpfix.loaders.items.draws`: One seed, one run, at any worker count
 - `fastai_mpfix.loaders.items.search`: A cheap search for the random generators, files and GPU tensors that a dataset holds
 - `fastai_mpfix.loaders.loop.context`: The multiprocessing context that loaders get
+- `fastai_mpfix.loaders.loop.crews`: Which loaders keep their workers, and which share them
 - `fastai_mpfix.loaders.loop.indices`: What a sampler yields, on its way to a worker
 - `fastai_mpfix.loaders.loop.iterator`: Giving torch's iterator a loop, and ending it when Ctrl-C leaves the iterator in doubt
 - `fastai_mpfix.loaders.loop.loop`: The parent's side of one of torch's iterators: its workers, from the first job to the last batch
@@ -73,7 +75,7 @@ Modules:
 - `fastai_mpfix.parent_state.settings`: Which variables a module or a class has, and which values are plain data
 - `fastai_mpfix.parent_state.snapshot`: Whether loading has changed the user's own objects, and the way to put them back
 - `fastai_mpfix.parent_state.start_hooks`: Set-up that the package cannot see, run in every worker
-- `fastai_mpfix.parent_state.surroundings`: The process-wide state that a warm worker is given before each job
+- `fastai_mpfix.parent_state.surroundings`: The process-wide state that a spawned worker is given before its job
 - `fastai_mpfix.parent_state.top_level_handles`: A file or database that the worker has opened already
 - `fastai_mpfix.parent_state.user_modules`: Which they are, and whether a new import would give the code that is running
 - `fastai_mpfix.parent_state.user_patches`: Patches, added rules and settings, which importing a module again would not repeat
@@ -81,7 +83,7 @@ Modules:
 - `fastai_mpfix.patches`: The one table of what this package changes in other libraries
 - `fastai_mpfix.pickling.by_value`: cloudpickle, with what fastai and notebooks need added
 - `fastai_mpfix.pickling.databases`: HDF5 files, LMDB environments and SQLite connections, opened again with their options
-- `fastai_mpfix.pickling.finalizers`: A copy's `__del__` never runs
+- `fastai_mpfix.pickling.finalizers`: A copy's `__del__` runs only if it has work of its own
 - `fastai_mpfix.pickling.handles`: Files, connections, locks and generators that can be made again
 - `fastai_mpfix.pickling.memory_maps`: A numpy `memmap`, mapped again and not copied
 - `fastai_mpfix.pickling.mp_objects`: `mp.Value`, `mp.Lock`, queues, sockets and shared tensors, for a worker that is already running
@@ -104,29 +106,28 @@ Modules:
 - `fastai_mpfix.transport.results.collation`: Stacking a batch once, into a buffer that is used again
 - `fastai_mpfix.transport.results.comparison`: The fields in which two batches differ
 - `fastai_mpfix.transport.results.errors`: An exception, from worker to parent
-- `fastai_mpfix.transport.session`: All that a worker holds for one job, and the way to undo it
+- `fastai_mpfix.transport.session`: What a worker holds for its job
 - `fastai_mpfix.transport.shared_lists`: A read-only list that all workers read from one copy
 - `fastai_mpfix.transport.tensor_copies`: An edit during a loop that the workers' copies will not follow
 - `fastai_mpfix.transport.unpacking`: The worker's side of `job`
 - `fastai_mpfix.transport.variables`: What the program has changed in its own modules, on its way to a worker
 - `fastai_mpfix.workers.channel`: One two-way pipe between the parent and each worker
-- `fastai_mpfix.workers.cleanup.leftovers`: Is this worker clean enough for another job?
-- `fastai_mpfix.workers.cleanup.resting_state`: What a worker looks like between jobs, and putting it back so
-- `fastai_mpfix.workers.cleanup.written_files`: Nothing that a job writes is left in a buffer
 - `fastai_mpfix.workers.executor`: Notebook functions and classes for fastcore's `ProcessPoolExecutor`
+- `fastai_mpfix.workers.fork_server`: The process that has imported torch and fastai, and from which forkserver's workers are forked
 - `fastai_mpfix.workers.handle`: The parent's hold on one worker process
-- `fastai_mpfix.workers.inherited_files`: A read position of its own for each forked worker
+- `fastai_mpfix.workers.inherited_files`: A read position of its own for each forked worker that seeks
 - `fastai_mpfix.workers.launch`: Which start method, and how to start a process without running the script again
 - `fastai_mpfix.workers.link`: The worker's end of its channel
 - `fastai_mpfix.workers.messages`: All that the parent and a worker say to each other, and the states that follow
 - `fastai_mpfix.workers.options`: What `enable_mpfix` was last told
-- `fastai_mpfix.workers.output`: A spawned worker's log records, warnings and prints, shown by the main process
-- `fastai_mpfix.workers.pool`: Warm processes: start, lend, take back, end
+- `fastai_mpfix.workers.output`: The log records, warnings and prints of a spawned worker that would otherwise be lost
+- `fastai_mpfix.workers.pool`: Starting, lending and ending the workers of this process
 - `fastai_mpfix.workers.remote_load`: Dump here, load in another process, and name whatever failed
-- `fastai_mpfix.workers.serve`: A worker's life: wait for a job, run it, clean up, and wait again
-- `fastai_mpfix.workers.watching.children`: An item may start a process, which does not outlive the worker
+- `fastai_mpfix.workers.serve`: A worker's life
+- `fastai_mpfix.workers.watching.children`: An item may start a process, which is ended only after a crash or Ctrl-C
 - `fastai_mpfix.workers.watching.deadlock`: A forked worker that provably cannot wake
-- `fastai_mpfix.workers.watching.progress`: What a worker is doing, where the parent can read it even after a crash"""
+- `fastai_mpfix.workers.watching.progress`: What a worker is doing, where the parent can read it even after a crash
+- `fastai_mpfix.workers.written_files`: Nothing that a job writes is left in a buffer"""
 
 __version__ = "0.1.0"
 

@@ -28,8 +28,10 @@ from .core.notices import guessing, warn, warn_once
 from .core.origins import callers, is_user_code, library_name
 from .loaders.debugging.in_process import workers_are_off
 from .loaders.debugging.lost_state import describe_loss
+from .loaders.loop.crews import crew_of, for_a_check
 from .loaders.loop.plan import NEXT_PLAN, Plan
 from .loaders.views.torch_view import TorchView
+from .workers.remote_load import spawning_method
 
 # %% ../nbs/source/callback.ipynb #e5ee6d40
 from .checks.loader_checks import check_devices, check_differences, check_failure, check_stream, try_loader
@@ -95,7 +97,7 @@ class PickleCheckCallback(_UntilFastaiIsImported):
             self._warn_of_lost_state(path, trial.loop.plan)
         lesser = [check_devices(view, path), check_stream(view, path, trial.batches)]
         if method == "fork":
-            lesser.append(diagnose_loader(view, "spawn", path)[0])
+            lesser.append(diagnose_loader(view, spawning_method(method), path, crew_of(view.loader))[0])
         if view.has_loaded_here:
             failure = check_failure(view, path, trial)
             if not failure.ok and stays_serial(view.loader, failure):
@@ -121,8 +123,10 @@ class PickleCheckCallback(_UntilFastaiIsImported):
         fatal, lesser = [], []
         may_change = not is_last_chance and self._has_user_handler("before_fit", "before_epoch", "before_train")
         valid_may_change = self._has_user_handler("after_train", "before_validate")
-        for position, (path, view) in enumerate(loaders_in(self.learn, name)):
-            report, findings = self._check_loader(view, path)
+        loaders = list(loaders_in(self.learn, name))
+        with for_a_check(view.loader for _, view in loaders):
+            outcomes = [self._check_loader(view, path) for path, view in loaders]
+        for position, (report, findings) in enumerate(outcomes):
             lesser += findings
             if position >= 2 or (position == 1 and valid_may_change):  # A fit uses only the first two.
                 lesser.append(report)

@@ -1,6 +1,6 @@
 """What `python -m fastai_mpfix` runs
 
-It trains a small CNN with spawned workers on the handwritten digits that come with scikit-learn (the UCI optical digits
+It trains a small CNN with kept spawned workers on the handwritten digits that come with scikit-learn (the UCI optical digits
 of E. Alpaydin and C. Kaynak), and prints the versions. With `--info` it trains nothing, and prints what a bug
 report needs.
 
@@ -113,7 +113,7 @@ def main(arguments: list[str] | None = None) -> int:
             get_y=lambda path: path.parent.name,
             splitter=RandomSplitter(seed=0),
         )
-        dls = block.dataloaders(write_digits(Path(folder)), path=folder, num_workers=2)
+        dls = block.dataloaders(write_digits(Path(folder)), path=folder, num_workers=2, persistent_workers=True)
         learn = Learner(dls, small_cnn(), metrics=accuracy, cbs=PickleCheckCallback())
         learn.fit_one_cycle(4, 1e-2, cbs=Callback(before_epoch=note_time, after_epoch=note_time))
     score = learn.recorder.values[-1][-1]

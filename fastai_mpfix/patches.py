@@ -37,8 +37,7 @@ from .exports.load import patch_load_learner
 from .exports.save import export
 from .loaders import pools
 from .loaders.count import fastai_options as loaders
-from .loaders.count import worker_count
-from .loaders.count.early_start import patch_torch_init
+from .loaders.count import kept_workers, worker_count
 from .loaders.debugging.in_process import patch_iter
 from .loaders.loop import context, iterator
 from .transport.results.collation import patch_collate
@@ -88,7 +87,7 @@ _WORKER_PATCHES = [
     *_iterator_patches("torch", f"{LOADERS}.{WorkerIterator.__name__}"),
     Patch("torch", f"{LOADERS}.{SerialIterator.__name__}.__init__", iterator.patch_serial_init, "For `same_batches`."),
     Patch("torch", f"{LOADERS}.{SerialIterator.__name__}._next_data", iterator.patch_next, "For `replay_failure`."),
-    Patch("torch", f"{LOADERS}.DataLoader.__init__", patch_torch_init, "In a notebook, starts the workers."),
+    Patch.new("torch", f"{LOADERS}.DataLoader.__getstate__", iterator.state_without_iterator, "A used loader pickles."),
     Patch("torch", f"{LOADERS}.DataLoader.__iter__", patch_iter, "Heeds `no_workers`."),
     Patch("torch", f"{LOADERS}.DataLoader.multiprocessing_context", context.patch_choice, "A name gets our context."),
     Patch("torch", "Tensor", patch_collate, "Collates into reused buffers, as `num_workers=0` would.", COLLATE_TABLE),
@@ -106,12 +105,15 @@ _LOADER_PATCHES = [
     *fastai_internals.LOADER_NAMES,
     Patch(_LOAD, "DataLoader.__init__", loaders.patch_loader_init, "Keeps workers and their options on every system."),
     Patch(_LOAD, "DataLoader.new", loaders.patch_new, "Hands the worker options on."),
-    Patch(_LOAD, "_loaders", loaders.patch_iterators, "Chooses where a loop runs, and gives its workers back."),
+    Patch(_LOAD, "_loaders", loaders.patch_iterators, "Names a failed item, and ends the workers with the loop."),
     Patch(_DATA, "TfmdDL.__init__", loaders.patch_default_count, "Tells the default count from one that is given."),
     Patch(_DATA, "TfmdLists.__init__", patch_lists_init, "The splits of a `shared_list` take little memory."),
     Patch("fastai.distributed", "DistributedDL.__init__", loaders.patch_distributed_init, "Hands the options on."),
     Patch.new(_LOAD, "DataLoader.num_workers", worker_count.loader_property, "Setting it loses no data."),
     Patch.new(_DATA, "DataLoaders.num_workers", worker_count.loaders_property, "The same for every loader at once."),
+    Patch(_DATA, "DataLoaders.__init__", kept_workers.patch_loaders_init, "Its loaders share their kept workers."),
+    Patch.new(_LOAD, "DataLoader.persistent_workers", kept_workers.loader_property, "It can be set later."),
+    Patch.new(_DATA, "DataLoaders.persistent_workers", kept_workers.loaders_property, "The same for every loader."),
     Patch("fastai.vision.data", "ImageDataLoaders.from_name_func", loaders.patch_from_name_func, "Takes lambdas."),
 ]
 
@@ -181,18 +183,20 @@ def _refuse_old_fastai() -> None:
             )
 
 # %% ../nbs/source/patches.ipynb #645eabdc
-def enable_mpfix(reuse_workers: bool = True, reseed: bool = True, same_batches: bool = False) -> None:
+def enable_mpfix(reuse_workers: bool = False, reseed: bool = True, same_batches: bool = False) -> None:
     """Apply every patch, and set all three options.
 
-    `reuse_workers=False` gives new processes each epoch. `reseed=False` leaves a dataset's own generators as they are.
+    `reuse_workers=True` lets every loader keep its spawned workers between loops.
+    `reseed=False` leaves a dataset's own generators as they are.
     `same_batches=True` makes a seeded run the same at any worker count, for which it must reseed them.
     """
     if same_batches and not reseed:
         raise ValueError("same_batches=True seeds a dataset's generators for each batch, so it needs reseed=True")
     _refuse_old_fastai()
+    was_reusing = options.reuse_workers
     options.reuse_workers, options.reseed, options.same_batches = reuse_workers, reseed, same_batches
     was_enabled, options.is_enabled = options.is_enabled, True
-    if not reuse_workers:
+    if was_reusing and not reuse_workers:
         stop_workers()
     if was_enabled:
         return

@@ -50,9 +50,6 @@ website:
               - section: watching
                 href: source/workers/watching/index.ipynb
                 contents: "source/workers/watching/*.ipynb"
-              - section: cleanup
-                href: source/workers/cleanup/index.ipynb
-                contents: "source/workers/cleanup/*.ipynb"
               - auto: "source/workers/*.ipynb"
           - section: loaders
             href: source/loaders/index.ipynb

@@ -47,6 +47,7 @@ from ..loaders.count.worker_count import spawns_unasked
 from ..loaders.debugging.in_process import workers_are_off
 from ..loaders.items.draws import find_generators
 from ..loaders.loop.context import context_of, worker_context
+from ..loaders.loop.crews import crew_of, for_a_check
 from ..loaders.loop.iterator import planned_iterator
 from ..loaders.loop.loop import diagnose_loader
 from ..loaders.loop.plan import Plan
@@ -180,7 +181,8 @@ class _Scan:
 
     def _in_workers(self, waiting: deque[list[int]]) -> Iterator[Any]:
         "It ends early if a worker dies, or if workers that nobody asked for cannot be had."
-        inspector, batches, plan = Inspector(self.view), list(waiting), Plan(is_trial=True, unsent=self.view.unsent)
+        inspector, batches = Inspector(self.view), list(waiting)
+        plan = Plan(is_trial=True, unsent=self.view.unsent, crew=crew_of(self.view.loader))
         method = context_of(self.view.loader).get_start_method()
         options: Any = {"num_workers": self.workers, "multiprocessing_context": worker_context(method)}
         options |= {"collate_fn": inspector.judge, "worker_init_fn": inspector.set_up}
@@ -253,8 +255,9 @@ def find_bad_items(obj: object) -> BadItems:
     if not scans or any(scan.view.is_stream for scan in scans):
         raise TypeError(f"find_bad_items takes a Learner or loaders whose items have an index, not {obj!r:.80}")
     try:
-        for scan in scans:
-            scan.run()
+        with for_a_check(scan.view.loader for scan in scans):
+            for scan in scans:
+                scan.run()
     except KeyboardInterrupt:
         found.is_complete = False
     for scan in scans:

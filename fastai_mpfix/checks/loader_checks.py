@@ -39,6 +39,7 @@ from ..loaders.count.worker_count import spawns_unasked
 from ..loaders.items.draws import Generators, LoopSeed
 from ..loaders.items.search import find_held
 from ..loaders.loop.context import worker_context
+from ..loaders.loop.crews import crew_of
 from ..loaders.loop.iterator import loop_of, planned_iterator
 from ..loaders.loop.loop import diagnose_loader, workers_goal
 from ..loaders.loop.plan import Plan
@@ -69,7 +70,7 @@ class TrialLoop:
     def __init__(self, view: TorchView, method: str, watches_state: bool = False) -> None:
         self.view = view
         self.seed = LoopSeed(seed=0, rank=0, labels=Generators(view.drawers).labels())
-        self.plan = Plan(self.seed, is_trial=True, watches_state=watches_state)
+        self.plan = Plan(self.seed, is_trial=True, watches_state=watches_state, crew=crew_of(view.loader))
         self.first_worker: Any = None  # The id of the process that made the first batch.
         needs_one = spawns_unasked(view.loader) and not view.is_stream  # The loader itself may never start any.
         self.workers = 1 if needs_one else max(view.loader.num_workers, 1)
@@ -117,7 +118,7 @@ def _from_the_loader(error: PickleCheckError, view: TorchView, name: str, method
     if Kind.PATCH in kinds:
         return error.report
     if Kind.BATCH not in kinds:  # The loader did not reach a worker.
-        return diagnose_loader(view, method, name)[0]
+        return diagnose_loader(view, method, name, crew_of(view.loader))[0]
     first = f"next(iter({name}))"
     renamed = [replace(each, path=each.path.replace("batch", first, 1)) for each in problems]
     return replace(error.report, problems=renamed)
@@ -129,7 +130,7 @@ def try_loader(view: TorchView, name: str, method: str, watches_state: bool = Fa
     try:
         loop = TrialLoop(view, method, watches_state)
         if loop.loader is None:
-            return Trial(passed if method == "fork" else diagnose_loader(view, method, name)[0])
+            return Trial(passed if method == "fork" else diagnose_loader(view, method, name, crew_of(view.loader))[0])
         return Trial(passed, loop, loop.from_workers(workers + 1 if view.is_stream and workers > 1 else 1))
     except PickleCheckError as error:
         return Trial(_from_the_loader(error, view, name, method))
@@ -178,6 +179,7 @@ def check_differences(view: TorchView, name: str, trial: Trial) -> PickleReport:
         return report
     paths = _steady(differences(here, fields(trial.batches[0]), loop.first_worker), here, loop)
     if paths and view.without_set_up(loop.loader):  # What a `worker_init_fn` changes is meant to change.
+        loop.plan.crew = None  # The crew's workers have run it.
         try:
             without = differences(here, fields(loop.from_workers(1)[0]))
         except Exception:  # It needs that set-up, so nothing can be told.

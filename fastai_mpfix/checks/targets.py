@@ -28,6 +28,7 @@ from ..exports.save import export_problems
 from ..exports.stripping import as_exported, empty_loaders, missing_new_empty
 from ..loaders.items.draws import find_generators
 from ..loaders.loop.context import context_of
+from ..loaders.loop.crews import crew_of, for_a_check
 from ..loaders.loop.loop import diagnose_loader, workers_goal
 from ..loaders.views.torch_view import TorchView
 from ..loaders.views.view import is_left_to_stock, is_loader, view_of
@@ -90,9 +91,8 @@ def _check_first_batch(view: TorchView, name: str, method: str) -> PickleReport:
 
 # %% ../../nbs/source/checks/targets.ipynb #ab35bd00
 def _check_loader(view: TorchView, name: str) -> PickleReport:
-    method = context_of(view.loader).get_start_method()
-    method = spawning_method() if method == "fork" else method
-    report, packing = diagnose_loader(view, method, name)
+    method = spawning_method(context_of(view.loader).get_start_method())
+    report, packing = diagnose_loader(view, method, name, crew_of(view.loader))
     if report.ok:
         report = _check_first_batch(view, name, method)
     if packing.pickler.fatal_error is None:
@@ -106,7 +106,8 @@ def _check_workers(obj: object, name: str) -> PickleReport:
     try:
         loaders = list(loaders_in(obj, name))
         if loaders:
-            return merged([_check_loader(view, path) for path, view in loaders], workers_goal(method))
+            with for_a_check(view.loader for _, view in loaders):
+                return merged([_check_loader(view, path) for path, view in loaders], workers_goal(method))
         problems, packing = diagnose_job(obj, {name: obj}, method, {})
         reseeded = find_generators([obj]) if options.reseed else []
         notes = [] if packing.pickler.fatal_error else describe_job(packing, {name: obj}, reseeded)

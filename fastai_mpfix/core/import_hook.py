@@ -11,9 +11,11 @@ afterwards."""
 __all__ = ['ImportWatcher']
 
 # %% ../../nbs/source/core/import_hook.ipynb #6d2d68c7
+import contextlib
 import importlib.util
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -27,9 +29,10 @@ class _Announcer(Overlay):
     def exec_module(self, module: Any) -> None:
         name = module.__name__
         module.__loader__ = module.__spec__.loader = self.original
-        self.original.exec_module(module)
-        for action in self.watcher.waiting.pop(name, []):
-            action(sys.modules[name])
+        with self.watcher.importing():
+            self.original.exec_module(module)
+            for action in self.watcher.waiting.pop(name, []):
+                action(sys.modules[name])
 
 # %% ../../nbs/source/core/import_hook.ipynb #9fbf67ec
 class ImportWatcher:
@@ -38,6 +41,7 @@ class ImportWatcher:
     def __init__(self) -> None:
         self.waiting: dict[str, list[Callable[[ModuleType], Any]]] = {}
         self.files: dict[str, str] = {}
+        self._deferred: dict[int, list[Callable[[], object]]] = {}  # For each thread that is inside an import.
 
     def when_imported(self, name: str, action: Callable[[ModuleType], Any]) -> None:
         "Run `action(module)` now if the module is imported, and otherwise as soon as it is."
@@ -47,6 +51,29 @@ class ImportWatcher:
         self.waiting.setdefault(name, []).append(action)
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
+
+    @contextlib.contextmanager
+    def importing(self) -> Iterator[None]:
+        "Around an import that is watched. After the outermost one, the actions of `after_imports` run."
+        thread = threading.get_ident()
+        if thread in self._deferred:
+            yield
+            return
+        deferred = self._deferred[thread] = []
+        try:
+            yield
+        finally:
+            del self._deferred[thread]
+            for action in deferred:
+                action()
+
+    def after_imports(self, action: Callable[[], object]) -> None:
+        "Run `action` once no watched module is half imported, since it may need a name that one has yet to define."
+        deferred = self._deferred.get(threading.get_ident())
+        if deferred is None:
+            action()
+        else:
+            deferred.append(action)
 
     def stop(self) -> None:
         "Drop the actions that are still waiting, and leave the import system."

@@ -15,8 +15,8 @@ __all__ = ['TENSOR_NAMES', 'without_subclasses', 'make_subclass', 'object_state'
            'STATEFUL_ITERATOR', 'LOOP_ARGUMENTS', 'swap_memory', 'edit_count', 'sharing_by_name', 'typed_storage',
            'untyped_storage', 'loop_places', 'Loader', 'LoaderIterator', 'wrapped_datapipe', 'forget_worker_info',
            'base_seed', 'wrap_fetcher', 'fetch_by_index', 'is_batched', 'pretend_to_be_worker',
-           'detach_persistent_iterator', 'is_pinning', 'shut_down', 'is_watched_by_sigchld', 'disable_sigchld_handler',
-           'forget_persistent_iterator']
+           'detach_persistent_iterator', 'without_persistent_iterator', 'is_pinning', 'shut_down',
+           'is_watched_by_sigchld', 'disable_sigchld_handler', 'forget_persistent_iterator']
 
 # %% ../../nbs/source/core/torch_internals.ipynb #bcc39a92
 import contextlib
@@ -179,6 +179,11 @@ def pretend_to_be_worker(undo: Undo, **info: Any) -> None:
 def detach_persistent_iterator(loader: Loader, undo: Undo) -> None:
     "Make a loader with `persistent_workers` forget its iterator, until `undo` is closed."
     undo.set(vars(loader), "_iterator", None)
+
+# %% ../../nbs/source/core/torch_internals.ipynb #22de4330
+def without_persistent_iterator(attributes: dict[str, object]) -> dict[str, object]:
+    "The `attributes` of a loader, as they are before its first loop."
+    return attributes | {"_iterator": None} if "_iterator" in attributes else attributes
 
 # %% ../../nbs/source/core/torch_internals.ipynb #2bcc353d
 def is_pinning(iterator: LoaderIterator | None) -> bool:

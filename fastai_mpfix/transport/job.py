@@ -8,8 +8,6 @@ payload, and its changes. A change is a patch or a setting that the user has put
 that the pickles have in common stay one object. The user's [variables](variables.ipynb) come beside the stream, and are
 applied first.
 
-A worker is *retired* when it exits, so that a clean one can take its place.
-
 ## Changes that cannot be pickled
 
 Most of the user's patches are never called in a worker, so one that cannot be pickled must not stop the loop. It is
@@ -28,22 +26,18 @@ import linecache
 import os
 import pickle
 import sys
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
-from ..core.functions import functions_in
 from ..core.memory.shared_memory import Handle, Segment
 from ..core.notices import guessing
 from ..core.objects import collector_paused
-from ..core.origins import is_user_code
 from ..core.plum_internals import is_dispatcher, reduce_dispatcher
 from ..culprits.problems import find_problems
 from ..culprits.tolerant import tolerant
 from ..parent_state import start_hooks
 from ..parent_state.fastai_modules import fastai_data_modules
-from ..parent_state.flags import lasting_set_up
 from ..parent_state.settings import Change
 from ..parent_state.surroundings import Surroundings, added_collate_rules
 from ..parent_state.user_modules import code_watch
@@ -51,7 +45,7 @@ from ..parent_state.user_patches import ChangeFinder
 from ..pickling.mp_objects import Handover
 from ..report import Kind, PickleCheckError, PickleReport
 from .image_plugins import image_plugin_hooks
-from .job_pickler import JobPickler, Needs
+from .job_pickler import JobPickler
 from .large_data import large_data
 from .variables import Variable, add_variables, names_in_use, settings_tables
 
@@ -70,7 +64,6 @@ class Job:
 
     stream: bytes
     surroundings: Surroundings
-    modules: set[str]  # Those that the stream names.
     cells: dict[str, object]  # The entries of `linecache` for code that is in no file.
     buffers: list[Span | bytearray]  # The bytes themselves, if there was no room.
     segments: list[tuple[Handle, int]]  # A name or a position among the descriptors, and a size.
@@ -79,7 +72,6 @@ class Job:
     used_items: set[int]  # Those that the stream holds. A variable's are loaded only if it has changed.
     has_finalizers: bool
     variables: list[Variable]
-    retires_because: str
 
 # %% ../../nbs/source/transport/job.ipynb #0c57b52f
 def _cell_sources(files: set[str]) -> dict[str, object]:
@@ -101,7 +93,6 @@ class Packing:
     handover: Handover | None  # `None` where the job does not go over a worker's channel.
     finder: ChangeFinder
     variables: list[Variable]
-    retires_because: str
     _dumped_items: dict[int, list[list[bytes]]] = field(default_factory=dict)
 
     @functools.cached_property
@@ -137,7 +128,6 @@ class Packing:
         job = Job(
             stream=self.stream,
             surroundings=self.surroundings,
-            modules=needs.modules,
             cells=_cell_sources(needs.files),
             buffers=spans,
             segments=handles,
@@ -146,7 +136,6 @@ class Packing:
             used_items=self.pickler.item_keys(),
             has_finalizers=needs.has_finalizers,
             variables=self.variables,
-            retires_because=self.retires_because,
         )
         return job, descriptors, list(segments)
 
@@ -191,16 +180,6 @@ def _dump_changes(pickler: JobPickler, finder: ChangeFinder, changes: list[Chang
 # %% ../../nbs/source/transport/job.ipynb #30f84a03
 _WITHOUT_VARIABLES = "The workers will not see what this process has changed in your modules"
 
-# %% ../../nbs/source/transport/job.ipynb #bfb0649c
-def _retirement(needs: Needs, set_ups: Iterable[object]) -> str:
-    "Why the workers of a job must not serve another, if its code shows a reason."
-    methods = [value for cls in needs.classes if is_user_code(cls) for value in vars(cls).values()]
-    functions = [each for value in (*needs.definitions, *methods) for each in functions_in(value)]
-    reasons: list[str] = []
-    with guessing("its code could not be read", reasons.append):
-        reasons.append(lasting_set_up(functions, [each for value in set_ups for each in functions_in(value)]))
-    return reasons[0]
-
 # %% ../../nbs/source/transport/job.ipynb #d4a25738
 def _dump_parts(pickler: JobPickler, hooks: object, payload: object, finder: ChangeFinder, variables: dict) -> None:
     "Dump the hooks and the payload, each followed by its lists of changes and an empty tuple. Fills in `variables`."
@@ -224,12 +203,11 @@ def pack(
     *,
     is_tolerant: bool = False,
     with_hooks: bool = True,
-    set_ups: Iterable[object] = (),
     **options: Any,
 ) -> Packing:
     """Pickle `payload` for a worker whose `process` is running, or for any new one.
 
-    `set_ups` are its functions that expect a new process, as a `worker_init_fn` does. The `options` are `JobPickler`'s.
+    The `options` are `JobPickler`'s.
     """
     pickler_class = tolerant(JobPickler) if is_tolerant else JobPickler
     hooks = [*image_plugin_hooks(), *start_hooks.hooks.values()] if with_hooks else []
@@ -243,8 +221,7 @@ def pack(
                 _dump_parts(pickler, hooks, payload, finder, variables)
             mentioned.update(names_in_use([sys.modules[name] for name in finder.user_modules], pickler.needs.names))
             if pickler.globals.taken_for_unmentioned.isdisjoint(mentioned):
-                retires_because = _retirement(pickler.needs, set_ups)
-                return Packing(file.getvalue(), pickler, handover, finder, [*variables.values()], retires_because)
+                return Packing(file.getvalue(), pickler, handover, finder, [*variables.values()])
 
     options["apart"] = handover is not None
     large_data.begin_job()
@@ -262,4 +239,4 @@ def pack_bare(pickled: bytes) -> Packing:
     """
     nothing, pickler = pickle.dumps(()), JobPickler(io.BytesIO())
     pickler.needs.has_finalizers = True
-    return Packing(2 * nothing + pickled + nothing, pickler, None, ChangeFinder(), [], "")
+    return Packing(2 * nothing + pickled + nothing, pickler, None, ChangeFinder(), [])

@@ -55,11 +55,11 @@ from ..pickling.mp_objects import ArrivedDescriptor, SentDescriptor, is_shared_t
 from ..report import Refused
 from ..tensors import can_share_cuda
 from . import definitions
-from .definitions import issue_token, main_variables
+from .definitions import issue_token
 from .large_containers import MANY_ITEMS, Items
 from .large_data import MANY_BYTES, Buffer, large_data
 from .main_globals import GlobalsChooser
-from .session import Session
+from .session import Session, main_variables
 from .shared_lists import SharedList
 
 # %% ../../nbs/source/transport/job_pickler.ipynb #0aa6f1ed

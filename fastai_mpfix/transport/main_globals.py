@@ -30,7 +30,7 @@ from ..core.origins import is_user_code
 from ..core.plum_internals import is_dispatcher
 from ..parent_state.flags import flags_in
 from ..parent_state.settings import is_plain, own_names, own_table
-from .definitions import main_variables
+from .session import main_variables
 
 # %% ../../nbs/source/transport/main_globals.ipynb #6e6bb050
 _CONSTRUCTORS = ("__init__", "__post_init__")

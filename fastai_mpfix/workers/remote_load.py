@@ -25,15 +25,19 @@ from ..parent_state import start_hooks
 from ..parent_state.main_script import replayed_names
 from ..report import Problem
 from ..transport.job import Packing, pack, pack_bare
-from .handle import Worker
-from .launch import default_method
+from .handle import Crew, Worker
+from .launch import default_method, safer_method
 from .messages import Failed, Mode, Result
 from .pool import Loan, pool
 
 # %% ../../nbs/source/workers/remote_load.ipynb #d67c92ae
-def spawning_method() -> str:
-    "The start method for a check: the program's own, unless that is fork, which loads nothing."
-    return "spawn" if default_method() == "fork" else default_method()
+def spawning_method(method: str | None = None) -> str:
+    """The start method for a check of workers that use `method`, or the program's own.
+
+    A fork loads nothing, and so proves nothing. A fork server's worker loads what a spawned one would, sooner.
+    """
+    method = method or default_method()
+    return safer_method() if method == "fork" else method
 
 # %% ../../nbs/source/workers/remote_load.ipynb #658cbb5e
 def _ask(worker: Worker, mode: Mode, packing: Packing) -> tuple[Any, str]:
@@ -52,14 +56,16 @@ def _ask(worker: Worker, mode: Mode, packing: Packing) -> tuple[Any, str]:
     return result, failure
 
 # %% ../../nbs/source/workers/remote_load.ipynb #c4ca23f1
-def _load_elsewhere(method: str, replay: bool, pack_for: Callable[[Worker], Packing]) -> tuple[Packing, Any, str]:
+def _load_elsewhere(
+    method: str, replay: bool, pack_for: Callable[[Worker], Packing], crew: Crew | None = None
+) -> tuple[Packing, Any, str]:
     """The packing that a worker tried, the objects that did not load by their memo index, and the load's failure.
 
     Each attempt packs anew, since a descriptor can be handed over only once.
     """
     failure = ""
     for mode in (Mode.LOAD, Mode.FIND):
-        loan = Loan()
+        loan, is_abandoned = Loan(crew), True
         try:
             pool.borrow(loan, method, replay, 1)
             (worker,) = loan.workers
@@ -67,8 +73,9 @@ def _load_elsewhere(method: str, replay: bool, pack_for: Callable[[Worker], Pack
             is_whole = getattr(packing.pickler, "fatal_error", None) is None
             unloadable, error = _ask(worker, mode, packing) if is_whole else (None, "")
             failure, has_died = failure or error, worker.is_busy
+            is_abandoned = has_died
         finally:
-            pool.give_back(loan, in_a_hurry=True)
+            pool.give_back(loan, is_abandoned)
         if has_died or not failure:
             break
     return packing, unloadable, failure
@@ -81,7 +88,9 @@ def _problems(pickler: object, roots: dict[str, object], unloadable: Any, failur
     return problems_in(pickler, roots, unloadable) or ([Problem(next(iter(roots)), reason, fix)] if failure else [])
 
 # %% ../../nbs/source/workers/remote_load.ipynb #0247a29a
-def diagnose_job(payload: Any, roots: dict[str, object], method: str, omit: Omitted) -> tuple[list[Problem], Packing]:
+def diagnose_job(
+    payload: Any, roots: dict[str, object], method: str, omit: Omitted, crew: Crew | None = None
+) -> tuple[list[Problem], Packing]:
     "Why `payload` cannot reach a spawned worker, with paths from `roots`; and the tolerant packing that was tried."
     replayed = replayed_names()
     roots = roots | {getattr(hook, "__name__", "hook"): hook for hook in list(start_hooks.hooks.values())}
@@ -89,7 +98,7 @@ def diagnose_job(payload: Any, roots: dict[str, object], method: str, omit: Omit
     def pack_for(worker: Worker) -> Packing:
         return pack(payload, worker.process, is_tolerant=True, omit=omit, replayed=replayed)
 
-    packing, unloadable, failure = _load_elsewhere(method, replayed is not None, pack_for)
+    packing, unloadable, failure = _load_elsewhere(method, replayed is not None, pack_for, crew)
     packing.pickler.dry_run = True  # The search for paths may reduce more objects, and their worker has gone.
     return _problems(packing.pickler, roots, unloadable, failure), packing
 

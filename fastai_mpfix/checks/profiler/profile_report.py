@@ -48,11 +48,20 @@ class LoaderProfile:
     notes: list[str] = field(default_factory=list)
     batch_stages: frozenset[str] = frozenset()  # The stages that the main process runs on whole batches.
 
+    must_keep_workers: bool = False  # Whether workers are spawned, and so as fast as this only if they are kept.
+
     @property
     def best_workers(self) -> int:
         "The smallest count that is within a tenth of the fastest."
         enough = _ABOUT_AS_FAST * max(self.throughput.values())
         return min(count for count, speed in self.throughput.items() if speed >= enough)
+
+    @property
+    def arguments(self) -> str:
+        "What to pass to the loader for the speed of `best_workers`."
+        if self.best_workers and self.must_keep_workers:
+            return f"num_workers={self.best_workers}, persistent_workers=True"
+        return f"num_workers={self.best_workers}"
 
     def _findings(self) -> list[str]:
         findings = []
@@ -68,7 +77,7 @@ class LoaderProfile:
         after_workers = sum(self.stages.get(name, 0) for name in self.batch_stages) / (sum(self.stages.values()) or 1)
         if after_workers:
             findings.append(f"Workers cannot speed up the stages marked (batch), with {after_workers:.0%} of the time.")
-        advice = f"The fewest workers that are about as fast as any: num_workers={self.best_workers}."
+        advice = f"The fewest workers that are about as fast as any: {self.arguments}."
         if not self.best_workers and len(self.throughput) > 1:
             why = "the batch stages take most of the time" if after_workers > 0.5 else "sending batches eats the gain"
             advice += f" Workers do not help, since {why}."

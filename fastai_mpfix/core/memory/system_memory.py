@@ -1,7 +1,7 @@
 """How much memory is left for workers, inside a container or a cluster's job too
 
-Each spawned worker takes some hundreds of megabytes, so the package asks how much is free before it keeps workers that
-nobody asked for. The machine's free memory is not the answer inside a container or a cluster's job.
+Each spawned worker takes some hundreds of megabytes, so the package asks how much is free before it starts any ahead of a loop or
+for a profile. The machine's free memory is not the answer inside a container or a cluster's job.
 
 Linux limits a process through its control group and every group above it. Docker usually shows a process its own group
 as the root. SLURM does not: the limit sits some levels above the task's group, and older clusters use version 1 of the
@@ -28,10 +28,13 @@ class _Files(NamedTuple):
     limit: str
     usage: str
     cache: str  # The line of `memory.stat` that counts cached files, which the system gives up when it must.
+    shared: str  # The line that counts shared memory. That is part of the cache, and cannot be given up.
 
 # %% ../../../nbs/source/core/memory/system_memory.ipynb #15dab070
-_VERSION_1 = _Files("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_cache")
-_VERSION_2 = _Files("sys/fs/cgroup", "memory.max", "memory.current", "file")
+_VERSION_1 = _Files(
+    "sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_cache", "total_shmem"
+)
+_VERSION_2 = _Files("sys/fs/cgroup", "memory.max", "memory.current", "file", "shmem")
 
 # %% ../../../nbs/source/core/memory/system_memory.ipynb #e88177c4
 def _groups(root: Path) -> Iterator[tuple[Path, _Files]]:
@@ -53,7 +56,8 @@ def free_memory(root: Path = Path("/")) -> int:
             limit = int((folder / files.limit).read_text())
             usage = int((folder / files.usage).read_text())
             statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-            free = min(free, limit - usage + int(statistics.get(files.cache, 0)))
+            can_be_freed = int(statistics.get(files.cache, 0)) - int(statistics.get(files.shared, 0))
+            free = min(free, limit - usage + can_be_freed)
     return free
 
 # %% ../../../nbs/source/core/memory/system_memory.ipynb #0ad1184e

@@ -1,7 +1,7 @@
 """How many workers a loader has, and when they start
 
-A number from the user is obeyed. With none, a fastai loader has stock's workers, and where stock has none, it uses them
-for later epochs if that pays and is safe.
+A number from the user is obeyed. With none, a fastai loader has stock's count. `persistent_workers=True` keeps the workers
+between loops.
 
 It may import `loaders.loop` and what that imports."""
 

@@ -21,7 +21,6 @@ __all__ = ['patch_loader_init', 'patch_default_count', 'patch_new', 'patch_distr
            'patch_from_name_func']
 
 # %% ../../../nbs/source/loaders/count/fastai_options.ipynb #cfb2cf15
-import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
@@ -34,11 +33,12 @@ from ...core.notices import warn_once
 from ...core.origins import library_name
 from ...core.torch_internals import Loader, shut_down
 from . import worker_count
-from .early_start import no_early_start, start_early
+from .kept_workers import note_start
 from .worker_count import has_default_count, set_count, spawns_unasked
 from ..debugging.in_process import serial_batches, workers_are_off
 from ..debugging.last_lines import naming_failures
 from ..loop.context import WorkerContext, context_of
+from ..loop.crews import join_crew
 from ..loop.iterator import loop_of
 from ..loop.same_batches import is_loading_a_batch
 from ..views.fastai_view import FastaiView
@@ -65,7 +65,6 @@ def patch_loader_init(original: Callable[..., None]) -> Callable[..., None]:
         if context is not None:
             stand_in.chosen_context = context.method if isinstance(context, WorkerContext) else context
             context_of(stand_in)  # Raises for a method that does not exist.
-        start_early(stand_in)
 
     return __init__
 
@@ -76,8 +75,7 @@ def patch_default_count(original: Callable[..., None]) -> Callable[..., None]:
     def __init__(self: Any, *args: object, **kwargs: object) -> None:
         if _argument(3, "num_workers", args, kwargs, None) is not None:
             return original(self, *args, **kwargs)
-        with no_early_start():
-            original(self, *args, **kwargs)
+        original(self, *args, **kwargs)
         stand_in = stand_in_of(self)
         set_count(stand_in, worker_count.stock_count(stand_in), is_default=True)
 
@@ -90,10 +88,9 @@ def patch_new(original: Callable[..., Any]) -> Callable[..., object]:
     keywords["chosen_context"] = "multiprocessing_context"
 
     def new(self: Any, *args: object, **kwargs: object) -> object:
-        # An export, and a look at some results, make a new loader that they never run with workers.
-        with contextlib.nullcontext() if "num_workers" in kwargs else no_early_start():
-            result = original(self, *args, **kwargs)
+        result = original(self, *args, **kwargs)
         old_stand_in, new_stand_in = stand_in_of(self), stand_in_of(result)
+        join_crew(new_stand_in, old_stand_in)
         for attribute, keyword in keywords.items():
             if attribute in vars(old_stand_in) and keyword not in kwargs:
                 setattr(new_stand_in, attribute, getattr(old_stand_in, attribute))
@@ -112,6 +109,7 @@ def patch_distributed_init(original: Callable[..., None]) -> Callable[..., None]
 
     def __init__(self: Any, *args: object, **kwargs: object) -> None:
         original(self, *args, **kwargs)
+        join_crew(stand_in_of(self), stand_in_of(self.dl))
         wrapped = vars(stand_in_of(self.dl))
         for name in wrapped.keys() & {"prefetch_factor", "chosen_context", "default_count", "stock_counts"}:
             setattr(stand_in_of(self), name, wrapped[name])
@@ -156,7 +154,8 @@ def patch_iterators(original: tuple[Any, Any]) -> tuple[object, object]:
         return from_workers(stand_in, here)
 
     def from_workers(stand_in: StandIn, here: Iterator[object]) -> Iterator[object]:
-        iterator, loop, has_begun, draws = None, None, False, torch.get_rng_state()
+        iterator, loop, has_begun = None, None, False
+        draws = torch.get_rng_state()
         try:
             iterator = with_workers(stand_in)
             loop = loop_of(iterator)
@@ -164,6 +163,8 @@ def patch_iterators(original: tuple[Any, Any]) -> tuple[object, object]:
                 has_begun = True
                 yield batch
                 del batch  # Its buffer can be used again while the next is awaited.
+            if loop is not None:
+                note_start(stand_in, loop)
             return
         except Exception as error:
             has_started = loop is not None and any(worker.is_ready for worker in loop.loan.workers)

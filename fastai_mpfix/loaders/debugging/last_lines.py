@@ -31,6 +31,7 @@ from ..views.torch_view import TorchView, shortened
 from ...parent_state.user_state import user_objects
 from ...transport.job_pickler import JobPickler
 from ...transport.results.errors import Clues, WorkerTraceback
+from ...workers.launch import safer_method
 
 # %% ../../../nbs/source/loaders/debugging/last_lines.ipynb #95f8b900
 _MOST_CHARACTERS, _ITEMS_SHOWN = 495, 64
@@ -59,7 +60,7 @@ def fork_fix(view: TorchView, names: frozenset[str]) -> str:
             if suspects[1:]:
                 break
     culprits = " and ".join(suspects) or "what this process had set up"
-    return f'the fork has broken {culprits}: use per_worker, or multiprocessing_context="forkserver"'
+    return f'the fork has broken {culprits}: use per_worker, or multiprocessing_context="{safer_method()}"'
 
 # %% ../../../nbs/source/loaders/debugging/last_lines.ipynb #bfc40a6e
 def add_last_lines(error: Exception, view: TorchView, doing: str, samples: Any, clues: Clues, advice: str = "") -> None:

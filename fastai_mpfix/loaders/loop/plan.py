@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 
 from ...core.objects import Omitted
 from ..items.draws import LoopSeed
+from ...workers.handle import Crew
 from ...workers.watching.progress import Position
 
 # %% ../../../nbs/source/loaders/loop/plan.ipynb #3a6e2e70
@@ -24,10 +25,10 @@ class Plan:
     seed: LoopSeed | None = None  # With one, each batch is seeded from it, whatever the options say.
     is_trial: bool = False
     watches_state: bool = False
+    crew: Crew | None = None  # With one, the workers are that crew's, and are kept afterwards.
     unsent: Omitted = field(default_factory=dict)  # Attributes to leave out of the job, beyond the loader's own.
     death: Position | None = None  # Where a worker was when it died.
     changed_paths: list[str] = field(default_factory=list)  # What loading has changed in any worker.
-    retirements: list[str] = field(default_factory=list)  # Why spawned workers could not be kept.
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(None), ()  # A loader that is pickled while it holds a plan names nothing of this package.

@@ -90,7 +90,7 @@ class FastaiView(TorchView):
         while is_fastai_loader(wrapped := instance_variables(self.chain[-1]).get("dl")):
             self.chain.append(wrapped)
         self.outer, self.inner = self.chain[0], self.chain[-1]
-        self.own_loader, self.is_stream, self.set_ups = self.inner, not self.inner.indexed, [self.inner.wif]
+        self.own_loader, self.is_stream = self.inner, not self.inner.indexed
         is_fastai_s = isinstance(self.inner.dataset, type_if_imported("fastai.data.core", "FilteredBase"))
         # What the dataset is made from, such as a list of paths or a DataFrame.
         self.items: Any = getattr(self.inner.dataset, "items", None) if is_fastai_s else self.inner.dataset

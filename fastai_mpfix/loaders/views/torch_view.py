@@ -61,7 +61,6 @@ class TorchView:
         self.is_stream = isinstance(loader.dataset, IterableDataset)  # If so, its items have no index.
         # Whether its workers keep their first copy of the dataset from loop to loop.
         self.keeps_dataset = bool(getattr(loader, "persistent_workers", False))
-        self.set_ups: list[object] = [loader.worker_init_fn]  # What runs once in a worker, before its first item.
         self.has_loaded_here = False  # If so, loading another item in the main process does no harm.
         self.state_roots: list[object] = [loader.dataset, loader.collate_fn]  # All that loading a batch may change.
         self.batch_size: int = getattr(loader, "batch_size", None) or 1  # It is 1 where that is not known.
