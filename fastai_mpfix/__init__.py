@@ -47,10 +47,11 @@ Modules:
 - `fastai_mpfix.loaders.count.fastai_options`: The worker options that fastai overrules or drops
 - `fastai_mpfix.loaders.count.kept_workers`: `persistent_workers=True` on fastai's loaders
 - `fastai_mpfix.loaders.count.worker_count`: How many workers a fastai loader has, and who chose the number
-- `fastai_mpfix.loaders.debugging.connections`: Forked workers that inherit one socket would read each other's replies
+- `fastai_mpfix.loaders.debugging.connections`: Workers that have one socket would read each other's replies
 - `fastai_mpfix.loaders.debugging.in_process`: Every loader in this process, for a debugger
 - `fastai_mpfix.loaders.debugging.last_lines`: The end of a traceback names the item, and the next step
 - `fastai_mpfix.loaders.debugging.lost_state`: A worker says when loading changes the user's objects, which the main process will never see
+- `fastai_mpfix.loaders.debugging.repeats`: A spawned worker cannot read on from where another process has stopped
 - `fastai_mpfix.loaders.debugging.replay`: The batch that failed in a worker, loaded again where a debugger can see it
 - `fastai_mpfix.loaders.debugging.whereabouts`: Which item a worker failed on, died on or is stuck on
 - `fastai_mpfix.loaders.items.draws`: One seed, one run, at any worker count
@@ -62,6 +63,7 @@ Modules:
 - `fastai_mpfix.loaders.loop.loop`: The parent's side of one of torch's iterators: its workers, from the first job to the last batch
 - `fastai_mpfix.loaders.loop.plan`: What the package asks of one loop, beyond what its loader says
 - `fastai_mpfix.loaders.loop.queues`: What torch's iterator takes for its queues, its event and its processes
+- `fastai_mpfix.loaders.loop.reseeding`: Fresh draws from the generators that items advance, and from no other
 - `fastai_mpfix.loaders.loop.same_batches`: Applying `draws` to torch's iterators, with workers and without
 - `fastai_mpfix.loaders.loop.worker_side`: torch's own worker loop, given our queues
 - `fastai_mpfix.loaders.pools`: They take notebook definitions, and run in a Windows notebook if they are given a count
@@ -69,8 +71,9 @@ Modules:
 - `fastai_mpfix.loaders.views.torch_view`: All that the package asks of a loader, answered for torch's
 - `fastai_mpfix.loaders.views.tracking`: Which item a worker is loading
 - `fastai_mpfix.loaders.views.view`: One way to look at a loader, whether it is torch's or fastai's
+- `fastai_mpfix.parent_state.assignments`: The attributes of libraries that the program's own text assigns
 - `fastai_mpfix.parent_state.fastai_modules`: Which of them a worker must import
-- `fastai_mpfix.parent_state.flags`: The variables that a program fills on first use, and the set-up that they guard
+- `fastai_mpfix.parent_state.flags`: The variables that guard set-up, which each process must have for itself
 - `fastai_mpfix.parent_state.main_script`: When a worker runs the script's top level, as in stock, and when it does not
 - `fastai_mpfix.parent_state.settings`: Which variables a module or a class has, and which values are plain data
 - `fastai_mpfix.parent_state.snapshot`: Whether loading has changed the user's own objects, and the way to put them back
@@ -95,11 +98,13 @@ Modules:
 - `fastai_mpfix.tensors`: Subclasses that keep their class, attributes, values and leaf status
 - `fastai_mpfix.transport.definitions`: Rebuilt in a worker's own `__main__`, and known again when they come back in a batch
 - `fastai_mpfix.transport.digests`: A hash that is equal in two processes if a variable holds the same in both
-- `fastai_mpfix.transport.image_plugins`: The formats that the program has registered with Pillow
+- `fastai_mpfix.transport.holders`: Whether a tensor or a memory map belongs to the dataset, or only to a global
 - `fastai_mpfix.transport.job`: A payload, pickled with all that it needs
 - `fastai_mpfix.transport.job_pickler`: One pickler for everything that goes to a spawned worker
 - `fastai_mpfix.transport.large_containers`: A million paths are handed over once, until they change
-- `fastai_mpfix.transport.large_data`: Arrays and tensors reach workers through shared memory, which each maps copy-on-write
+- `fastai_mpfix.transport.large_data`: Arrays reach workers through shared memory, which each maps copy-on-write
+- `fastai_mpfix.transport.late_patches`: The program's changes to libraries that the job may never import
+- `fastai_mpfix.transport.library_hooks`: The code that the program has registered with Pillow and numpy
 - `fastai_mpfix.transport.main_globals`: Which of them go to a worker with a function
 - `fastai_mpfix.transport.results.batch_buffers`: Shared memory that batches are collated into, again and again
 - `fastai_mpfix.transport.results.batches`: A batch, from worker to parent
@@ -108,7 +113,6 @@ Modules:
 - `fastai_mpfix.transport.results.errors`: An exception, from worker to parent
 - `fastai_mpfix.transport.session`: What a worker holds for its job
 - `fastai_mpfix.transport.shared_lists`: A read-only list that all workers read from one copy
-- `fastai_mpfix.transport.tensor_copies`: An edit during a loop that the workers' copies will not follow
 - `fastai_mpfix.transport.unpacking`: The worker's side of `job`
 - `fastai_mpfix.transport.variables`: What the program has changed in its own modules, on its way to a worker
 - `fastai_mpfix.workers.channel`: One two-way pipe between the parent and each worker

@@ -100,9 +100,14 @@ def values_of_kind(values: Iterable[object], kinds: type | tuple[type, ...]) -> 
 
 # %% ../../nbs/source/core/functions.ipynb #7a9a6687
 def own_classes(module: ModuleType) -> list[type]:
-    "The classes that `module` defines at its top level."
-    classes = values_of_kind(namespace(module).values(), type)
-    return [cls for cls in classes if cls.__module__ == module.__name__]
+    "The classes that `module` defines at its top level, and those that they define in their bodies."
+    classes = [cls for cls in values_of_kind(namespace(module).values(), type) if cls.__module__ == module.__name__]
+    classes = list({id(cls): cls for cls in classes}.values())
+    for outer in classes:
+        for name, value in list(vars(outer).items()):
+            if issubclass(type(value), type) and value.__qualname__ == f"{outer.__qualname__}.{name}":
+                classes.append(value)
+    return classes
 
 # %% ../../nbs/source/core/functions.ipynb #77dc4746
 _Owner = TypeVar("_Owner", bound=ModuleType | type)

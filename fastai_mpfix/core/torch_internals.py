@@ -9,14 +9,13 @@ its iterator."""
 
 # %% auto #0
 __all__ = ['TENSOR_NAMES', 'without_subclasses', 'make_subclass', 'object_state', 'rebuild_parameter', 'rebuild_from_type',
-           'CAN_SWAP_MEMORY', 'COMPILED_MODULE', 'plain_module', 'CHILD_MODULES', 'give_parametrized_class',
-           'give_parametrized_property', 'LOADER_NAMES', 'LOADERS', 'ExceptionWrapper', 'WorkerIterator',
-           'SerialIterator', 'INDEX_SAMPLER', 'DataPipeWrapper', 'COLLATE_TABLE', 'worker_loop', 'TORCHDATA_NAMES',
-           'STATEFUL_ITERATOR', 'LOOP_ARGUMENTS', 'swap_memory', 'edit_count', 'sharing_by_name', 'typed_storage',
-           'untyped_storage', 'loop_places', 'Loader', 'LoaderIterator', 'wrapped_datapipe', 'forget_worker_info',
-           'base_seed', 'wrap_fetcher', 'fetch_by_index', 'is_batched', 'pretend_to_be_worker',
-           'detach_persistent_iterator', 'without_persistent_iterator', 'is_pinning', 'shut_down',
-           'is_watched_by_sigchld', 'disable_sigchld_handler', 'forget_persistent_iterator']
+           'COMPILED_MODULE', 'plain_module', 'CHILD_MODULES', 'give_parametrized_class', 'give_parametrized_property',
+           'LOADER_NAMES', 'LOADERS', 'ExceptionWrapper', 'WorkerIterator', 'SerialIterator', 'INDEX_SAMPLER',
+           'DataPipeWrapper', 'COLLATE_TABLE', 'worker_loop', 'TORCHDATA_NAMES', 'STATEFUL_ITERATOR', 'LOOP_ARGUMENTS',
+           'sharing_by_name', 'typed_storage', 'untyped_storage', 'loop_places', 'Loader', 'LoaderIterator',
+           'wrapped_datapipe', 'forget_worker_info', 'base_seed', 'wrap_fetcher', 'fetch_by_index', 'is_batched',
+           'pretend_to_be_worker', 'detach_persistent_iterator', 'without_persistent_iterator', 'is_pinning',
+           'shut_down', 'is_watched_by_sigchld', 'disable_sigchld_handler', 'forget_persistent_iterator']
 
 # %% ../../nbs/source/core/torch_internals.ipynb #bcc39a92
 import contextlib
@@ -41,18 +40,6 @@ object_state = TENSOR_NAMES.get("_utils._get_obj_state")  # The result of `__get
 rebuild_parameter = TENSOR_NAMES.get("_utils._rebuild_parameter")
 rebuild_from_type = TENSOR_NAMES.get("_tensor._rebuild_from_type_v2")
 TENSOR_NAMES.need("storage.TypedStorage", "_untyped_storage", "_internal")
-CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # torch 2.6 cannot.
-
-# %% ../../nbs/source/core/torch_internals.ipynb #9dd6e9b1
-def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
-    "Exchange the memory of two storages. Every tensor over either of them follows."
-    first._swap_data_ptr_(second)  # type: ignore[attr-defined]
-
-# %% ../../nbs/source/core/torch_internals.ipynb #4269e213
-def edit_count(tensor: torch.Tensor) -> int:
-    "How often torch has edited `tensor` or a view of it in place. It keeps no count under inference mode."
-    with without_subclasses():
-        return 0 if tensor.is_inference() else tensor._version
 
 # %% ../../nbs/source/core/torch_internals.ipynb #5c2fdaa2
 def sharing_by_name(is_wanted: bool) -> Undo:
@@ -96,7 +83,6 @@ _Fetcher = LOADER_NAMES.get(f"{_TOOLS}.fetch._MapDatasetFetcher")
 _WorkerInfo = LOADER_NAMES.get(f"{_TOOLS}.worker.WorkerInfo")
 _remove_worker_pids = LOADER_NAMES.get(f"{_TOOLS}.signal_handling._remove_worker_pids")
 LOADER_NAMES.need(f"{LOADERS}.DataLoader", INDEX_SAMPLER, "_auto_collation", "_iterator")
-LOADER_NAMES.need("Tensor", "_version")
 
 # %% ../../nbs/source/core/torch_internals.ipynb #73456f72
 TORCHDATA_NAMES = PrivateNames("torchdata.stateful_dataloader")  # Its loader is a changed copy of torch's.

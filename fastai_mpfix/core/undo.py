@@ -41,7 +41,7 @@ def assign(owner: Any, name: Any, value: object) -> None:
 def refill(container: Any, before: Any) -> None:
     "Give a list, dict, set or deque the contents that it had `before`."
     if isinstance(container, dict):
-        is_same = len(container) == len(before) and all(container.get(key, before) is before[key] for key in before)
+        is_same = list(container) == list(before) and all(map(operator.is_, container.values(), before.values()))
     else:
         is_same = len(container) == len(before) and all(map(operator.is_, container, before))
     if not is_same:

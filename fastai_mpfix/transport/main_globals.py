@@ -24,18 +24,19 @@ from types import CodeType, FunctionType, ModuleType
 
 from torch import Tensor
 
-from ..core.functions import captured_by, functions_in, globals_of, names_in, nested_code
+from ..core.functions import functions_in, globals_of, names_in, nested_code
 from ..core.objects import subclasses
 from ..core.origins import is_user_code
 from ..core.plum_internals import is_dispatcher
-from ..parent_state.flags import flags_in
-from ..parent_state.settings import is_plain, own_names, own_table
+from ..parent_state.flags import Flags
+from ..parent_state.main_script import always_assigned
+from ..parent_state.settings import is_plain, own_names
+from .definitions import SentGlobals
 from .session import main_variables
 
 # %% ../../nbs/source/transport/main_globals.ipynb #6e6bb050
 _CONSTRUCTORS = ("__init__", "__post_init__")
 _MAKE_ANOTHER = {"type", "__class__", "replace"}  # As in `type(self)(...)` and `dataclasses.replace`.
-_MOST_PARTS = 1000
 
 # %% ../../nbs/source/transport/main_globals.ipynb #e10d69e0
 class GlobalsChooser:
@@ -48,6 +49,7 @@ class GlobalsChooser:
     def __init__(self, pickles: Callable, replayed: Set[str], skip_optional: bool, mentioned: set[str] | None) -> None:
         self.pickles, self.replayed, self.skip_optional, self.mentioned = pickles, replayed, skip_optional, mentioned
         self.taken_for_unmentioned: set[str] = set()
+        self._flags_of = functools.cache(lambda filename: Flags([(main_variables(), filename)]))
         self._called_as: dict[FunctionType, set[str]] = {}  # For a method: the names by which code would call it.
 
     @functools.cached_property
@@ -65,16 +67,15 @@ class GlobalsChooser:
             elif not name.endswith("__") and name not in inherited and not is_dispatcher(value):
                 self._called_as |= dict.fromkeys(functions_in(value), {name})
 
-    def is_left_to_replay(self, name: str, value: object) -> bool:
+    def is_left_to_replay(self, owner: object, name: str, value: object) -> bool:
         "Whether a worker keeps the replay's value of a variable: one that is or holds a flag, or cannot be pickled."
-        inner = [*captured_by(value), *vars(value)] if type(value) is FunctionType else own_table(value)
-        has_a_flag = any(each == name or each in inner for each in flags_in([main_variables()["__file__"]]))
+        has_a_flag = self._flags_of(main_variables()["__file__"]).covers(owner, name, value)
         return has_a_flag or (self.skip_optional and not self.pickles(value, False, True))
 
     def _is_sent(self, name: str, value: object, callers: set[str] | None, is_constructor: bool) -> bool:
         if name in self.replayed:
             is_data = not callable(value) and not issubclass(type(value), ModuleType)
-            if (is_data and name not in self._own_names) or self.is_left_to_replay(name, value):
+            if (is_data and name not in self._own_names) or self.is_left_to_replay(main_variables(), name, value):
                 return False
         # A library may call any method, so only a constructor goes without what is merely large.
         if callers is None or not (is_constructor or self.skip_optional) or self.pickles(value, is_constructor, False):
@@ -83,23 +84,30 @@ class GlobalsChooser:
         return False
 
     def _reached_by_text(self, code: CodeType) -> Iterator[tuple[str, object]]:
-        "The globals that `code` may reach by `eval` or `globals()`: those in its texts, and the user's small ones."
+        "The globals that `code` may reach by `eval` or `globals()`: those in its texts, and the user's plain ones."
         texts = " ".join(each for inner in nested_code(code) for each in inner.co_consts if type(each) is str)
         named = set(re.findall(r"\w+", texts))
         for name, value in list(main_variables().items()):
             is_ipython_s = name.startswith("_") or name in ("In", "Out")
             is_the_user_s = not is_ipython_s and (is_user_code(value) or not callable(value))
-            is_wanted = name in named or (is_the_user_s and is_plain(value, _MOST_PARTS))
-            if is_wanted and self.pickles(value, name not in named, False):
+            is_wanted = name in named or (is_the_user_s and is_plain(value))
+            if is_wanted and self.pickles(value, False, False):
                 yield name, value
 
-    def for_function(self, function: FunctionType, names_so_far: set[str]) -> dict[str, object]:
+    def for_function(self, function: FunctionType, names_so_far: set[str]) -> SentGlobals:
         "The globals that go with `function`."
         used, callers = globals_of(function), self._called_as.get(function)
-        if self.mentioned is not None and {"eval", "globals"}.intersection(names_in(function.__code__)):
+        read_names = names_in(function.__code__, "LOAD_GLOBAL")
+        if self.mentioned is not None and {"eval", "globals"}.intersection(read_names):
             used = dict(self._reached_by_text(function.__code__)) | used
         if self.mentioned is None or (callers and callers & (self.mentioned | names_so_far)):
             callers = None
         may_be_copied = not _MAKE_ANOTHER.isdisjoint(names_so_far | (self.mentioned or set()))
         is_constructor = function.__name__ in _CONSTRUCTORS and not may_be_copied
-        return {name: value for name, value in used.items() if self._is_sent(name, value, callers, is_constructor)}
+        values = {name: value for name, value in used.items() if self._is_sent(name, value, callers, is_constructor)}
+
+        main, known_flags = main_variables(), self._flags_of(function.__code__.co_filename)
+        flags = [name for name, value in values.items() if known_flags.covers(main, name, value)]
+        missing = [name for name in read_names if name not in main]
+        deleted = [name for name in missing if name in self.replayed and name in always_assigned(main["__file__"])]
+        return SentGlobals(values, flags, missing, deleted)

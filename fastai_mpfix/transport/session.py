@@ -21,6 +21,7 @@ from ..core.origins import namespace
 from ..core.plum_internals import forget_dispatchers
 from ..core.undo import Undo, assign
 from ..pickling.finalizers import BorrowedObjects
+from .digests import digest
 
 # %% ../../nbs/source/transport/session.ipynb #6c578c95
 Snapshots = dict[int, Callable[[], list[tuple[object, ...]]]]  # By key, what gives a large container's columns.
@@ -40,11 +41,13 @@ class Session:
     def __init__(self, warn: Callable[[str], None] = warn_once) -> None:
         self.warn = warn
         self.is_forked = False  # Whether the worker was forked, and so has the main process's own classes.
+        self.is_of_a_pool = False  # If so, a global stays as the pool's initializer left it, until it changes.
         self.watcher = ImportWatcher()
 
         # These last from job to job.
         self.snapshots: Snapshots = {}
         self.digests: dict[object, bytes] = {}  # Of each variable, as the main process had it at the last job.
+        self.sent_globals: set[str] = set()
         self.class_attributes: dict[int, set[str]] = {}  # By a class's token, the names that the last job gave it.
 
         # These are the job's own.
@@ -52,6 +55,7 @@ class Session:
         self.payload: object = None
         self.borrowed = BorrowedObjects()
         self.descriptors: dict[int, int] = {}  # Those that came with the job, and are not yet claimed.
+        self.has_descriptors = False
         self.tokens: dict[int, tuple[int, Any]] = {}  # By `id` here: the parent's token, and the definition.
         self._assigned: dict[tuple[int, object], object] = {}  # Holds each owner, so that its `id` stays its own.
 
@@ -66,6 +70,12 @@ class Session:
         self.undo.close()
         self._assigned.clear()
         self.descriptors = dict(enumerate(descriptors))
+        self.has_descriptors = bool(self.descriptors)
+
+    def begin_call(self) -> None:
+        "In a pool's process: the next pickle may bring globals that have changed since the last."
+        for name in self.sent_globals:
+            self._assigned.pop((id(main_variables()), name), None)
 
     def is_first(self, owner: object, name: object) -> bool:
         "True once in a job for each `name` of `owner`. After that, what a start hook has stored there stays."
@@ -80,8 +90,14 @@ class Session:
 
     def set_global(self, name: str, value: object) -> None:
         "Give `__main__` the main process's value for `name`. It stays after the job, for the threads that use it."
-        if self.is_first(main_variables(), name):
-            assign(main_variables(), name, value)
+        if not self.is_first(main_variables(), name):
+            return
+        self.sent_globals.add(name)
+        if self.is_of_a_pool and not callable(value):
+            before, self.digests[name] = self.digests.get(name), digest(value)
+            if before == self.digests[name]:
+                return
+        assign(main_variables(), name, value)
 
     def end_job(self) -> None:
         "Let go of the job's objects and descriptors."

@@ -27,6 +27,7 @@ from ..culprits.tolerant import TolerantUnpickler
 from ..pickling.finalizers import disarm_finalizers
 from .job import Job, Span
 from .large_containers import load_items, unpack_items
+from .late_patches import apply_late_patches
 from .session import Session, Snapshots
 from .variables import adopt_variables
 
@@ -74,7 +75,7 @@ class _JobReader:
         return unpickler
 
     def load_variable(self, pickled: bytes) -> Any:
-        "The value in the pickle of a `Variable`."
+        "The value in the pickle of a `Variable` or a `LatePatch`."
         unpickler = self.unpickler(io.BytesIO(pickled))
         try:
             return unpickler.load()
@@ -106,7 +107,9 @@ def load_payload(job: Job) -> Any:
     try:
         for hook in load_part():
             hook()
-        return load_part()
+        payload = load_part()
+        apply_late_patches(job.late_patches, reader.load_variable)
+        return payload
     finally:
         if job.has_finalizers:
             Session.current.borrowed.add(unpickler.memo.copy().values())

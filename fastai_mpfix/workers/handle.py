@@ -84,6 +84,8 @@ class Worker:
         # The borrower puts its own list here, for the paths of the user's objects that loading has changed. They are
         # added as they are received, since they may come while the pool is taking the worker back.
         self.changes: list[str] = []
+        self.advanced: messages.Advanced | None = None  # This too may come then, and the borrower takes it.
+        self.has_had_a_job = False
         self.idle_since = time.monotonic()
         self.pid: int | None = None
         self.exit_code: int | None = None
@@ -179,6 +181,9 @@ class Worker:
         self.is_ready = True
         if isinstance(message, messages.Loaded):
             self.state, self._job_segments = State.RUNNING, []
+            self.has_had_a_job = True
+        elif isinstance(message, messages.Advanced):
+            self.advanced = message
         elif isinstance(message, messages.Changed):
             self.changes += [path for path in message.paths if path not in self.changes]
         elif isinstance(message, messages.Done):

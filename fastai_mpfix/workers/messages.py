@@ -14,6 +14,7 @@ the `State` that the parent takes the worker to be in. A *job* is the pickled wo
                      |  <-- Batch --   |    | any number of each, for a loader
                      |  <-- Skipped -  |    |
                      |  <-- Changed -  |    |
+                     |  <- Advanced -  |    |
                      |  <-- Result --  |    | for a check
                      |  <-- Failed --  |   /  only if the job itself raised
                      |  -- Stop -->    |   at any time, to end the job early
@@ -40,8 +41,8 @@ Output needs no envelope, and so no buffer, which lets any thread send it."""
 
 # %% auto #0
 __all__ = ['ToWorker', 'FromWorker', 'Output', 'Envelope', 'State', 'Mode', 'HandlerNote', 'OutputSettings', 'Work', 'Index',
-           'Stop', 'ShowStack', 'Exit', 'Ready', 'Loaded', 'Batch', 'Skipped', 'Changed', 'Result', 'Failed', 'Done',
-           'Logged', 'Warned', 'Printed', 'Notice']
+           'Stop', 'ShowStack', 'Exit', 'Ready', 'Loaded', 'Batch', 'Skipped', 'Changed', 'Advanced', 'Result',
+           'Failed', 'Done', 'Logged', 'Warned', 'Printed', 'Notice', 'Conversed']
 
 # %% ../../nbs/source/workers/messages.ipynb #870b4c97
 import enum
@@ -142,6 +143,13 @@ class Changed(NamedTuple):
 
     paths: list[str]
 
+# %% ../../nbs/source/workers/messages.ipynb #54884ce1
+class Advanced(NamedTuple):
+    "Of the dataset's random generators, which are this many, items advance those at these `positions`."
+
+    total: int
+    positions: frozenset[int]
+
 # %% ../../nbs/source/workers/messages.ipynb #155f381b
 class Result(NamedTuple):
     "The value is the answer to a check."
@@ -157,7 +165,7 @@ class Done(NamedTuple):
     "The job is over."
 
 # %% ../../nbs/source/workers/messages.ipynb #deee3923
-FromWorker = Ready | Loaded | Batch | Skipped | Changed | Result | Failed | Done
+FromWorker = Ready | Loaded | Batch | Skipped | Changed | Advanced | Result | Failed | Done
 
 # %% ../../nbs/source/workers/messages.ipynb #86d33bc8
 class Logged(NamedTuple):
@@ -190,6 +198,13 @@ class Notice(NamedTuple):
 
     text: str
 
+# %% ../../nbs/source/workers/messages.ipynb #8120d206
+class Conversed(NamedTuple):
+    "The worker is about to read a reply from a `connection` that it did not open. `text` is the error, if others do."
+
+    connection: int
+    text: str
+
 # %% ../../nbs/source/workers/messages.ipynb #122375b4
-Output = Logged | Warned | Printed | Notice
+Output = Logged | Warned | Printed | Notice | Conversed
 Envelope = tuple[FromWorker, bytes, Manifest | None]

@@ -160,7 +160,7 @@ def show(message: Output) -> None:
             _log(message)
         elif isinstance(message, Warned):
             _warn(message)
-        else:
+        elif isinstance(message, Printed):
             getattr(sys, message.stream).write(message.text)
     except Exception:  # As `logging` does with a faulty record: report it, and go on.
         traceback.print_exc()

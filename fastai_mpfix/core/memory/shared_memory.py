@@ -25,7 +25,7 @@ import numpy as np
 
 # %% ../../../nbs/source/core/memory/shared_memory.ipynb #77a1be7d
 Handle = int | str  # A descriptor, or on Windows the name of a mapping.
-_CLOSE_ON_EXEC, _MAP_FIXED = 0x1, 0x10  # From the C headers.
+_CLOSE_ON_EXEC = 0x1  # From the C headers.
 
 # %% ../../../nbs/source/core/memory/shared_memory.ipynb #9671bc08
 class Window:
@@ -104,12 +104,6 @@ class Segment:
             if hasattr(os, "posix_fallocate"):  # Claim the pages now: a lack of them later would be a SIGBUS.
                 os.posix_fallocate(self.handle, 0, size)
         self.size, self.memory = size, map_segment(self.handle, size)
-
-    def make_private(self) -> None:
-        "In a forked child: from now on, writes to `memory` stay in this process, as writes to ordinary memory do."
-        flags, access = mmap.MAP_PRIVATE | _MAP_FIXED, mmap.PROT_READ | mmap.PROT_WRITE
-        if _libc().mmap(address_of(self.memory), self.size, access, flags, self.handle, 0) != address_of(self.memory):
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 # %% ../../../nbs/source/core/memory/shared_memory.ipynb #b1aa7d46
 def aligned(size: int) -> int:

@@ -1,7 +1,7 @@
 """One seed, one run, at any worker count
 
 This module seeds a dataset's random generators, in two ways. `reseed` is the default, and gives each worker and epoch
-fresh draws. `Generators` is for `same_batches`, which makes a seeded run the same at any worker count.
+fresh draws from a generator that [items advance](../loop/reseeding.ipynb). `Generators` is for `same_batches`, which makes a seeded run the same at any worker count.
 
 In stock, each worker has one stream of random numbers, so what an item draws depends on which worker loads it, and
 after what. With `same_batches`, every generator is seeded anew for each batch, from the loop's seed, the rank and the

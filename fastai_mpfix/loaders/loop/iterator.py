@@ -140,8 +140,6 @@ def patch_next(original: Callable[[object], object]) -> Callable[[Any], object]:
     def next_data(iterator: LoaderIterator) -> object:
         loop, began = loop_of(iterator), time.perf_counter()
         try:
-            if loop is not None:
-                loop.warn_of_edited_tensors()
             return original(iterator)
         except BaseException as error:
             if loop is not None and not isinstance(error, Exception):

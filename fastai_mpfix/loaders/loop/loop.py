@@ -26,8 +26,6 @@ from typing import Any, NamedTuple
 
 from ...core import torch_internals
 from ...core.first_use import file_kinds
-from ...core.memory.system_memory import room_for_private_views
-from ...core.notices import warn_once
 from ...core.origins import frames_of, user_frames
 from ...core.torch_internals import Loader, LoaderIterator, WorkerIterator, shut_down
 from ...culprits.advice import advise_on_load
@@ -39,22 +37,21 @@ from . import worker_side
 from .crews import crew_of, keeps_workers
 from .indices import dump_indices
 from .plan import Plan
+from .reseeding import known_to_advance, remember_advanced
 from .same_batches import SKIPPED_ITEMS, SeededLoop, warn_of_irregularity
 from ..views.torch_view import TorchView
 from ..views.view import view_of
 from ...parent_state.main_script import replayed_names
-from ...parent_state.user_state import user_objects
 from ...report import Kind, PickleCheckError, PickleReport, Problem, describe_error
 from ...transport.job import Packing, pack
 from ...transport.job_pickler import Tensors
 from ...transport.results.batches import BATCH_GOAL
 from ...transport.results.errors import WorkerError
-from ...transport.tensor_copies import MOST_WATCHED, TensorCopies
 from ...workers.channel import wait_for_any
 from ...workers.handle import LOOK_EVERY, Crew, Worker
 from ...workers.inherited_files import Inherited, prepare_files
 from ...workers.launch import default_method
-from ...workers.messages import Batch, Done, Failed, Index, Loaded, Mode, Skipped, State
+from ...workers.messages import Advanced, Batch, Conversed, Done, Failed, Index, Loaded, Mode, Skipped, State
 from ...workers.options import options
 from ...workers.pool import Loan, pool
 from ...workers.remote_load import diagnose_job
@@ -96,6 +93,7 @@ class Failure(NamedTuple):
     has_died: bool = False
     remote: WorkerError | None = None
     while_loading: bool = False
+    shared_connection: str = ""  # The error's text, if workers read each other's replies.
 
 # %% ../../../nbs/source/loaders/loop/loop.ipynb #d982e6a4
 class Loop:
@@ -120,8 +118,9 @@ class Loop:
         self._dismissed: set[Worker] = set()
         self._definitions: list[Any] = []  # Kept alive, so that their tokens stay good.
         self._packing: Packing | None = None
-        self._copies = TensorCopies([])
         self._inherited = Inherited({}, [], [])
+        self._advanced: Advanced | None = None
+        self._conversations: dict[int, tuple[Worker, str]] = {}  # By connection: a worker that reads replies from it.
         self._reading = threading.RLock()
         self._next_look = 0.0
         self._process = os.getpid()
@@ -136,7 +135,9 @@ class Loop:
             common[place] = None
         watches_state = self.plan.watches_state and not view.keeps_dataset
         is_forked = self.method == "fork"
-        task = worker_side.Epoch(target, common, options.reseed, watches_state, is_forked)
+        if worker_id == 0:
+            self._advanced = known_to_advance(self.loader(), view) if options.reseed else None
+        task = worker_side.Epoch(target, common, self._advanced, watches_state, is_forked)
         argument = dump_indices((worker_id, own), is_forked)
         if is_forked:
             self._fork(task, view, argument)
@@ -144,8 +145,6 @@ class Loop:
             self._hand_out(task, view, argument, worker_id)
         self.loan.workers[worker_id].changes = self.plan.changed_paths
         if worker_id == self.count - 1:
-            if self._packing is not None:
-                self._copies = TensorCopies(self._packing.pickler.needs.tensors[:MOST_WATCHED])
             self._packing = None
             if self.timeout:
                 self._wait_until_loaded()
@@ -169,9 +168,9 @@ class Loop:
             pool.borrow(self.loan, self.method, replayed is not None, self.count)
         worker = self.loan.workers[worker_id]
         if self._packing is None or self._packing.pickler.needs.has_shared_objects:
-            tensors = Tensors.COPY if self.plan.is_trial else Tensors.SHARE if view.keeps_dataset else Tensors.MOVE
             how: Any = {"omit": view.unsent | self.plan.unsent, "replayed": replayed}
-            how |= {"tensors": tensors, "most_moved": room_for_private_views(self.count)}
+            how["tensors"] = Tensors.COPY if self.plan.is_trial else Tensors.SHARE
+            how["is_for_new_workers"] = not all(each.has_had_a_job for each in self.loan.workers)
             try:
                 self._packing = pack(task, worker.process, **how)
             except Exception as error:
@@ -226,12 +225,28 @@ class Loop:
         self.whereabouts.note_received(key)
         return result
 
+    def _has_shared_a_connection(self) -> bool:
+        """Whether one worker reads replies from a connection on which another has sent. If so, the loop has failed.
+
+        A worker notes a connection before it sends, so this is known before any batch with another's reply is yielded.
+        """
+        for connection, (reader, text) in self._conversations.items():
+            others = [each for each in self.loan.workers if each is not reader]
+            if any(connection in each.progress.connections for each in others):
+                self.failure = Failure(reader, shared_connection=text)
+                return True
+        return False
+
     def _handle(self, worker: Worker) -> tuple[object, object] | None:
         "Act on one message from `worker`. Gives (key, batch) if it was a batch."
         try:
             message, load = worker.receive_now()
         except EOFError:
             self.failure = Failure(worker, has_died=True)
+            return None
+        if isinstance(message, Conversed):
+            self._conversations[message.connection] = worker, message.text
+        if self._conversations and self._has_shared_a_connection():
             return None
         if isinstance(message, Batch):
             return message.key, self._open_batch(message.key, load)
@@ -278,15 +293,6 @@ class Loop:
                     return result
         return None
 
-    def warn_of_edited_tensors(self) -> None:
-        "Before each batch: warn if the program has edited a tensor of which the workers have only a copy."
-        tensor = self._copies.edited()
-        if tensor is not None:
-            objects = user_objects(self.whereabouts.view.roots().items(), {})
-            path = next((f"`{path}`" for path, obj in objects if obj is tensor), "A tensor of the dataset")
-            fix = "To share it with them, call .share_memory_() on it before the loop."
-            warn_once(f"{path} was edited during the loop, and the workers will see that only in the next one. {fix}")
-
     def check_progress(self, has_timed_out: bool) -> None:
         "On the thread that iterates, after a wait that brought nothing: warn of a stall, and raise if it is hopeless."
         workers = [] if self.is_closed else self.loan.workers
@@ -301,14 +307,22 @@ class Loop:
 
     # Ending
 
+    def _note_advanced_generators(self) -> None:
+        loader, reports = self.loader(), [each.advanced for each in self.loan.workers if each.advanced]
+        for worker in self.loan.workers:
+            worker.advanced = None
+        if reports and loader is not None and not self.plan.is_trial:
+            remember_advanced(loader, view_of(self.whereabouts.parts), reports)
+
     def close(self) -> None:
         "Give the workers back."
         if self.is_closed:
             return
-        self.is_closed, self._packing, self._copies = True, None, TensorCopies([])
+        self.is_closed, self._packing = True, None
         if self._process == os.getpid():  # A fork of this process has a copy of the iterator, but not its workers.
             with self._reading:
                 pool.give_back(self.loan, self._is_abandoned)
+            self._note_advanced_generators()
 
     def abandon(self) -> None:
         "End the loop at once, and make a loader with persistent workers start new ones for its next."
@@ -328,8 +342,12 @@ class Loop:
     def take_error(self) -> Exception:
         "End the loop because of its failure, and return what to raise."
         assert self.failure is not None
-        (worker, has_died, remote, while_loading), self.failure = self.failure, None
-        if remote is not None:
+        worker, has_died, remote, while_loading, shared_connection = self.failure
+        self.failure = None
+        error: Exception
+        if shared_connection:
+            error = RuntimeError(shared_connection)
+        elif remote is not None:
             error = remote.error()
         elif has_died or not worker.is_alive():
             error, self.plan.death = self.whereabouts.death(worker), worker.progress.position()

@@ -2,7 +2,7 @@
 
 `Epoch` is the task that each of a loader's workers runs. It calls torch's own worker loop, with objects in place of its
 queues that read from and write to the `Link`, the worker's pipe to the main process. Around that, it reseeds the
-dataset's generators, notes each item so that a failure can name it, and keeps forked workers from sharing a connection.
+dataset's generators, notes each item so that a failure can name it, and watches the connections and files that workers cannot share.
 
 Seeds, `get_worker_info`, ordering and timeouts stay torch's. torchdata has a copy of that loop, which takes the same
 arguments and one more.
@@ -17,6 +17,7 @@ __all__ = ['INDEX_QUEUE', 'DATA_QUEUE', 'DONE_EVENT', 'WORKER_ID', 'COMMON_ARGUM
 
 # %% ../../../nbs/source/loaders/loop/worker_side.ipynb #be6dcb37
 import functools
+import os
 import pickle
 import sys
 import threading
@@ -32,13 +33,15 @@ from ...core.patching import Patch, always, apply_all
 from ...core.torch_internals import LOOP_ARGUMENTS, forget_worker_info, loop_places, worker_loop
 from ..debugging.connections import InheritedSockets
 from ..debugging.lost_state import ChangeReporter
-from ..items.draws import Generators, reseed
+from ..debugging.repeats import RepeatedReads
+from ..items.draws import Generators
+from .reseeding import Reseeder
 from ..views.torch_view import TorchView, WorkerParts
 from ..views.tracking import Tracker
 from ..views.view import view_of
 from ...transport.results.errors import WorkerError, or_its_repr
 from ...workers.link import Link
-from ...workers.messages import Batch, Index, Skipped
+from ...workers.messages import Advanced, Batch, Index, Skipped
 from ...workers.watching.progress import Stage
 
 # %% ../../../nbs/source/loaders/loop/worker_side.ipynb #e69bb3b9
@@ -62,6 +65,7 @@ class _Indices:
         self.tracker = Tracker(link.progress, self._note_skip, link.warn)
         self.view: TorchView | None = None
         self.reporter: ChangeReporter | None = None
+        self.reseeder: Reseeder | None = None
         self._generators: Generators | None = None
         self._has_skipped = False
 
@@ -78,6 +82,7 @@ class _Indices:
             # Found at the first batch, which is after any `worker_init_fn` has seeded or replaced them.
             self._generators = self._generators or Generators(self.view.drawers)
             self._generators.seed_batch(message.loop_seed, place)
+            self.reseeder = self.tracker.reseeder = None  # Each batch has a seed of its own.
         self.tracker.begin_batch(place)
         return item if self.is_batched is None else (place, self.view.tracked(index, self.is_batched, self.tracker))
 
@@ -137,10 +142,21 @@ class Epoch:
 
     loop: Callable[..., None]
     arguments: list[Any]  # The common ones, less the queues and the event.
-    must_reseed: bool
+    advanced: Advanced | None  # The generators that are known to need reseeding. With `None`, none is reseeded.
     watches_state: bool
     is_forked: bool
     dataset: Any = None  # Held until the job is dropped, so that its files are flushed before they are freed.
+
+    def _watch_connections(self, view: TorchView, link: Link, workers: int) -> None:
+        "A spawned worker has a socket of the main process only if it came with the job."
+        if os.name != "posix" or not (self.is_forked or link.session.has_descriptors):
+            return
+        link.progress.connections = []
+        sockets = InheritedSockets(view, link.progress, link.notify)
+        patches = sockets.reconnecting_patches() if self.is_forked else []
+        if workers > 1:
+            patches += sockets.watching_patches()
+        apply_all([each for each in patches if each.module in sys.modules], link.session.undo)
 
     def _initialise(self, indices: _Indices, worker_id: int) -> None:
         "torch calls this once it has seeded the worker."
@@ -148,11 +164,13 @@ class Epoch:
         self.dataset = info.dataset
         worker_init_fn = self.arguments[_INITIALISE]
         view = indices.view = view_of(WorkerParts(info.dataset, self.arguments[_COLLATE], worker_init_fn))
-        if self.must_reseed:
-            reseed(view.generators_to_reseed(), info.seed)
-        if self.is_forked:
-            patches = InheritedSockets(view, indices.link.warn).patches(is_alone=info.num_workers == 1)
-            apply_all([each for each in patches if each.module in sys.modules], indices.link.session.undo)
+        generators = [] if self.advanced is None else view.generators_to_reseed()
+        if generators and self.advanced is not None:
+            indices.reseeder = Reseeder(generators, info.seed, self.advanced)
+            indices.tracker.reseeder = indices.reseeder.before_item
+        self._watch_connections(view, indices.link, info.num_workers)
+        if not self.is_forked and (reads := RepeatedReads(view)).files:
+            indices.tracker.check_files = reads.look
         view.track(indices.tracker)
         indices.link.progress.note(Stage.SETTING_UP)
         if worker_init_fn is not None:
@@ -161,6 +179,8 @@ class Epoch:
             except BaseException:
                 indices.view = None  # torch gives this error for the first batch, which is not to blame.
                 raise
+        if indices.reseeder is not None:
+            indices.reseeder.leave_those_set_up()
         if self.watches_state and not view.is_stream:
             indices.reporter = ChangeReporter(view, indices.link.send)
 
@@ -178,5 +198,7 @@ class Epoch:
             self.loop(*arguments)
             if indices.reporter is not None:
                 indices.reporter.look()
+            if indices.reseeder is not None and (advanced := indices.reseeder.findings()).positions:
+                link.send(advanced)
         finally:
             forget_worker_info()

@@ -33,16 +33,24 @@ class Tracker:
         self.progress, self.on_skip, self.warn = progress, on_skip, warn
         self.place = 0
         self.samples: list[Any] = []
+        self.check_files: Callable[[], None] | None = None  # It is called before each item, and may raise.
+        self.reseeder: Callable[[], None] | None = None  # It is called before each batch, and each later item of it.
 
     def begin_batch(self, place: int) -> None:
         "The batch at `place` in the loop is next."
         self.place, self.samples = place, []
         self.progress.note(Stage.BATCH, place)
+        if self.reseeder is not None:
+            self.reseeder()
 
     def begin_item(self, sample: object) -> None:
         "The item for `sample` is next."
         self.progress.note(Stage.ITEM, self.place, len(self.samples), _as_number(sample))
         self.samples.append(sample)
+        if self.check_files is not None:
+            self.check_files()
+        if self.reseeder is not None and len(self.samples) > 1:
+            self.reseeder()
 
     def collate(self, collate_fn: Callable[[object], object], batch: object) -> object:
         "Call `collate_fn`. `Clues` looks for the items under the name `batch`."

@@ -111,7 +111,10 @@ def _reduce_array(array: np.ndarray) -> object:
 
     Over a lent buffer it would be shared with every later fork, and it would be read-only if the worker's was.
     """
-    if array.nbytes < SMALL or array.dtype.hasobject:
+    # Stock's pickle, up to protocol 4, closes up an array's strides and gives it this machine's byte order.
+    is_dense = array.flags.c_contiguous or array.flags.f_contiguous
+    is_rearranged = pickle.DEFAULT_PROTOCOL < 5 and not (is_dense and array.dtype.isnative)
+    if array.nbytes < SMALL or array.dtype.hasobject or is_rearranged:
         return array.__reduce__()  # This form has no buffer beside the pickle, and is the quickest for few bytes.
     reduction: Any = array.__reduce_ex__(PROTOCOL)
     make, arguments, *state = reduction
