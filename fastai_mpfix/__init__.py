@@ -4,6 +4,7 @@ Modules:
 
 - `fastai_mpfix.callback`: Check a Learner before it trains
 - `fastai_mpfix.checks.bad_items`: Every item that would stop a fit, found in one pass
+- `fastai_mpfix.checks.copies`: A loader for a check to use, in place of the live one
 - `fastai_mpfix.checks.loader_checks`: What can be wrong with one loader
 - `fastai_mpfix.checks.profiler.profile_report`: Where the time goes, as text and as tables with bars
 - `fastai_mpfix.checks.profiler.profiling`: Is the loader the bottleneck, which transform is slow, and how many workers?
@@ -76,7 +77,7 @@ Modules:
 - `fastai_mpfix.parent_state.flags`: The variables that guard set-up, which each process must have for itself
 - `fastai_mpfix.parent_state.main_script`: When a worker runs the script's top level, as in stock, and when it does not
 - `fastai_mpfix.parent_state.settings`: Which variables a module or a class has, and which values are plain data
-- `fastai_mpfix.parent_state.snapshot`: Whether loading has changed the user's own objects, and the way to put them back
+- `fastai_mpfix.parent_state.snapshot`: Whether loading has changed the user's own objects
 - `fastai_mpfix.parent_state.start_hooks`: Set-up that the package cannot see, run in every worker
 - `fastai_mpfix.parent_state.surroundings`: The process-wide state that a spawned worker is given before its job
 - `fastai_mpfix.parent_state.top_level_handles`: A file or database that the worker has opened already

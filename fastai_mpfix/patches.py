@@ -41,7 +41,7 @@ from .loaders.count import kept_workers, worker_count
 from .loaders.debugging.in_process import patch_iter
 from .loaders.loop import context, iterator
 from .transport.results.collation import patch_collate
-from .transport.shared_lists import patch_lists_init
+from .transport.shared_lists import patch_get, patch_is_array, patch_lists_init
 from .workers.options import options
 from .workers.pool import stop_workers
 
@@ -108,6 +108,8 @@ _LOADER_PATCHES = [
     Patch(_LOAD, "_loaders", loaders.patch_iterators, "Names a failed item, and ends the workers with the loop."),
     Patch(_DATA, "TfmdDL.__init__", loaders.patch_default_count, "Tells the default count from one that is given."),
     Patch(_DATA, "TfmdLists.__init__", patch_lists_init, "The splits of a `shared_list` take little memory."),
+    Patch(_DATA, "L._get", patch_get, "So do its subsets."),
+    Patch("fastcore.foundation", "is_array", patch_is_array, "fastai's datasets keep a `shared_list` as it is."),
     Patch("fastai.distributed", "DistributedDL.__init__", loaders.patch_distributed_init, "Hands the options on."),
     Patch.new(_LOAD, "DataLoader.num_workers", worker_count.loader_property, "Setting it loses no data."),
     Patch.new(_DATA, "DataLoaders.num_workers", worker_count.loaders_property, "The same for every loader at once."),

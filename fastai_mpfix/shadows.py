@@ -7,10 +7,6 @@ keeps the plain value, so files do not depend on this package.
 A watch on `__setattr__` of each tensor subclass notices when a method's name is assigned. Only then is a descriptor,
 `_SharedName`, put in the method's place.
 
-## A value that can be called
-
-Numbers, strings, tuples and lists are read back as an equal value that can also be called.
-
 ## Noticing a hidden method
 
 Nothing is installed for a name until someone hides it, so other programs pay nothing for `t.size()`."""
@@ -27,8 +23,7 @@ import functools
 import operator
 import sys
 import weakref
-from collections.abc import Callable
-from types import FrameType
+from types import CodeType
 from typing import Any
 
 import torch
@@ -36,7 +31,7 @@ from torch import Tensor
 
 from .core.notices import warn_once
 from .core.objects import subclasses
-from .core.origins import FASTAI, package_of
+from .core.origins import package_of
 from .core.undo import ABSENT, assign, own_value
 
 # %% ../nbs/source/shadows.ipynb #24b0d492
@@ -47,43 +42,34 @@ _PROPERTIES = frozenset({"shape", "dtype", "device", "ndim", "layout", "requires
 _originals: weakref.WeakKeyDictionary[type, dict[str, object]] = weakref.WeakKeyDictionary()
 _set_attribute, _set_dict = object.__setattr__, vars(Tensor)["__dict__"].__set__  # Looked up once, for speed.
 
-# %% ../nbs/source/shadows.ipynb #b33fc1fb
-class _CallableValue:
-    plain: object
-    method: Callable[..., object]
-
-    def __call__(self, *args: Any, **kwargs: object) -> Any:
-        return self.method(*args, **kwargs)
-
-    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
-        return operator.getitem, ((self.plain,), 0)
-
-# %% ../nbs/source/shadows.ipynb #5fcbdeb9
-def _write_through(name: str) -> Callable[..., object]:
-    def edit(self: Any, *args: object, **kwargs: object) -> object:
-        result = getattr(self.plain, name)(*args, **kwargs)
-        list.__init__(self, self.plain)
-        return result
-
-    return edit
-
-# %% ../nbs/source/shadows.ipynb #bc521af1
-@functools.cache
-def _callable_type(base: type) -> type:
-    edits = "append extend insert pop remove clear sort reverse __setitem__ __delitem__".split() if base is list else []
-    return type(base.__name__, (_CallableValue, base), {name: _write_through(name) for name in edits})
-
 # %% ../nbs/source/shadows.ipynb #7fd093d2
-def _wants_the_method(frame: FrameType) -> bool:
-    "Whether the code in `frame` is about to call the attribute that it is reading."
-    if package_of(frame.f_globals.get("__name__")) in ("torch", "torchvision", *FASTAI):
+@functools.lru_cache(maxsize=4096)
+def _is_a_call(code: CodeType, offset: int) -> bool:
+    """Whether the instruction at `offset` reads an attribute in order to call it, as in `t.size()`.
+
+    Only such a call may get the method, since stock would fail there. Any other reader gets the user's own value.
+    """
+    read, *later = [step for step in dis.get_instructions(code) if step.offset >= offset]
+    # Up to 3.11 a method is read by LOAD_METHOD. From 3.12 it is read by LOAD_ATTR, with the argument's lowest bit set.
+    if read.opname == "LOAD_METHOD":
         return True
-    # CPython compiles `t.size()` and `t.size` to different instructions. Up to 3.11 the first is LOAD_METHOD. From 3.12
-    # both are LOAD_ATTR, and the lowest bit of the argument is set for a call. `f_lasti` is the running instruction.
-    operation, argument = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
-    if sys.version_info >= (3, 12):
-        return dis.opname[operation] == "LOAD_ATTR" and bool(argument & 1)
-    return dis.opname[operation] == "LOAD_METHOD"
+    if read.opname != "LOAD_ATTR":
+        return False
+    if sys.version_info >= (3, 12) and (read.arg or 0) & 1:
+        return True
+
+    # `t.view(*shape)` is a plain read, as is a call of an imported tensor, and on 3.10 one with a keyword. So follow
+    # the stack to the step that takes the value off it. If the value is what is called, the result takes its place.
+    # On 3.11 and 3.12 the result goes one lower, since a marker lies under a function.
+    result_depth = 0 if (3, 11) <= sys.version_info[:2] <= (3, 12) else 1
+    depth = 1
+    for step in later:
+        depth += dis.stack_effect(step.opcode, step.arg, jump=False)
+        if step.opname == "PRECALL" and depth == 1:
+            return True  # Python 3.11 takes the arguments off in this step, and the function in the next.
+        if depth <= 1 and step.opname not in ("EXTENDED_ARG", "KW_NAMES"):
+            return step.opname.startswith("CALL") and depth == result_depth
+    return False
 
 # %% ../nbs/source/shadows.ipynb #20bd0896
 class _SharedName:
@@ -104,16 +90,10 @@ class _SharedName:
             return method
         if callable(value):
             return value
-        base: object = tuple if type(value) is torch.Size else type(value)
-        if base not in (int, float, str, bytes, tuple, list):
-            # `None`, a bool or an array cannot be made callable without changing what it is.
-            return method if _wants_the_method(sys._getframe(1)) else value
-        both = _callable_type(base)(value)
-        both.plain, both.method = value, method
-        return both
+        reader = sys._getframe(1)
+        return method if _is_a_call(reader.f_code, reader.f_lasti) else value
 
     def __set__(self, tensor: object, value: object) -> None:
-        value = value.plain if isinstance(value, _CallableValue) else value
         if isinstance(self.class_value, property):
             self.class_value.__set__(tensor, value)
         else:

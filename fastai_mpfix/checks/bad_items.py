@@ -37,15 +37,14 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from .copies import on_a_copy
 from .targets import loaders_in, usual_name
 from ..core.groups import FASTAI_LOADERS, require
 from ..core.origins import type_if_imported
-from ..core.random_state import random_state_kept
 from ..core.torch_internals import pretend_to_be_worker, without_subclasses
 from ..core.undo import Undo
 from ..loaders.count.worker_count import spawns_unasked
 from ..loaders.debugging.in_process import workers_are_off
-from ..loaders.items.draws import find_generators
 from ..loaders.loop.context import context_of, worker_context
 from ..loaders.loop.crews import crew_of, for_a_check
 from ..loaders.loop.iterator import planned_iterator
@@ -53,7 +52,6 @@ from ..loaders.loop.loop import diagnose_loader
 from ..loaders.loop.plan import Plan
 from ..loaders.views.torch_view import TorchView, shortened
 from ..loaders.views.view import view_of
-from ..parent_state.snapshot import leaving_no_trace
 from ..report import PickleCheckError, html_list, html_page, html_table
 from ..transport.results.comparison import leaves
 from ..transport.results.errors import Clues, shape_of
@@ -175,8 +173,8 @@ class _Scan:
         self.mixed_shapes: set[str] = set()  # Those that have been collated with another.
 
     def _here(self, waiting: deque[list[int]]) -> Iterator[Any]:
-        inspector = Inspector(self.view)
-        with leaving_no_trace(self.view.state_roots), random_state_kept(find_generators(self.view.drawers)):
+        with on_a_copy(self.view) as (view, _):
+            inspector = Inspector(view)
             yield from (inspector.judge([inspector[sample] for sample in batch]) for batch in list(waiting))
 
     def _in_workers(self, waiting: deque[list[int]]) -> Iterator[Any]:

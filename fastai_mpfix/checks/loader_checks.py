@@ -30,9 +30,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .copies import on_a_copy
 from ..core.origins import type_if_imported
 from ..core.random_state import random_state_kept
 from ..core.torch_internals import pretend_to_be_worker
+from ..core.undo import Undo
 from ..culprits.locate import locate
 from ..culprits.tolerant import tolerant
 from ..loaders.count.worker_count import spawns_unasked
@@ -44,7 +46,6 @@ from ..loaders.loop.iterator import loop_of, planned_iterator
 from ..loaders.loop.loop import diagnose_loader, workers_goal
 from ..loaders.loop.plan import Plan
 from ..loaders.views.torch_view import TorchView
-from ..parent_state.snapshot import leaving_no_trace
 from ..report import Kind, PickleCheckError, PickleReport, Problem, describe_error
 from ..transport.job_pickler import JobPickler, as_stub
 from ..transport.results.batches import dumps
@@ -85,16 +86,19 @@ class TrialLoop:
             self.first_worker = loop_of(batches).loan.workers[0].pid  # type: ignore[union-attr]
             return list(itertools.islice(batches, count))
 
-    def fields_here(self, as_a_worker: bool = False) -> dict[str, object]:
-        "The fields of the first batch, loaded in this process. The dataset and all generators are left as they were."
-        generators = Generators(self.view.drawers)
-        with random_state_kept(generators.held) as undo, leaving_no_trace(self.view.state_roots):
-            undo.enter_context(warnings.catch_warnings())
+    def fields_here(self, as_a_worker: bool = False) -> dict[str, object] | None:
+        "The fields of the first batch, loaded in this process on a copy. `None` if no whole copy can be made."
+        with on_a_copy(self.view) as (view, is_whole), warnings.catch_warnings(), Undo() as undo:
+            if not is_whole:
+                return None
             warnings.simplefilter("ignore")  # The loop itself will give them.
+            loader: Any = view.with_own_parts(self.loader)
             if as_a_worker:
-                pretend_to_be_worker(undo, id=0, num_workers=self.workers, seed=0, dataset=self.loader.dataset)
+                pretend_to_be_worker(undo, id=0, num_workers=self.workers, seed=0, dataset=loader.dataset)
+            generators = Generators(view.drawers)
+            undo.enter_context(random_state_kept(generators.held))
             generators.seed_batch(self.seed, -1)  # The draws with which a worker begins the epoch.
-            batches = self.view.batches_here(self.loader)
+            batches = view.batches_here(loader)
             generators.seed_batch(self.seed, 0)
             return fields(next(batches))
 

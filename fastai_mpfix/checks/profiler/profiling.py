@@ -1,7 +1,7 @@
 """Is the loader the bottleneck, which transform is slow, and how many workers?
 
 `profile_loader` runs a list of measures in turn: the stages of an item in this process, the throughput at several
-worker counts, and for a Learner a training step. Afterwards the user's objects and random generators are as they were.
+worker counts, and for a Learner a training step. It runs on a copy of the loader, and leaves every random generator as it was.
 
 Each measure has a few seconds. Batches of slow items are made smaller, so that several fit, and a worker count for
 which there is no time left is named in a note.
@@ -23,6 +23,7 @@ from typing import Any
 
 import torch
 
+from ..copies import on_a_copy
 from .profile_report import LoaderProfile, in_time_units
 from .step_time import time_steps
 from .throughput import Bench
@@ -36,7 +37,6 @@ from ...loaders.count.worker_count import count_that_fits
 from ...loaders.items.draws import find_generators
 from ...loaders.loop.crews import for_a_check, keeps_workers
 from ...loaders.views.torch_view import TorchView
-from ...parent_state.snapshot import leaving_no_trace
 from ...report import PickleCheckError, describe_error
 from ...workers.launch import may_start_processes, usable_cores
 
@@ -57,10 +57,10 @@ def _device_of(obj: Any, view: TorchView) -> torch.device | None:
 # %% ../../../nbs/source/checks/profiler/profiling.ipynb #839ef3dd
 @contextlib.contextmanager
 def _left_as_it_was(obj: Any, view: TorchView, device: torch.device | None) -> Iterator[Undo]:
-    "Afterwards, the user's objects and every random generator are as they are now."
+    "Afterwards, every random generator is as it is now."
     holders = [*view.state_roots, *([obj.model, *obj.cbs] if is_learner(obj) else [])]
     generators = find_generators([*view.drawers, *map(instance_variables, holders)])
-    with leaving_no_trace(view.state_roots), for_a_check([view.loader]), random_state_kept(generators) as undo:
+    with for_a_check([view.loader]), random_state_kept(generators) as undo:
         keep_device_draws(device or default_device(), undo)
         undo.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")  # The program's own loop gives them.
@@ -86,14 +86,19 @@ class _Profiler:
     def steps(self) -> list[Callable[[], None]]:
         "The measures, in order."
         counts = self.counts()
-        # The first measure leaves no trace, or workers would be sent the caches that it fills.
-        steps: list[Callable[[], None]] = [leaving_no_trace(self.view.state_roots)(self.time_stages)]
+        steps: list[Callable[[], None]] = [self.time_stages]
         steps += [functools.partial(self.start_workers, count) for count in counts[:1]]
         steps += [functools.partial(self.time_workers, count) for count in counts]
         steps.append(self.choose_count)
         return [*steps, self.time_training] if is_learner(self.obj) else steps
 
     def time_stages(self) -> None:
+        "On a copy of its own, or workers would be sent the caches that it fills."
+        with on_a_copy(self.view) as (view, _), Undo() as undo:
+            undo.set(self.bench, "view", view)
+            self._time_stages(view, undo)
+
+    def _time_stages(self, view: TorchView, undo: Undo) -> None:
         try:
             item_seconds = self.bench.item_seconds()
         except Exception as error:
@@ -104,7 +109,9 @@ class _Profiler:
             return
         if item_seconds is None or self.view.batch_count == 0:
             raise ValueError(f"{self.result.name} has no batches to measure.")
-        self.view.limit_batch_size(max(int(_BATCH_SECONDS / item_seconds), 1), self.undo)
+        most_items = max(int(_BATCH_SECONDS / item_seconds), 1)
+        view.limit_batch_size(most_items, undo)
+        self.view.limit_batch_size(most_items, self.undo)
         self.result.stages = self.bench.stages(_STAGE_SECONDS, self.finish)
         self.result.batch_stages = frozenset(self.bench.batch_stages)
         self.result.throughput[0] = self.bench.items_per_second(0, _COUNT_SECONDS)
@@ -139,7 +146,6 @@ class _Profiler:
     def choose_count(self) -> None:
         "Settle on the measured count that the loader would come to use."
         result, loader = self.result, self.view.loader
-        result.notes += describe_copies(self.view, result.name, loader.num_workers or result.best_workers)
         result.must_keep_workers = self.bench.method != "fork"
         if (
             result.must_keep_workers
@@ -176,8 +182,10 @@ def profile_loader(obj: object) -> LoaderProfile:
     if view is None:
         raise TypeError(f"profile_loader takes a DataLoader, DataLoaders or a Learner, not {obj!r:.80}")
     device = _device_of(obj, view)
-    with _left_as_it_was(obj, view, device) as undo:
-        profiler = _Profiler(obj, name, view, device, undo)
+    with _left_as_it_was(obj, view, device) as undo, on_a_copy(view) as (twin, _):
+        profiler = _Profiler(obj, name, twin, device, undo)
         for step in progress_bar(profiler.steps(), leave=False):
             step()
-    return profiler.result
+    result = profiler.result
+    result.notes += describe_copies(view, name, view.loader.num_workers or result.best_workers)
+    return result

@@ -23,7 +23,7 @@ import torch
 from ...core.objects import Overlay
 from ...core.origins import library_name
 from ...core.undo import Undo, refill
-from ...parent_state.snapshot import leaving_no_trace
+from ...parent_state.snapshot import variables_kept
 
 # %% ../../../nbs/source/checks/profiler/step_time.ipynb #9791833b
 _STEP_EVENTS = ("before_batch", "after_pred", "after_loss", "before_backward", "after_backward", "before_step")
@@ -86,7 +86,7 @@ def time_steps(learn: Any, batches: Iterator[object], seconds: float, finish: Ca
     twin, callbacks = copy.copy(learn), list(filter(_shapes_a_step, learn.cbs))
     twin.dls, twin.opt, twin.cbs = copy.copy(learn.dls), None, type(learn.cbs)()
     twin.dls.loaders = [loader, []]
-    with leaving_no_trace([*callbacks, learn.loss_func]), Undo() as undo:
+    with variables_kept([*callbacks, learn.loss_func]), Undo() as undo:
         _use_copies_of_weights(learn.model, undo)
         twin.add_cbs(map(copy.copy, callbacks))
         twin.fit(1)

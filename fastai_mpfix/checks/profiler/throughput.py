@@ -36,7 +36,7 @@ _END = object()
 
 # %% ../../../nbs/source/checks/profiler/throughput.ipynb #721cc066
 class Bench:
-    "Runs the loader of `view`. It changes the user's objects and generators, so the caller must put those back."
+    "Runs the loader of `view`. Loading may change that loader, so the caller gives it a copy."
 
     def __init__(self, view: TorchView, name: str) -> None:
         self.view = view

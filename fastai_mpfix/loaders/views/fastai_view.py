@@ -34,6 +34,7 @@ from ...culprits.expressions import name_of
 from ..items.draws import Generators, LoopSeed
 from .torch_view import TorchView
 from .tracking import Tracker
+from ...transport.shared_lists import SharedList
 
 # %% ../../../nbs/source/loaders/views/fastai_view.ipynb #fdb98396
 _PARENT_ONLY = {"after_batch", "before_iter", "after_iter", "it"}
@@ -139,6 +140,9 @@ class FastaiView(TorchView):
         trial.worker_init_fn = trial.worker_init_fn._replace(worker_init_fn=int)
         return any(map(is_user_code, functions_in(self.inner.wif)))
 
+    def with_own_parts(self, trial: Any) -> object:
+        return stand_in_of(self.inner)
+
     def track(self, tracker: Tracker) -> None:
         dl = self.inner
         dl.do_item = functools.partial(tracker.fastai_item, dl.do_item)
@@ -155,7 +159,7 @@ class FastaiView(TorchView):
 
     def own_item(self, sample: Any) -> Any:
         # Any other kind of dataset would have to load the item to show it.
-        plain = list, tuple, range, np.ndarray, type_if_imported("fastcore.foundation", "L")
+        plain = list, tuple, range, np.ndarray, SharedList, type_if_imported("fastcore.foundation", "L")
         is_listed = isinstance(self.items, plain) or hasattr(type(self.items), "iloc")
         if not is_listed or not isinstance(sample, (int, np.integer)) or not 0 <= sample < len(self.items):
             return sample

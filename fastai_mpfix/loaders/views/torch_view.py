@@ -107,6 +107,12 @@ class TorchView:
         had_one, trial.worker_init_fn = trial.worker_init_fn is not None, None
         return had_one
 
+    def with_own_parts(self, trial: Any) -> object:
+        "`trial`, which the view of a twin loader gave, over this loader's dataset. It takes the same items."
+        own = copy.copy(trial)
+        vars(own).update(vars(self.parts))
+        return own
+
     def track(self, tracker: Tracker) -> None:
         "In a worker, before its first item: have this copy of the loader tell `tracker` of its items."
 
