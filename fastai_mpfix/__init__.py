@@ -55,6 +55,7 @@ Modules:
 - `fastai_mpfix.loaders.debugging.repeats`: A spawned worker cannot read on from where another process has stopped
 - `fastai_mpfix.loaders.debugging.replay`: The batch that failed in a worker, loaded again where a debugger can see it
 - `fastai_mpfix.loaders.debugging.whereabouts`: Which item a worker failed on, died on or is stuck on
+- `fastai_mpfix.loaders.items.copier`: A copy of a loader, whoever wrote its classes
 - `fastai_mpfix.loaders.items.draws`: One seed, one run, at any worker count
 - `fastai_mpfix.loaders.items.search`: A cheap search for the random generators, files and GPU tensors that a dataset holds
 - `fastai_mpfix.loaders.loop.context`: The multiprocessing context that loaders get

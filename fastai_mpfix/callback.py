@@ -145,7 +145,7 @@ class PickleCheckCallback(_UntilFastaiIsImported):
         # Loading needs a process. A Learner that has no workers is not made to wait for one, unless it is strict.
         load = self.strict or any(view.loader.num_workers for _, view in loaders_in(learn, name))
         lacking = missing_new_empty(learn, name)
-        with as_exported(learn, without=passing, keep_loaders=not lacking):
+        with as_exported(learn, without=passing, keep_loaders=not lacking, is_a_check=True):
             problems = export_problems(learn, name, load)
         # fastai exports no Learner on torch's own loaders, so its user expects no export, and is not told of them.
         is_fastai_s = all(map(is_fastai_loader, getattr(learn.dls, "loaders", [])))

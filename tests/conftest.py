@@ -11,7 +11,7 @@ import fastai_mpfix  # noqa: F401 (importing applies the patches)
 
 pytest.register_assert_rewrite("support")
 
-from support import METHODS, Kernel  # noqa: E402
+from support import METHODS, SPAWNED, Kernel  # noqa: E402
 
 os.environ.setdefault("MPLBACKEND", "Agg")
 
@@ -23,10 +23,8 @@ def pytest_addoption(parser):
     parser.addoption("--other-python", help="an interpreter of another version, with the package, for exports")
 
 
-# A new interpreter takes seconds to import torch, so the quick tier has the tests that get by on the shared workers.
-SLOW_FILES = (
-    "automatic clean_workers debugging default_pools docs faults gpu interrupts large_data other_loaders profile"
-)
+# A new interpreter takes seconds to import torch, so the quick tier has the tests that get by on the fork server.
+SLOW_FILES = "worker_life debugging default_pools docs faults gpu interrupts large_data other_loaders profile"
 SLOW_FILES += " advice bad_items export old_exports groups output random_programs variables scripts"
 STARTS_AN_INTERPRETER = {"run_script", "subprocess", "kernel", "Kernel", "stop_workers", "disable_mpfix", "reload"}
 
@@ -36,7 +34,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         is_slow = item.path.stem.removeprefix("test_") in SLOW_FILES.split() or item.get_closest_marker("slow")
         starts_one = STARTS_AN_INTERPRETER.intersection([*item.function.__code__.co_names, *item.fixturenames])
-        if not is_slow and not starts_one and "forkserver" not in item.name:
+        if not is_slow and not starts_one and not item.get_closest_marker("true_spawn"):
             item.add_marker("quick")
 
 
@@ -47,15 +45,22 @@ def _using(method):
     multiprocessing.set_start_method(before, force=True)
 
 
-@pytest.fixture(params=METHODS)
+def pytest_generate_tests(metafunc):
+    if "method" in metafunc.fixturenames and not any("method" in str(each.args[0]) for each in metafunc.definition.iter_markers("parametrize")):
+        has_true_spawn = SPAWNED == "spawn" or metafunc.definition.get_closest_marker("true_spawn")
+        metafunc.parametrize("method", [each for each in METHODS if each != "spawn" or has_true_spawn], indirect=True)
+
+
+@pytest.fixture
 def method(request):
-    """Each start method in turn, as the program's own."""
+    """Each start method in turn, as the program's own. Where there is a fork server, spawn needs the mark `true_spawn`."""
     yield from _using(request.param)
 
 
 @pytest.fixture
-def spawn():
-    yield from _using("spawn")
+def spawn(request):
+    """Workers that are sent their job: a fork server's where there is one, unless the test is marked `true_spawn`."""
+    yield from _using("spawn" if request.node.get_closest_marker("true_spawn") else SPAWNED)
 
 
 @pytest.fixture
@@ -69,11 +74,11 @@ def fork():
 def kernel(tmp_path_factory):
     """One kernel for all tests, since each new interpreter is dear."""
     kernel = Kernel(tmp_path_factory.mktemp("notebook"))
-    kernel.run("""
+    kernel.run(f"""
         from fastai.vision.all import *
         from fastai_mpfix import *
         from torch.utils.data import DataLoader as TorchLoader
-        multiprocessing.set_start_method("spawn", force=True)
+        multiprocessing.set_start_method("{SPAWNED}", force=True)
     """)
     yield kernel
     kernel.close()
@@ -100,9 +105,3 @@ def helper(tmp_path, monkeypatch):
 
     yield write
     del sys.modules[name]
-
-
-@pytest.fixture
-def soonest():
-    """The start method that replaces a warm worker soonest."""
-    yield from _using("forkserver" if "forkserver" in METHODS else "spawn")

@@ -19,6 +19,8 @@ from torch.utils.data import DataLoader, Dataset
 
 # On macOS a program's "fork" gives spawned workers, since fastai sets it without being asked.
 METHODS = [each for each in multiprocessing.get_all_start_methods() if (sys.platform, each) != ("darwin", "fork")]
+# A fork server's worker is sent the same job as a spawned one, and starts in a fraction of the time.
+SPAWNED = "forkserver" if "forkserver" in METHODS and sys.platform != "darwin" else "spawn"
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals, limits or fork")
 needs_fastcore_s_pool = pytest.mark.skipif(
     not hasattr(fastcore.parallel, "ProcessPoolExecutor"), reason="this fastcore has no pool of its own"

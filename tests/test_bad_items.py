@@ -67,7 +67,7 @@ def test_errors_shapes_and_numbers(method, make, workers):
 
 
 @pytest.mark.parametrize("make", [DataLoader, TfmdDL])
-def test_an_item_that_kills_its_worker_is_named_and_the_scan_goes_on(soonest, make):
+def test_an_item_that_kills_its_worker_is_named_and_the_scan_goes_on(spawn, make):
     items = Items(lambda i: os._exit(7) if i in (5, 6, 16) else 1 // (i != 11), 17)
     found = find_bad_items(make(items, 4, num_workers=2))
     assert found.items == [5, 6, 11, 16] and found.checked == 17

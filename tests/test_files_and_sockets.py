@@ -51,7 +51,7 @@ def test_lines_written_without_a_flush_are_there_when_the_loop_returns(method, w
 
 
 @pytest.mark.slow
-def test_a_module_s_file_is_closed_as_its_worker_retires(soonest, helper):
+def test_a_module_s_file_is_closed_as_its_worker_retires(spawn, helper):
     module = helper("""
         import gzip
         LOG = None

@@ -206,7 +206,7 @@ def look(_): return post((GAIN, SIZES["side"], Options.depth, config.rate, cache
 
 
 @pytest.mark.slow
-def test_settings_in_the_user_s_module(soonest, helper):
+def test_settings_in_the_user_s_module(spawn, helper):
     module = helper(SETTINGS)
     assert values(Items(module.look, 1)) == [(1, 1, 1, 1, 1, True)]
     module.GAIN, module.SIZES["side"], module.Options.depth, module.config.rate, module.post = 2, 3, 4, 5, list
@@ -214,7 +214,7 @@ def test_settings_in_the_user_s_module(soonest, helper):
 
 
 @pytest.mark.slow
-def test_a_module_that_is_imported_only_as_the_job_runs(soonest, helper):
+def test_a_module_that_is_imported_only_as_the_job_runs(spawn, helper):
     module = helper("GAIN = 1")
     module.GAIN, name = 2, module.__name__
     assert values(Items(lambda i: importlib.import_module(name).GAIN, 1)) == [2]
@@ -248,7 +248,7 @@ def test_on_worker_start(method, monkeypatch):
 
 
 @pytest.mark.slow
-def test_new_workers_each_epoch_on_request(soonest):
+def test_new_workers_each_epoch_on_request(spawn):
     warm = worker_pids()
     assert worker_pids() == warm
     enable_mpfix(reuse_workers=False)

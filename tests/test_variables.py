@@ -12,7 +12,7 @@ from fastai_mpfix.core import notices
 
 from support import Items, run_script
 
-pytestmark = [pytest.mark.timeout(200), pytest.mark.usefixtures("soonest")]
+pytestmark = [pytest.mark.timeout(200), pytest.mark.usefixtures("spawn")]
 
 
 @pytest.fixture(autouse=True)
@@ -140,7 +140,7 @@ def run(): print(*torch.utils.data.DataLoader(Rows(), None, num_workers=1, colla
 """
 
 
-def test_a_script_s_flags_and_unused_globals(soonest, tmp_path):
+def test_a_script_s_flags_and_unused_globals(spawn, tmp_path):
     code = """
         ready = False
         class Once: done = False
@@ -159,11 +159,11 @@ def test_a_script_s_flags_and_unused_globals(soonest, tmp_path):
             log, LARGE = open("log", "w"), numpy.zeros(100_000)
             item(), run(), run()
     """
-    printed = run_script(tmp_path, code, prelude=SCRIPT.format(method=soonest), quiet=True)
+    printed = run_script(tmp_path, code, prelude=SCRIPT.format(method=spawn), quiet=True)
     assert printed.splitlines() == ["((1, True, 'found'), False)"] * 2
 
 
-def test_a_notebook_s_globals_by_text_and_those_of_a_constructor_that_items_call(soonest, tmp_path):
+def test_a_notebook_s_globals_by_text_and_those_of_a_constructor_that_items_call(spawn, tmp_path):
     code = """
         log, LARGE, GAIN_0, LEVELS = open("log", "w"), numpy.zeros(100_000), 3, numpy.ones(100_000)
         class Sample:
@@ -174,7 +174,7 @@ def test_a_notebook_s_globals_by_text_and_those_of_a_constructor_that_items_call
         def by_text(i): return globals()[f"GAIN_{i}"] + eval("len(LEVELS)")
         run()
     """
-    printed = run_script(tmp_path, code, prelude=SCRIPT.format(method=soonest), quiet=True)
+    printed = run_script(tmp_path, code, prelude=SCRIPT.format(method=spawn), quiet=True)
     assert printed.strip() == "((1, 1, 100003), False)"
 
 
@@ -225,7 +225,7 @@ def test_an_object_that_cannot_be_inspected_fails_no_loop(helper):
     assert first(module.item) == 2  # `Items` calls `vars`, so this job may use it, and pickling it fails.
 
 
-def test_set_up_behind_a_key_runs_once_in_a_worker_after_it_has_run_here(helper, soonest):
+def test_set_up_behind_a_key_runs_once_in_a_worker_after_it_has_run_here(helper, spawn):
     module = helper("""
         import os
         STATE = {"ready": False}

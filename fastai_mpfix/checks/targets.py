@@ -120,10 +120,10 @@ def _check_export(obj: Any, name: str) -> PickleReport:
     require(EXPORTS)
     if is_learner(obj):
         lacking = missing_new_empty(obj, name)
-        with as_exported(obj, keep_loaders=not lacking):
+        with as_exported(obj, keep_loaders=not lacking, is_a_check=True):
             return PickleReport(lacking + export_problems(obj, name), "be exported")
     if _is_loaders(obj) and all(hasattr(dl, "new") and hasattr(dl.dataset, "new_empty") for dl in obj.loaders):
-        obj = empty_loaders(obj)
+        obj = empty_loaders(obj, is_a_check=True)
     return PickleReport(export_problems(obj, name), "be exported")
 
 # %% ../../nbs/source/checks/targets.ipynb #70026036

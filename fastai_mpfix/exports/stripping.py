@@ -21,6 +21,7 @@ from ..core.origins import is_user_code, type_if_imported
 from ..core.random_state import random_state_kept
 from ..core.undo import Undo, refill
 from ..loaders.count.worker_count import restore_stock_count
+from ..loaders.items.copier import Copier
 from ..report import Problem
 
 # %% ../../nbs/source/exports/stripping.ipynb #953392a2
@@ -35,8 +36,10 @@ def missing_new_empty(learn: Any, name: str) -> list[Problem]:
     return [Problem(f"{name}.dls.loaders[{i}]", reason, fix) for i in lacking]
 
 # %% ../../nbs/source/exports/stripping.ipynb #f40b8653
-def empty_loaders(dls: Any) -> object:
+def empty_loaders(dls: Any, is_a_check: bool = False) -> object:
     "`dls` without its items, and with the worker counts that stock fastai would have given it."
+    if is_a_check:
+        dls = Copier().copy(dls)  # `new_empty` may load a batch, to learn its types.
     with random_state_kept():
         empty = dls.new_empty()
     for dl in filter(has_stand_in, filter(is_fastai_loader, getattr(empty, "loaders", []))):
@@ -70,7 +73,9 @@ def _reset_metrics(learn: Any, undo: Undo) -> None:
 
 # %% ../../nbs/source/exports/stripping.ipynb #a8a5b26a
 @contextlib.contextmanager
-def as_exported(learn: Any, without: Iterable[object] = (), keep_loaders: bool = True) -> Iterator[None]:
+def as_exported(
+    learn: Any, without: Iterable[object] = (), keep_loaders: bool = True, is_a_check: bool = False
+) -> Iterator[None]:
     "Strip `learn` to what an export holds, less the callbacks `without`. Afterwards it is just as it was."
     with Undo() as undo:
         _keep_attributes(learn, undo)
@@ -85,6 +90,6 @@ def as_exported(learn: Any, without: Iterable[object] = (), keep_loaders: bool =
                 vars(each).pop("file", None)  # It is still open after an interrupted fit. Each fit opens its own.
         drop_last_batch(learn)
         _reset_metrics(learn, undo)
-        learn.dls = empty_loaders(learn.dls) if keep_loaders else None
+        learn.dls = empty_loaders(learn.dls, is_a_check) if keep_loaders else None
         learn.opt = None
         yield

@@ -78,7 +78,7 @@ class SharedList(Sequence[Any]):
         return SharedList(self.data, bounds, self.definitions)
 
     def __getitem__(self, index: Any) -> Any:
-        "A number or a slice gives what it does in a list. A collection of numbers, or a mask, gives what it does in `L`."
+        "A number or a slice gives what it does in a list. Several numbers, or a mask, give what they do in `L`."
         if type(index) is not int:
             if isinstance(index, slice):
                 return self._subset(self.bounds[index])

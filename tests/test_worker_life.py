@@ -30,7 +30,7 @@ from fastai_mpfix.workers.pool import pool
 
 from support import METHODS, Items, is_running, run_script
 
-pytestmark = [pytest.mark.timeout(200), pytest.mark.usefixtures("soonest")]
+pytestmark = [pytest.mark.timeout(200), pytest.mark.usefixtures("spawn")]
 
 
 def once(action):
@@ -79,7 +79,7 @@ def test_shared_memory_that_a_library_keeps():
     assert not is_running(once(lambda: keep(table))[0])
 
 
-def test_an_exit_handler_runs_before_the_loop_ends(soonest, spawn, tmp_path):
+def test_an_exit_handler_runs_before_the_loop_ends(spawn, spawn, tmp_path):
     once(lambda: atexit.register(lambda: (tmp_path / "first").touch()) and None)
     once(lambda: multiprocessing.util.Finalize(None, lambda: (tmp_path / "second").touch(), exitpriority=1) and None)
     assert sorted(os.listdir(tmp_path)) == ["first", "second"]
