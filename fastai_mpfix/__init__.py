@@ -57,6 +57,7 @@ Modules:
 - `fastai_mpfix.loaders.debugging.whereabouts`: Which item a worker failed on, died on or is stuck on
 - `fastai_mpfix.loaders.items.copier`: A copy of a loader, whoever wrote its classes
 - `fastai_mpfix.loaders.items.draws`: One seed, one run, at any worker count
+- `fastai_mpfix.loaders.items.fixed_generators`: The generators that the code of a dataset reads, and never draws from
 - `fastai_mpfix.loaders.items.search`: A cheap search for the random generators, files and GPU tensors that a dataset holds
 - `fastai_mpfix.loaders.loop.context`: The multiprocessing context that loaders get
 - `fastai_mpfix.loaders.loop.crews`: Which loaders keep their workers, and which share them

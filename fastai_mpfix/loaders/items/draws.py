@@ -44,6 +44,7 @@ import xxhash
 
 from ...core import random_state
 from ...core.random_state import core_of, generator_fingerprint, global_generators, random_state_kept
+from .fixed_generators import fixed_generators
 from .search import find_held
 
 # %% ../../../nbs/source/loaders/items/draws.ipynb #2b50009b
@@ -115,10 +116,13 @@ class LoopSeed(NamedTuple):
 
 # %% ../../../nbs/source/loaders/items/draws.ipynb #8e7d32d4
 class Generators:
-    "The global generators, and those that `roots` hold."
+    "The global generators, and those that `roots` hold and may draw from."
 
     def __init__(self, roots: Iterable[object] = ()) -> None:
-        self.held = find_generators(roots)
+        roots = list(roots)
+        held = find_generators(roots)
+        fixed = fixed_generators(roots) if held else set()
+        self.held = [generator for generator in held if id(core_of(generator)) not in fixed]
         self.all = [*global_generators(), *self.held]
 
     def labels(self) -> list[int]:
