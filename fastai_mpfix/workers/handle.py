@@ -228,7 +228,7 @@ class Worker:
         other code has reaped the process.
         """
         deadline = time.monotonic() + seconds
-        while self.process is not None:
+        while self.process is not None and self.pid is not None:  # Ctrl-C may have cut its start short.
             is_alive = self.is_alive()
             may_speak = self.state is State.EXITING and self.channel.is_sound
             signs = [self.process.sentinel, self.channel.connection] if may_speak else [self.process.sentinel]
@@ -258,9 +258,11 @@ class Worker:
     def begin_exit(self, is_abandoned: bool = False) -> None:
         """Ask an idle worker to exit in good order. One that is busy or still importing is killed.
 
-        The processes that its items have started are ended only if its loop `is_abandoned`, after a crash or Ctrl-C.
+        The processes that its items have started are ended only if it has crashed, or if its loop `is_abandoned`, as
+        after Ctrl-C.
         """
-        if is_abandoned and self.process is not None:
+        has_crashed = self.is_busy and not (self.channel.is_sound and self.is_alive())
+        if (is_abandoned or has_crashed) and self.process is not None:
             below = descendants(self.process.pid) if self.is_alive() else []
             self._doomed_children = [*below, *orphans(self.progress)]
         if self.state is State.EXITING:
