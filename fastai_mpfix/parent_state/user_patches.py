@@ -63,6 +63,10 @@ def has_added_rules(dispatcher: object, home: str) -> bool:
     return any(_is_patch(function, home) for function in functions_in(dispatcher))
 
 # %% ../../nbs/source/parent_state/user_patches.ipynb #b2ab1715
+def _is_for_users(module_name: str) -> bool:
+    return not any(part.startswith("_") or part == "experimental" for part in module_name.split("."))
+
+
 def _suspects(owner: ModuleType | type) -> list[str]:
     "The attributes that hold the user's code, or rules that the user could add to without changing the attribute."
     home = home_of(owner)
@@ -75,7 +79,9 @@ def _suspects(owner: ModuleType | type) -> list[str]:
         if issubclass(type(value), type):
             return _is_the_user_s(value.__module__, home) and not is_user_module(home)
         if type(value) in (functools.partial, functools.partialmethod) and getattr(value.func, "__name__", "") == name:
-            return True  # Such as `torch.load = partial(torch.load, weights_only=False)`.
+            # Such as `torch.load = partial(torch.load, weights_only=False)`. Libraries do the same to their own
+            # helpers, in modules that are not for users. There, only an assignment in the user's source counts.
+            return _is_for_users(home)
         if _is_the_user_s(type(value).__module__, home) and not is_user_module(home):
             return True  # An instance of the user's own wrapper.
         return any(_is_patch(function, home) for function in functions_in(value))
