@@ -38,6 +38,7 @@ from ..core.undo import Undo
 from ..culprits.locate import locate
 from ..culprits.tolerant import tolerant
 from ..loaders.count.worker_count import spawns_unasked
+from ..loaders.debugging.repeats import SEEK_FIRST
 from ..loaders.items.draws import Generators, LoopSeed
 from ..loaders.items.search import find_held
 from ..loaders.loop.context import worker_context
@@ -159,6 +160,8 @@ def check_failure(view: TorchView, name: str, trial: Trial) -> PickleReport:
     if _load_here(trial.loop) is not None:
         reason = f"its first batch loads in this process, but in a worker it raises {describe_error(trial.error)}"
         fix = "repeat the set-up that the worker lacks in a function decorated with @on_worker_start"
+        if SEEK_FIRST in reason:
+            fix = SEEK_FIRST
         report.problems.append(Problem(name, reason, fix))
     return report
 

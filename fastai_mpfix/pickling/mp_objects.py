@@ -3,7 +3,7 @@
 An `mp.Value`, a lock or a queue on a dataset is meant to be shared with the workers.
 
 multiprocessing lets these be pickled only while it starts a process, and asks that process's launcher to pass their
-descriptors on. `Handover` plays the launcher for a warm worker.
+descriptors on. `Handover` plays the launcher for a worker that has started already.
 
 It collects the descriptors, which then go over the worker's pipe along with the job."""
 

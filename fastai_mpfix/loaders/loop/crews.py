@@ -51,9 +51,11 @@ def keeps_workers(loader: Loader) -> bool:
 @contextlib.contextmanager
 def for_a_check(loaders: Iterable[Loader]) -> Iterator[None]:
     "Around a check that borrows the crews of `loaders`. Afterwards, only those that keep workers still have any."
-    passing = [crew_of(loader) for loader in loaders if not keeps_workers(loader)]
-    try:
+    with contextlib.ExitStack() as afterwards:
+        for loader in loaders:
+            if keeps_workers(loader):
+                continue
+            if not has_crew(loader):
+                afterwards.callback(vars(loader).pop, _CREW, None)
+            afterwards.callback(pool.dismiss, crew_of(loader))
         yield
-    finally:
-        for crew in passing:
-            pool.dismiss(crew)
