@@ -46,20 +46,22 @@ def _using(method):
 
 
 def pytest_generate_tests(metafunc):
-    if "method" in metafunc.fixturenames and not any("method" in str(each.args[0]) for each in metafunc.definition.iter_markers("parametrize")):
+    if "method" in metafunc.fixturenames and not any(
+        "method" in str(each.args[0]) for each in metafunc.definition.iter_markers("parametrize")
+    ):
         has_true_spawn = SPAWNED == "spawn" or metafunc.definition.get_closest_marker("true_spawn")
         metafunc.parametrize("method", [each for each in METHODS if each != "spawn" or has_true_spawn], indirect=True)
 
 
 @pytest.fixture
 def method(request):
-    """Each start method in turn, as the program's own. Where there is a fork server, spawn needs the mark `true_spawn`."""
+    """Each start method in turn, as the program's own. Beside a fork server, spawn needs the mark `true_spawn`."""
     yield from _using(request.param)
 
 
 @pytest.fixture
 def spawn(request):
-    """Workers that are sent their job: a fork server's where there is one, unless the test is marked `true_spawn`."""
+    """Workers that are sent their job: a fork server's if there is one, unless the test is marked `true_spawn`."""
     yield from _using("spawn" if request.node.get_closest_marker("true_spawn") else SPAWNED)
 
 

@@ -1,8 +1,8 @@
 """Builds small programs from seeds, and prints what each observes: `random_programs.py SIDE COUNT`, as JSON.
 
 SIDE is `serial` (no package, no workers), `stock` (no package, workers) or `ours`. It has no main guard, so spawned
-workers get its definitions by value, as from a notebook. Each seed gives two programs: one here, around a dataset's
-contents and its batches, and one of `random_projects.py`, around a module of the user's.
+workers get its definitions by value, as from a notebook. Each seed gives three programs: one here, around a dataset's
+contents and its batches; one of `random_projects.py`, around a module of the user's; and one of `random_effects.py`.
 """
 
 import gc
@@ -16,6 +16,7 @@ import sys
 import warnings
 
 import numpy as np
+import random_effects
 import random_projects
 import torch
 from torch.utils import data
@@ -26,6 +27,9 @@ if SIDE == "ours":
 warnings.filterwarnings("ignore", "This DataLoader will create")
 warnings.filterwarnings("ignore", "The given NumPy array is not writable")
 METHODS = [each for each in multiprocessing.get_all_start_methods() if (sys.platform, each) != ("darwin", "fork")]
+
+# A fork server's worker is sent the same job as a spawned one, and starts in a fraction of the time.
+LIKELY_METHODS = [*METHODS, *[each for each in METHODS if each != "spawn"] * 20]
 
 
 class Tagged(torch.Tensor):
@@ -172,7 +176,7 @@ def program(seed):
         "drop_last": choose([False, True]),
         "collate": choose(["default", "default", "list", "views"]),
         "workers": choose([1, 2, 3]),
-        "method": choose(METHODS),
+        "method": choose(LIKELY_METHODS),
         "persistent": choose([False, False, True]),
         "prefetch": choose([1, 2, 5]),
         "timeout": choose([0, 100]),
@@ -221,5 +225,6 @@ sys.path.insert(0, os.getcwd())
 if SIDE == "stock":
     del __file__  # Or its workers would run this script again.
     multiprocessing.set_forkserver_preload(["fastai.data.core"])
-projects = [random_projects.program(seed, SIDE, METHODS) for seed in range(COUNT)]
-json.dump({"programs": programs, "projects": projects}, sys.stdout)
+projects = [random_projects.program(seed, SIDE, LIKELY_METHODS) for seed in range(COUNT)]
+effects = [random_effects.program(seed, SIDE, METHODS) for seed in range(COUNT)]
+json.dump({"programs": programs, "projects": projects, "effects": effects}, sys.stdout)

@@ -50,6 +50,41 @@ SETTINGS = {
         "SIZES = {'a': 1}\ndef setting(first=SIZES): return 100 * first['a'] + SIZES['a']",
         "project.SIZES = {'a': level}",
     ),
+    "lambda of one line": (
+        "BY_LEVEL = [lambda: 0, lambda: 1, lambda: 2, lambda: 3, lambda: 4]\nCHOSEN = BY_LEVEL[1]\n"
+        "def setting(): return CHOSEN()",
+        "project.CHOSEN = project.BY_LEVEL[level]",
+    ),
+    "bound method": ("GET = {0: 1}.get\ndef setting(): return GET(0)", "project.GET = {0: level}.get"),
+    "keyword default": ("def setting(*, size=1): return size", "project.setting.__kwdefaults__['size'] = level"),
+    "default": ("def setting(size=1): return size", "project.setting.__defaults__ = (level,)"),
+    "function attribute": ("def setting(): return setting.size\nsetting.size = 1", "project.setting.size = level"),
+    "nested class": (
+        "class Config:\n class Data: size = 1\ndef setting(): return Config.Data.size",
+        "project.Config.Data.size = level",
+    ),
+    "method": (
+        "class Config:\n def size(self): return 1\n def other(self): return 9\ndef setting(): return Config().size()",
+        "project.Config.size = project.Config.other",
+    ),
+    "order": (
+        "SIZES = {1: 0, 2: 0, 3: 0, 4: 0}\ndef setting(): return list(SIZES)[-1]",
+        "project.SIZES[level - 1] = project.SIZES.pop(level - 1)",
+    ),
+    "deleted": ("SIZE = 1\ndef setting(): return globals().get('SIZE', 7)", "vars(project).pop('SIZE', None)"),
+    "finalized": (
+        "class Store:\n def __init__(self, size): self.size = size\n def __del__(self): pass\n"
+        "STORE = Store(1)\ndef setting(): return STORE.size",
+        "project.STORE = project.Store(level)",
+    ),
+    "view": (
+        "TABLE = torch.arange(9.0)\nROW = TABLE[1:2]\ndef setting(): return ROW.item()",
+        "project.ROW = project.TABLE[level : level + 1]",
+    ),
+    "namesake of a flag": (
+        "OPTIONS = {'ready': 1, 'done': 1}\ndef setting(): return OPTIONS['ready'] + OPTIONS['done']",
+        "project.OPTIONS.update(ready=level, done=level)",
+    ),
     "renamed": (
         "def setting(): return 1",
         "vars(project)[f'spare{level}'] = vars(project).pop(list(vars(project))[-1])",
@@ -72,6 +107,10 @@ SET_UPS = {
     "class": "class Once: done = False\ndef set_up():\n if not Once.done:\n  install()\n  Once.done = True",
     "closure": "def once(f):\n done = False\n def call():\n  nonlocal done\n  if not done: done, _ = True, f()\n"
     " return call\nset_up = once(install)",
+    "attribute": "def set_up():\n if not getattr(set_up, 'done', False):\n  install()\n  set_up.done = True",
+    "default": "def set_up(done=[]):\n if not done:\n  install()\n  done.append(1)",
+    "instance": "class Once:\n done = False\n def __call__(self):\n  if not self.done:\n   install()\n"
+    "   self.done = True\nset_up = Once()",
     "cached": "set_up = functools.cache(install)",
 }
 # For each kind: its source, and how the program clears it.
@@ -98,7 +137,7 @@ CACHES = {
     "linecache": ("def label(): return int(linecache.getline(str(LABEL), 1))", "project.linecache.clearcache()"),
 }
 MODULE = """
-import functools, html, linecache, mimetypes, pathlib, random, time
+import functools, html, linecache, mimetypes, pathlib, random
 import numpy as np, torch
 NAME, LABEL = __name__.replace("_", ""), pathlib.Path(__file__).with_suffix(".txt")
 def read_label(): return int(LABEL.read_text())
@@ -110,10 +149,9 @@ def steps(): return []
 steps().append(abs)
 {parts}
 class Items:
-    def __init__(self, seconds, edits): self.seconds, self.edits, self.rows = seconds, edits, np.full(12, 64.0)
+    def __init__(self, edits): self.edits, self.rows = edits, np.full(12, 64.0)
     def __len__(self): return len(self.rows)
     def __getitem__(self, i):
-        time.sleep(self.seconds)
         set_up()
         if self.edits: self.rows[i] /= 2
         is_set_up = mimetypes.guess_type("a." + NAME)[0] is not None
@@ -148,10 +186,10 @@ def program(seed, side, methods):
     plan = {
         "loader": choose(["torch", "torch", "fastai", "linux", "darwin", "win32"]),  # A system stands for no count.
         "workers": choose([1, 2]),
-        "method": choose([*methods, *[each for each in methods if each == "forkserver"] * 10]),
+        "method": choose([*methods, *[each for each in methods if each == "forkserver"] * 2]),
         "shuffle": choose([False, True]),
         "edits": choose([False, False, False, True]),
-        "setting": choose(list(SETTINGS)),
+        "setting": list(SETTINGS)[seed % len(SETTINGS)],
         "alias": choose(["none", *ALIASES]),
         "set_up": choose([*["none"] * 3, *SET_UPS]),
         "cache": choose([*["none"] * 3, *CACHES]),
@@ -167,8 +205,7 @@ def program(seed, side, methods):
     is_replaced = side == "stock" and plan["method"] == "spawn" and "forkserver" in methods
     multiprocessing.set_start_method("forkserver" if is_replaced else plan["method"], force=True)
     random.seed(seed), np.random.seed(seed), torch.manual_seed(seed)
-    is_worth_workers = side == "ours" and plan["loader"] in ("darwin", "win32")
-    items = project.Items(0.02 * is_worth_workers, plan["edits"])
+    items = project.Items(plan["edits"])
     loader, rows = build(plan, items, side), []
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always", UserWarning)
@@ -185,5 +222,6 @@ def program(seed, side, methods):
         except Exception as error:
             rows = [[repr(error)] * len(FIELDS)]
     del sys.modules[name]
-    warned = [str(each.message) for each in said if "This DataLoader will create" not in str(each.message)]
+    expected = "This DataLoader will create", "pass persistent_workers=True"
+    warned = [str(each.message) for each in said if not any(text in str(each.message) for text in expected)]
     return {"plan": plan, "seen": dict(zip(FIELDS, zip(*rows))), "warned": warned}

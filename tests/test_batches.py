@@ -83,8 +83,8 @@ def test_views_in_one_batch_share_memory(fork, size, view):
 
 def test_rows_of_a_large_table_come_without_it(fork):
     table = torch.ones(2000, 1000)
-    (batch,) = values(Items(lambda i: [table[0], table[-1], table[:, 0], table[:, 1]], 1))
-    assert sum(each.untyped_storage().nbytes() for each in batch) == 6000 * 4
+    (batch,) = values(Items(lambda i: [table[0], table[-1], table[1:-1, 0], table[1:-1, 1]], 1))
+    assert sum(each.untyped_storage().nbytes() for each in batch) == sum(each.nbytes for each in batch)
 
 
 @SIZES

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from fastai.vision.all import Callback, DataLoaders, Datasets, Learner, MSELossFlat, set_seed
+from fastai.vision.all import Callback, DataLoaders, Datasets, Learner, MSELossFlat, TfmdDL, set_seed
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from fastai_mpfix import PickleCheckCallback, PickleCheckError, worker_context
@@ -181,3 +181,20 @@ def test_it_warns_of_a_plain_dataset_that_cannot_be_exported(tmp_path):
     assert "cannot be exported" in message and "new_empty" in message
     with pytest.raises(PickleCheckError, match="new_empty"):
         learn.export()
+
+
+def test_the_check_leaves_no_trace_on_a_library_s_loader(method, tmp_path):
+    class Noting(TfmdDL):
+        def create_batch(self, items):
+            self.last_size = len(items)
+            return super().create_batch(items)
+
+    Noting.__module__ = "fastai.some_plugin"
+    dls = DataLoaders(*[Noting(pairs(), bs=4, num_workers=2) for _ in range(2)])
+    before = [set(vars(dl)) for dl in dls.loaders]
+    assert dls.check_pickle().ok and [set(vars(dl)) for dl in dls.loaders] == before
+    learn = learner(dls, tmp_path)
+    learn.add_cb(Callback(before_epoch=lambda cb: seen.append(hasattr(cb.dls.train, "last_size"))))
+    seen = []
+    warnings_of(lambda: learn.fit(1))
+    assert seen == [False]

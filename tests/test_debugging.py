@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import random
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -162,10 +161,11 @@ def test_all_of_it_in_a_kernel(kernel):
     kernel.run("assert list(traceback.walk_tb(sys.last_traceback))[-1][0].f_locals == {'i': 2}")
     kernel.run(f"""
         def stops(i): breakpoint()
+        hook, stopped = sys.breakpointhook, []
+        sys.breakpointhook = sys.__breakpointhook__  # A debugger's hook is left alone, and the kernel has debugpy's.
         for method in {METHODS}:
             loader = TorchLoader([0], None, num_workers=1, collate_fn=stops, multiprocessing_context=method)
             test_fail(lambda: list(loader), contains="with no_workers():")
-        hook, stopped = sys.breakpointhook, []
         sys.breakpointhook = lambda: stopped.append(os.getpid())
         with no_workers(): list(loader)
         sys.breakpointhook = hook
@@ -226,23 +226,19 @@ def test_a_long_wait_that_can_end_is_no_deadlock(fork, monkeypatch):
     assert values(Items(wait, 2)) == [True, True]
 
 
-def start_a_sleeper(kind):
-    if kind == "subprocess":
-        return subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"]).pid
-    child = multiprocessing.get_context(METHODS[0]).Process(target=time.sleep, args=(600,))
+def start_a_sleeper(daemon=False):
+    child = multiprocessing.get_context(METHODS[0]).Process(target=time.sleep, args=(600,), daemon=daemon)
     child.start()
     return child.pid
 
 
-@pytest.mark.parametrize("kind", ["multiprocessing", pytest.param("subprocess", marks=posix_only)])
-@pytest.mark.parametrize("method", [each for each in METHODS if each != "spawn"] or METHODS, indirect=True)
-def test_an_item_s_child_process_ends_with_the_loop(method, kind):
-    (pid,) = data.DataLoader(Items(lambda i: start_a_sleeper(kind), 1), None, num_workers=1)
+def test_an_item_s_daemonic_child_ends_with_its_worker(method):
+    (pid,) = data.DataLoader(Items(lambda i: start_a_sleeper(daemon=True), 1), None, num_workers=1)
     assert eventually(lambda: not is_running(pid), 5)
 
 
 def test_an_item_s_child_process_ends_with_a_crashed_worker(method):
-    batches = iter(data.DataLoader(Items(lambda i: start_a_sleeper("multiprocessing"), 1), None, num_workers=1))
+    batches = iter(data.DataLoader(Items(lambda i: start_a_sleeper(), 1), None, num_workers=1))
     pid = next(batches)
     batches._workers[0].kill()
     del batches

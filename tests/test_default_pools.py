@@ -92,3 +92,15 @@ def test_the_tokenizers_get_a_pool_where_fastcore_has_none(tmp_path):
         print(text, int(process) != os.getpid())
     """
     assert run_script(tmp_path, code).split() == ["a", "True"]
+
+
+@needs_fastcore_s_pool
+def test_each_call_sees_its_closure_as_it_is_when_submitted(spawn):
+    def count(numbers):
+        return sum(number > threshold for number in numbers)
+
+    with fastcore.parallel.ProcessPoolExecutor(1) as executor:
+        threshold = 0
+        first = executor.submit(count, range(10))
+        threshold = 8
+        assert (first.result(), executor.submit(count, range(10)).result()) == (9, 1)

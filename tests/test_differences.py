@@ -77,7 +77,7 @@ def test_the_comparison_leaves_no_trace(make):
             global CALLS
             CALLS, Rows.loads, self.handle = CALLS + 1, Rows.loads + 1, threading.Lock()
             self.cache[i] = self.hits[i] = self.totals[i] = 1 + self.slow(i)
-            return self.rng.random(), len(self.file.read(1))
+            return self.rng.random(), self.file.seek(i), len(self.file.read(1))
 
     def state():
         own = rows.cache, rows.hits.sum(), rows.totals.sum(), rows.rng.getstate(), rows.slow.cache_info().currsize

@@ -44,9 +44,8 @@ def test_the_worker_count_is_the_one_that_stock_stores(spawn, tmp_path, monkeypa
         return [dl.fake_l.num_workers for dl in exported(learner(tmp_path, loading=loading)).dls.loaders]
 
     monkeypatch.setattr(sys, "platform", platform)
-    assert learner(tmp_path, loading=loading).dls.train.fake_l.num_workers == loading.get(
-        "num_workers", min(16, defaults.cpus)
-    )
+    default = 0 if platform == "darwin" else min(16, defaults.cpus)
+    assert learner(tmp_path, loading=loading).dls.train.fake_l.num_workers == loading.get("num_workers", default)
     ours = stored()
     disable_mpfix()
     try:

@@ -113,11 +113,16 @@ def test_persistent_workers_are_replaced_after_a_death(spawn, tmp_path):
     assert list(loader) == [0, 1]
 
 
+def keeping_its_worker():
+    return FastaiLoader(Items(lambda i: os.getpid()), num_workers=1, persistent_workers=True)
+
+
 def test_an_idle_worker_that_died_is_replaced(spawn):
-    victim = min(worker_pids())
+    loader = keeping_its_worker()
+    (victim,) = set(loader)
     psutil.Process(victim).kill()
     assert eventually(lambda: victim not in [each.pid for each in pool.idle if each.is_alive()])
-    assert victim not in worker_pids()
+    assert victim not in set(loader)
 
 
 def test_timeout_is_still_torch_s(fork):
@@ -137,10 +142,9 @@ def test_abandoned_loops_do_not_pile_up(method):
 
 
 def test_a_loop_left_in_a_cycle_gives_its_workers_to_the_next(spawn):
-    stop_workers()
-    pids = set()
+    loader, pids = keeping_its_worker(), set()
     for _ in range(3):
-        cycle = [iter(DataLoader(Items(lambda i: os.getpid()), None, num_workers=1))]
+        cycle = [iter(loader)]
         cycle.append(cycle)
         pids.add(next(cycle[0]))
         del cycle

@@ -7,7 +7,6 @@ import socket
 import socketserver
 import threading
 import time
-import warnings
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -51,7 +50,7 @@ def test_lines_written_without_a_flush_are_there_when_the_loop_returns(method, w
 
 
 @pytest.mark.slow
-def test_a_module_s_file_is_closed_as_its_worker_retires(spawn, helper):
+def test_a_module_s_file_is_closed_as_its_worker_exits(spawn, helper):
     module = helper("""
         import gzip
         LOG = None
@@ -124,16 +123,17 @@ def test_each_forked_worker_has_a_connection_of_its_own(fork, serve, connect):
     assert fetch(7) == 7 and values(Items(fetch, 60)) == list(range(60)) and fetch(8) == 8
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("use", ["requests and replies", "with a lock", "only sends"])
-def test_any_other_shared_connection_is_named_and_keeps_working(fork, serve, use):
+def test_any_other_shared_connection_raises_if_replies_can_cross(fork, serve, use):
     def talk(i):
         dataset.client.link.sendall(b"?\n")
         return b"!" if use == "only sends" else dataset.client.link.recv(1)
 
-    with socket.create_connection(serve(Echo), 10) as link, warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always", UserWarning)
+    with socket.create_connection(serve(Echo), 10) as link:
         dataset = Items(talk, client=Items(None, link=link), lock=use == "with a lock" and worker_context().Lock())
-        assert values(dataset) == [b"!"] * 8
-    texts = [str(each.message) for each in said if each.category is UserWarning]
-    assert len(texts) == (use == "requests and replies")
-    assert all("dataset.client.link`" in text and "per_worker" in text for text in texts)
+        if use == "requests and replies":
+            with pytest.raises(RuntimeError, match=r"dataset\.client\.link`.*per_worker"):
+                values(dataset)
+        else:
+            assert values(dataset) == [b"!"] * 8

@@ -22,18 +22,19 @@ from support import Items, assert_as_serial, posix_only, values
 @pytest.mark.parametrize(
     "options", [{"mode": "rb"}, {"mode": "rb", "buffering": 0}, {"mode": "r", "encoding": "ascii"}]
 )
-def test_each_worker_reads_on_from_the_parent_s_position(method, tmp_path, options):
+def test_workers_that_seek_leave_the_parent_s_position(method, tmp_path, options):
     (tmp_path / "rows").write_bytes(b"".join(b"%08d" % i for i in range(9000)))
     with open(tmp_path / "rows", **options) as file:
         file.read(8)
-        assert values(Items(lambda i: int(file.read(20_000)[:8]), 6)) == [1, 1, 2501, 2501, 5001, 5001]
+        rows = values(Items(lambda i: (file.seek(8 * 1500 * i), int(file.read(8)))[1], 6))
+        assert rows == [0, 1500, 3000, 4500, 6000, 7500]
         assert int(file.read(20_000)[-8:]) == 2500
 
 
 def test_a_file_opened_for_update_under_fork(fork, tmp_path):
     (tmp_path / "rows").write_bytes(bytes(range(9)))
     with open(tmp_path / "rows", "r+b") as file:
-        assert values(Items(lambda i: file.read(1)[0], 4)) == [0, 0, 1, 1]
+        assert values(Items(lambda i: (file.seek(2 * i), file.read(1)[0])[1], 4)) == [0, 2, 4, 6]
 
 
 def test_archives(method, tmp_path, monkeypatch):

@@ -46,7 +46,8 @@ def test_each_private_name_has_one_home():
             for node in ast.walk(tree)
             if isinstance(getattr(node, "ctx", None), ast.Store) and hasattr(node, "attr")
         }
-        assert path in homes or not private_names(tree) & theirs - own, path
+        of_python = {"_shutdown"} if path.stem == "serve" else set()  # `threading` has a name that torch has too.
+        assert path in homes or not private_names(tree) & theirs - own - of_python, path
 
 
 def names_looked_up():
@@ -92,7 +93,6 @@ def test_torch_s_names():
     assert torch_internals.wrapped_datapipe(torch.utils.data.DataLoader(pipe).dataset) is pipe
     assert torch_internals.untyped_storage(torch_internals.typed_storage(storage, torch.int32)) is storage
     assert list(vars(torch.nn.Sequential(torch.nn.ReLU()))[torch_internals.CHILD_MODULES]) == ["0"]
-    assert torch_internals.CAN_SWAP_MEMORY or torch.__version__ < "2.14"
 
 
 def test_fastai_s_names():

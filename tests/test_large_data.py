@@ -1,7 +1,6 @@
 """Large data is held once, and nothing piles up. These count segments, descriptors and objects; they time nothing."""
 
 import gc
-import multiprocessing
 import os
 import random
 import sys
@@ -11,10 +10,10 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from fastai.data.load import DataLoader as FastaiLoader
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
-from fastai_mpfix import check_pickle, stop_workers
-from fastai_mpfix.core.torch_internals import CAN_SWAP_MEMORY
+from fastai_mpfix import check_pickle
 from fastai_mpfix.loaders.items import search
 from fastai_mpfix.loaders.items.draws import find_generators
 from fastai_mpfix.loaders.loop.indices import dump_indices
@@ -24,7 +23,6 @@ from support import Items, posix_only, values
 
 MB = 1 << 20
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-needs_swap = pytest.mark.skipif(not CAN_SWAP_MEMORY, reason="this torch cannot move a storage")
 
 
 @pytest.fixture(autouse=True)
@@ -48,47 +46,10 @@ def descriptors():
     return sum(each.num_fds() for each in [psutil.Process(), *psutil.Process().children(recursive=True)])
 
 
-@linux_only
-@needs_swap
-def test_a_tensor_is_moved_and_freed_when_dropped(spawn):
-    values(range(2))
-    before, table = shared_bytes(), torch.ones(4, 10 * MB, dtype=torch.uint8)
-    row, address = table[1], table.data_ptr()
-    loader = DataLoader(TensorDataset(table[:, :8]), num_workers=2)
-    for level in (2, 3):
-        row.fill_(level)
-        assert [int(batch[0, 0]) for (batch,) in loader] == [1, level, 1, 1]
-    assert table.data_ptr() != address and shared_bytes() - before <= 40 * MB
-    del table, row, loader
-    assert shared_bytes() <= before
-
-
 def test_a_check_moves_nothing(spawn):
     table = torch.ones(4, 3 * MB)
     address = table.data_ptr()
     assert check_pickle(DataLoader(TensorDataset(table[:, :8]), num_workers=1)).ok and table.data_ptr() == address
-
-
-@posix_only
-@needs_swap
-def test_a_moved_tensor_is_not_changed_by_a_worker_or_a_fork(spawn):
-    table = torch.zeros(3 * MB)
-    assert values(Items(lambda i, table=table: int(table.add_(1)[0]), 2)) == [1, 1]
-    child = multiprocessing.get_context("fork").Process(target=table[:9].fill_, args=(5,))
-    child.start()
-    child.join(60)
-    assert child.exitcode == 0 and table.sum() == 0
-
-
-@pytest.mark.parametrize("first", ["array", "tensor"])
-def test_a_tensor_that_an_array_shares_is_not_moved(spawn, first):
-    if first == "array":
-        table = torch.from_numpy(array := np.zeros(3 * MB, np.float32))
-    else:
-        array = (table := torch.zeros(3 * MB)).numpy()
-    for level in (1, 2):
-        array[0] = level
-        assert values(Items(lambda i: int(table[0]), 1)) == [level]
 
 
 @linux_only
@@ -108,11 +69,15 @@ def test_persistent_workers_share_the_dataset_s_tensors(spawn, size):
     assert seen == [0, 1, 2]
 
 
+def keeping_its_worker(dataset):
+    return FastaiLoader(dataset, num_workers=1, persistent_workers=True, create_batch=lambda item: item)
+
+
 @linux_only
 def test_300_epochs_that_edit_and_add_data(spawn):
     dataset = Items(None, 2, table=np.zeros(MB // 2), extras=[])
     dataset.make = lambda i: (dataset.table[0], len(dataset.extras), torch.ones(100_000), os.getpid())
-    loader, held = DataLoader(dataset, None, num_workers=1), []
+    loader, held = keeping_its_worker(dataset), []
     for epoch in range(300):
         dataset.table[0] = epoch
         dataset.extras = [*dataset.extras[-19:], np.zeros(20_000)]
@@ -147,7 +112,6 @@ def test_30_loaders_made_and_dropped(method):
 
 def test_a_job_s_segments_are_kept_until_it_is_loaded(spawn):
     """On Windows, a segment that the parent drops before the worker maps it reads as zeros."""
-    stop_workers()
     dataset = Items(None, 1, table=np.ones(50_000))
     dataset.make = lambda i: dataset.table.sum()
     batches = iter(DataLoader(dataset, None, num_workers=1))

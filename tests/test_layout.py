@@ -18,7 +18,7 @@ PACKAGE = ROOT / "fastai_mpfix"
 # Each of these may import only from itself and those before it.
 LAYERS = """
     core.memory core report shadows tensors lazy culprits pickling closures parent_state transport transport.results
-    workers.watching workers.cleanup workers loaders.items loaders.views loaders.debugging loaders.loop loaders.count
+    workers.watching workers loaders.items loaders.views loaders.debugging loaders.loop loaders.count
     loaders exports checks checks.profiler callback patches demo
 """.split()
 FOLDERS = [path.parent for path in PACKAGE.rglob("__init__.py") if path.parent != PACKAGE]

@@ -66,10 +66,10 @@ def test_a_hook_s_global_is_kept(kernel):
 
 def test_a_method_that_fastai_adds_to_pillow(kernel):
     kernel.run("""
-        stop_workers()
-        loader = TorchLoader(range(2), None, num_workers=1, collate_fn=lambda i: "fastai" in sys.modules)
+        options = dict(num_workers=1, multiprocessing_context="spawn")  # A fork server has fastai already.
+        loader = TorchLoader(range(2), None, collate_fn=lambda i: "fastai" in sys.modules, **options)
         assert list(loader) == [False, False], "a plain job needs no fastai"
-        loader = TorchLoader(range(2), None, num_workers=1, collate_fn=lambda i: Image.new("L", (3, 2)).n_px)
+        loader = TorchLoader(range(2), None, collate_fn=lambda i: Image.new("L", (3, 2)).n_px, **options)
         assert list(loader) == [6, 6]
     """)
 
@@ -157,7 +157,7 @@ def test_autoreload_and_then_reset(tmp_path):
         kernel.close()
 
 
-def test_workers_that_were_asked_for_start_as_the_loader_is_built(kernel):
+def test_workers_that_will_be_kept_start_as_the_loader_is_built(kernel):
     kernel.run("""
         from fastai_mpfix.workers.pool import pool
         def started():
@@ -167,9 +167,9 @@ def test_workers_that_were_asked_for_start_as_the_loader_is_built(kernel):
             block = DataBlock(get_x=lambda i: tensor([float(os.getpid())]), get_y=lambda i: tensor([1.0]))
             return block.dataloaders(range(20), bs=2, device="cpu", **count)
         stop_workers()
-        build(), build(num_workers=0), TorchLoader(range(4))
+        unkept = build(num_workers=2), build(num_workers=0, persistent_workers=True), TorchLoader(range(4))
         assert not started()
-        dls = build(num_workers=2)
+        dls = build(num_workers=2, persistent_workers=True)
         early = started()
         assert len(early) == 2
     """)
@@ -180,8 +180,6 @@ def test_workers_that_were_asked_for_start_as_the_loader_is_built(kernel):
         served = load_learner("early.pkl")
         served.predict(3), served.dls.test_dl(range(8))
         assert not started()
-        loader = TorchLoader(range(2), None, num_workers=1, collate_fn=lambda _: os.getpid())
-        assert started() == set(loader)
     """)
 
 

@@ -3,11 +3,9 @@
 import errno
 import linecache
 import os
-import subprocess
 import sys
 import threading
 import time
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,8 +15,7 @@ from fastai.learner import Learner, load_learner
 from fastcore.imports import noop
 from torch.utils.data import DataLoader
 
-from fastai_mpfix import check_pickle
-from fastai_mpfix.core.memory import system_memory
+from fastai_mpfix import check_pickle, worker_context
 from fastai_mpfix.workers.watching.progress import STACK_SIGNAL
 
 from support import Items, eventually, is_running, posix_only, run_script, values
@@ -117,13 +114,19 @@ def test_a_worker_s_traceback_has_the_line_of_a_cell(spawn, monkeypatch, stamp):
     assert "return 1 / i" in str(caught.value.__cause__)
 
 
-@pytest.mark.slow
-def test_an_item_s_subprocess_is_ended_without_waitid(method):
-    def start(i):
+def test_a_crashed_worker_s_child_is_ended_without_waitid(method):
+    def start_or_crash(i):
+        if i:
+            os._exit(1)
         vars(os).pop("waitid", None)
-        return subprocess.Popen([sys.executable, "-c", "import time; time.sleep(60)"]).pid
+        child = worker_context(method).Process(target=time.sleep, args=(60,))
+        child.start()
+        return child.pid
 
-    (child,) = values(Items(start, 1))
+    batches = iter(DataLoader(Items(start_or_crash, 2), None, num_workers=1))
+    child = next(batches)
+    with pytest.raises(RuntimeError, match="exited unexpectedly"):
+        next(batches)
     assert eventually(lambda: not is_running(child), 20)
 
 
@@ -146,19 +149,3 @@ def test_persistent_workers_see_edits_with_few_descriptors(tmp_path):
 def test_a_view_of_a_table_on_a_device_comes_back_without_the_table(method):
     (column,) = values(Items(lambda i: torch.empty(4, 1000, device="meta")[:, 0], 1))
     assert column.is_meta and column.shape == (4,) and column.stride() == (1,)
-
-
-def test_a_torch_that_cannot_move_memory_is_not_asked_what_is_pinned(spawn, monkeypatch):
-    monkeypatch.setattr("fastai_mpfix.transport.large_data.CAN_SWAP_MEMORY", False)
-    asked = []
-    monkeypatch.setattr(torch.Tensor, "is_pinned", asked.append)
-    table = torch.arange(1e6)
-    assert values(Items(lambda i: table[i].item(), 2)) == [0, 1] and not asked
-
-
-@pytest.mark.parametrize("free, is_shared", [(10**10, False), (10**7, True)])
-def test_on_windows_a_tensor_too_large_to_reserve_in_each_worker_is_shared(spawn, monkeypatch, free, is_shared):
-    monkeypatch.setattr(system_memory, "sys", SimpleNamespace(platform="win32"))
-    monkeypatch.setattr(system_memory, "free_memory", lambda: free)
-    table = torch.arange(1e6)
-    assert values(Items(lambda i: (table[i].item(), table.is_shared()), 2)) == [(0, is_shared), (1, is_shared)]

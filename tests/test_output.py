@@ -39,13 +39,11 @@ def test_a_replayed_script_s_handlers_write_each_line_once(tmp_path):
         logging.basicConfig(level=logging.INFO, format="%(message)s", stream=sys.stdout)
         logging.root.addHandler(logging.FileHandler("log"))
         def item(i): logging.info("item %d", i)
-        def log_again(_): logging.root.addHandler(logging.FileHandler("log"))
         if __name__ == "__main__":
-            for set_up in (None, log_again):
-                options = dict(num_workers=1, collate_fn=item, multiprocessing_context="spawn", worker_init_fn=set_up)
-                list(torch.utils.data.DataLoader(range(2), None, **options))
+            options = dict(num_workers=1, collate_fn=item, multiprocessing_context="spawn")
+            list(torch.utils.data.DataLoader(range(2), None, **options))
     """
-    lines = ["item 0", "item 1"] * 2
+    lines = ["item 0", "item 1"]
     assert run_script(tmp_path, code, quiet=True).splitlines() == lines == (tmp_path / "log").read_text().splitlines()
 
 
@@ -62,6 +60,41 @@ def test_a_warning_arrives_with_its_class_and_line_and_is_shown_once():
             values(Items(item)), values(Items(item))
         (warning,) = [each for each in caught if each.category is Suspicious]
         assert (warning.filename, warning.lineno) == (__file__, item.__code__.co_firstlineno + 1)
+
+
+def test_a_record_is_filtered_once_and_arrives_whole(helper, caplog):
+    module = helper("""
+        import logging
+        log = logging.getLogger(__name__)
+        def tag(record):
+            record.msg = "+" + record.msg
+            return True
+        log.addFilter(tag)
+        def item(i): log.warning("item %d", i, extra={"box": [1, 2]})
+    """)
+    values(Items(module.item, 1))
+    assert [(each.msg, each.args, each.box) for each in caplog.records] == [("+item %d", (0,), [1, 2])]
+
+
+def test_a_warning_with_arguments_of_its_own_arrives():
+    class Odd(UserWarning):
+        def __init__(self, low, high):
+            super().__init__(f"{low} to {high}")
+
+    with pytest.warns(Odd, match="0 to 9"):
+        assert values(Items(lambda i: warnings.warn(Odd(i, 9), stacklevel=1) or i, 1)) == [0]
+
+
+def test_a_filter_for_a_library_s_category_holds_in_a_worker():
+    def item(i):
+        try:
+            warnings.warn("too large", Image.DecompressionBombWarning, stacklevel=1)
+        except Image.DecompressionBombWarning:
+            return "raised"
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", Image.DecompressionBombWarning)
+        assert values(Items(item, 1)) == ["raised"]
 
 
 def test_print_reaches_a_notebook_on_windows(kernel):

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import random_effects
 
 from support import METHODS
 
@@ -24,7 +25,7 @@ def runs(tmp_path_factory, request):
         return json.loads(done.stdout)
 
     runs = {side: run(side) for side in ["ours", "serial", *["stock"] * ("fork" in METHODS)]}
-    assert len(runs["ours"]["programs"]) == len(runs["ours"]["projects"]) == count
+    assert len(runs["ours"]["programs"]) == len(runs["ours"]["projects"]) == len(runs["ours"]["effects"]) == count
     return runs
 
 
@@ -42,13 +43,12 @@ def test_datasets_and_batches(runs):
 
 def faults_of(ours, serial, stock):
     """The oracle. Wherever stock workers and no workers agree, the package gives the same, and is as quiet."""
-    has_moved = any("now loads in workers" in text for text in ours["warned"])
     expected = {field: values for field, values in serial["seen"].items() if values == stock["seen"][field]}
     expected["setting"] = serial["seen"]["setting"]  # A change reaches our workers, and not stock's spawned ones.
     expected["row"] = stock["seen"]["row"]  # An edit is lost in workers, which run where stock's do.
-    expected["draw"] = ours["seen"]["draw"] if has_moved else stock["seen"]["draw"]
+    expected["draw"] = stock["seen"]["draw"]
     faults = [field for field in expected if ours["seen"][field] != expected[field]]
-    return faults + ours["warned"][has_moved:]
+    return faults + ours["warned"]
 
 
 def test_the_user_s_modules(runs):
@@ -56,4 +56,17 @@ def test_the_user_s_modules(runs):
         pytest.skip("stock's workers are too slow to start here")
     sides = zip(*(runs[side]["projects"] for side in ("ours", "serial", "stock")))
     faults = [f"{faults} in {ours['plan']}" for ours, *others in sides if (faults := faults_of(ours, *others))]
+    assert not faults, "\n".join(faults)
+
+
+def test_what_items_leave_behind(runs):
+    if "stock" not in runs:
+        pytest.skip("stock's workers are too slow to start here")
+    sides = list(zip(*(runs[side]["effects"] for side in ("ours", "serial", "stock"))))
+    assert [serial for _, serial, _ in sides if "error" in serial["seen"]] == []
+    faults = [
+        f"{ours}, for {[each['seen'] for each in others]}"
+        for ours, *others in sides
+        if not random_effects.is_right(ours, *others)
+    ]
     assert not faults, "\n".join(faults)

@@ -34,7 +34,7 @@ from torch.utils import data
 from fastai_mpfix import disable_mpfix, enable_mpfix
 from fastai_mpfix.core import notices
 
-from support import METHODS, Items, assert_same
+from support import METHODS, SPAWNED, Items, assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -212,8 +212,8 @@ def test_a_vision_model_trains_to_the_same_weights(digits, tmp_path):
             multiprocessing.set_start_method(before, force=True)
         return list(model.state_dict().values())
 
-    expected = trained(0, "spawn")
-    for workers, method in itertools.product([1, 3], [each for each in METHODS if each != "forkserver"]):
+    expected = trained(0, SPAWNED)
+    for workers, method in itertools.product([1, 3], {"fork", SPAWNED}.intersection(METHODS)):
         assert_same(expected, trained(workers, method))
 
 

@@ -4,6 +4,7 @@ import copy
 import errno
 import gc
 import pickle
+import random
 import sys
 import threading
 import warnings
@@ -29,6 +30,7 @@ from fastai.vision.all import (
     load_learner,
     parent_label,
 )
+from fastcore.basics import listify, tuplify
 from torch.utils.data import DataLoader
 
 from fastai_mpfix import PickleCheckCallback, PickleCheckError, profile_loader, shared_list
@@ -53,6 +55,56 @@ def test_it_indexes_as_fastcore_s_list_does(index):
     got, expected = shared[index], L(RECORDS)[index]
     assert got == (list(expected) if isinstance(expected, L) else expected)
     assert isinstance(got, dict) or got.data is shared.data
+
+
+def outcome(action, *arguments):
+    """What `action` gives, with any kind of list as a plain one, or the class of its error."""
+    try:
+        result = action(*arguments)
+    except Exception as error:
+        return type(error)
+    return list(result) if isinstance(result, (L, type(shared_list([])))) else result
+
+
+def random_reading(draw):
+    """Something that a program does with a list, without changing it."""
+    number, value, other = draw.randint(-9, 9), draw.randint(0, 3), draw.choices(range(4), k=draw.randint(0, 3))
+    part = slice(*(draw.choice([None, draw.randint(-9, 9)]) for _ in range(3)))
+    index = draw.choice([number, np.int64(number), np.uint8(value), torch.tensor(number), bool(value), part, 1.0, "0"])
+    return draw.choice(
+        [
+            lambda items: items[index],
+            lambda items: items[part][index],
+            lambda items: (items + other, other + items, items + items, items * number, number * items),
+            lambda items: items + tuple(other),
+            lambda items: (items == other, items != other, items < other, other <= items, items == tuple(items)),
+            lambda items: (value in items, items.count(value), len(items), bool(items)),
+            lambda items: items.index(value, number),
+            lambda items: (list(reversed(items)), sorted(items), [*items], items.copy(), copy.copy(items)),
+            lambda items: (list(L(items)), listify(items), list(L(other) + items), tuplify(items)),
+            lambda items: L(items)[other],
+            lambda items: L(items, use_list=None)[draw_mask(len(items), number)],
+            lambda items: list(L(items).map(str)),
+            lambda items: (np.array(items).tolist(), torch.tensor(items).tolist(), pd.Series(items).tolist()),
+            lambda items: random.Random(number).sample(items, min(len(items), 2)),
+            lambda items: [hasattr(items, name) for name in ("iloc", "columns", "shape", "__array__")],
+            hash,
+        ]
+    )
+
+
+def draw_mask(length, seed):
+    return random.Random(seed).choices([True, False], k=length)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_it_reads_as_a_list_does(seed):
+    draw = random.Random(seed)
+    for turn in range(400):
+        items = draw.choices(range(4), k=draw.randint(0, 8))
+        reading = random_reading(draw)
+        where = f"turn {turn}, line {getattr(reading, '__code__', reading)}, over {items}"
+        assert outcome(reading, shared_list(items)) == outcome(reading, items), where
 
 
 def test_bad_use_says_why():

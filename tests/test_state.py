@@ -1,4 +1,4 @@
-"""A warm worker sees what a new fork would have seen."""
+"""A spawned worker sees what a new fork would have seen."""
 
 import collections
 import copy
@@ -19,11 +19,11 @@ from fastai.vision.all import PILImageBW, RegexLabeller, TensorImageBW, ToTensor
 from PIL import Image, ImageFile
 from torch.utils.data import DataLoader
 
-from fastai_mpfix import enable_mpfix, on_worker_start, stop_workers
+from fastai_mpfix import on_worker_start, stop_workers
 from fastai_mpfix.parent_state import start_hooks as state
 from fastai_mpfix.transport.large_data import large_data
 
-from support import Items, assert_as_serial, assert_same, unchanged, values, worker_pids
+from support import Items, assert_as_serial, assert_same, unchanged, values
 
 N = 50_000
 LARGE = {
@@ -44,7 +44,8 @@ def test_the_parent_s_edits_arrive_and_the_worker_s_do_not(kind, method):
 
     def read_then_spoil(i):
         value = repr(data[1500 + i])
-        data[1500 + i] = 99
+        if kind != "tensor":  # A spawned worker shares a tensor, as in stock.
+            data[1500 + i] = 99
         return value
 
     for edit in (None, None, 1, 1.0, True):
@@ -245,18 +246,6 @@ def test_on_worker_start(method, monkeypatch):
     on_worker_start(lambda: 1 / 0)
     with pytest.raises(Exception, match="division by zero"):
         values(range(2))
-
-
-@pytest.mark.slow
-def test_new_workers_each_epoch_on_request(spawn):
-    warm = worker_pids()
-    assert worker_pids() == warm
-    enable_mpfix(reuse_workers=False)
-    try:
-        first = worker_pids()
-    finally:
-        enable_mpfix()
-    assert not first & (warm | worker_pids())
 
 
 def test_persistent_workers_keep_their_own_copy(method):

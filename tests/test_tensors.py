@@ -8,6 +8,7 @@ import cloudpickle
 import pytest
 import torch
 from fastai.torch_core import TensorImage
+from fastcore.foundation import L
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torchvision import models, tv_tensors
@@ -173,7 +174,14 @@ def test_hiding_a_method_warns_once_and_keeps_a_list_editable():
             tensor.tile = [1]
     assert len(caught) == 1 and "`tile`" in str(caught[0].message)
     tensor.tile.append(2)
-    assert vars(tensor) == {"tile": [1, 2]} and tensor.tile(2).tolist() == [1] * 4
+    tiled = tensor.tile(2)  # pytest would split this into a read and a call, if it stood in the assertion.
+    assert vars(tensor) == {"tile": [1, 2]} and tiled.tolist() == [1] * 4
+
+
+@pytest.mark.filterwarnings("ignore:The attribute")
+def test_an_attribute_reads_as_its_value_inside_a_library_too():
+    mean = [0.4, 0.5]
+    assert L([TensorImage(torch.zeros(1), mean=mean)]).attrgot("mean")[0] is mean
 
 
 def test_a_hidden_property_is_named():

@@ -6,6 +6,7 @@ import warnings
 
 import pytest
 import torch
+from fastai.data.load import DataLoader as FastaiLoader
 from torch.utils.data import DataLoader
 
 from fastai_mpfix.core import notices
@@ -63,12 +64,17 @@ def test_one_object_stays_one_after_a_change(helper):
     assert first(module.Rows(), worker_init_fn=module.set_up) == (True, 2, 10, {"p": 1, "scale": 10})
 
 
+def keeping_its_worker(make):
+    return FastaiLoader(Items(make, 1), num_workers=1, persistent_workers=True, create_batch=lambda item: item)
+
+
 def test_a_change_lasts_only_as_long_as_it_does_here_and_costs_no_worker(helper):
     module = helper("import os\nSIZE, SIZES = 1, [1]\ndef item(i): return os.getpid(), SIZE, SIZES[0]")
-    pid, *_ = first(module.item)
+    loader = keeping_its_worker(module.item)
+    [(pid, *_)] = loader
     for size in (2, 1):
         module.SIZE = module.SIZES[0] = size
-        assert first(module.item) == (pid, size, size)
+        assert list(loader) == [(pid, size, size)]
 
 
 class Unloadable:
@@ -117,7 +123,8 @@ def test_per_worker_at_the_top_of_a_module_costs_no_worker(helper):
         FILE = fastai_mpfix.per_worker(open, __file__)
         def item(i): return os.getpid(), FILE.read(3)
     """)
-    assert first(module.item) == first(module.item)
+    loader = keeping_its_worker(module.item)
+    assert list(loader) == list(loader)
 
 
 def test_a_module_that_only_a_text_names(helper):
@@ -175,7 +182,7 @@ def test_a_notebook_s_globals_by_text_and_those_of_a_constructor_that_items_call
         run()
     """
     printed = run_script(tmp_path, code, prelude=SCRIPT.format(method=spawn), quiet=True)
-    assert printed.strip() == "((1, 1, 100003), False)"
+    assert printed.strip() == "((1, 1, 100003), True)"  # Code that computes a name may read any global.
 
 
 def test_a_library_outside_site_packages_is_known_by_its_record(tmp_path, monkeypatch):
@@ -188,23 +195,20 @@ def test_a_library_outside_site_packages_is_known_by_its_record(tmp_path, monkey
     assert is_library_file(str(tmp_path / "scans.py")) and not is_library_file(str(tmp_path / "train.py"))
 
 
-@pytest.mark.parametrize("size, is_shared", [(1, False), (100_000, False), (1, True)])
-def test_a_tensor_edited_during_a_loop_reaches_workers_or_is_named(size, is_shared):
-    dataset = Items(None, 40, level=torch.zeros(size).share_memory_() if is_shared else torch.zeros(size))
-    dataset.make = lambda i: (dataset.level[0].item(), os.getpid())
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        levels = [(level, dataset.level.fill_(1))[0] for level, _ in DataLoader(dataset, None, num_workers=1)]
-    texts = [str(each.message) for each in said]
-    assert levels[-1] == is_shared and len(texts) == (not is_shared)
-    assert all("dataset.level`" in text and "share_memory_" in text for text in texts)
+@pytest.mark.parametrize("size", [1, 100_000])
+def test_a_tensor_edited_during_a_loop_reaches_workers(size):
+    dataset = Items(None, 40, level=torch.zeros(size))
+    dataset.make = lambda i: dataset.level[0].item()
+    levels = [(level, dataset.level.fill_(1))[0] for level in DataLoader(dataset, None, num_workers=1)]
+    assert (levels[0], levels[-1]) == (0, 1)
 
 
 def test_a_module_that_an_item_imports_has_its_settings_and_costs_no_worker(helper):
     module = helper("SIZES = [1]")
     module.SIZES[0], name = 2, module.__name__
-    item = lambda i: (os.getpid(), __import__(name).SIZES[0])  # noqa: E731
-    assert first(item) == first(item) and first(item)[1] == 2
+    loader = keeping_its_worker(lambda i: (os.getpid(), __import__(name).SIZES[0]))
+    [(pid, size)] = loader
+    assert size == 2 and list(loader) == [(pid, 2)]
 
 
 def test_a_module_that_only_gave_the_dataset_its_items_is_not_imported(helper):

@@ -51,5 +51,6 @@ def test_the_limit_of_a_control_group(tmp_path, membership, folder, names):
     (tmp_path / "proc/self/cgroup").write_text(membership)
     (group / names[0]).write_text("9000\n")
     (group / names[1]).write_text("5000\n")
-    (group / "memory.stat").write_text(f"other 1\n{names[2]} 300\n")
+    shared = names[2].replace("file", "shmem").replace("cache", "shmem")  # The cache includes it, and cannot drop it.
+    (group / "memory.stat").write_text(f"other 1\n{names[2]} 500\n{shared} 200\n")
     assert free_memory(tmp_path) == 4300
