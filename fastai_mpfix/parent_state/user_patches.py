@@ -63,8 +63,16 @@ def has_added_rules(dispatcher: object, home: str) -> bool:
     return any(_is_patch(function, home) for function in functions_in(dispatcher))
 
 # %% ../../nbs/source/parent_state/user_patches.ipynb #b2ab1715
-def _is_for_users(module_name: str) -> bool:
-    return not any(part.startswith("_") or part == "experimental" for part in module_name.split("."))
+def _gives_itself_arguments(home: str, name: str, value: Any) -> bool:
+    """Whether an attribute is a partial of its former self, as after `torch.load = partial(torch.load, ...)`.
+
+    Libraries do the same to their own private helpers. For those, only an assignment in the user's source counts.
+    """
+    if type(value) not in (functools.partial, functools.partialmethod) or getattr(value.func, "__name__", "") != name:
+        return False
+    parts = [*home.split("."), name]
+    is_private = "experimental" in parts or any(part.startswith("_") and not part.endswith("__") for part in parts)
+    return bool(value.args or value.keywords) and not is_private
 
 
 def _suspects(owner: ModuleType | type) -> list[str]:
@@ -78,10 +86,8 @@ def _suspects(owner: ModuleType | type) -> list[str]:
             return isinstance(owner, type) or value.__module__ == home
         if issubclass(type(value), type):
             return _is_the_user_s(value.__module__, home) and not is_user_module(home)
-        if type(value) in (functools.partial, functools.partialmethod) and getattr(value.func, "__name__", "") == name:
-            # Such as `torch.load = partial(torch.load, weights_only=False)`. Libraries do the same to their own
-            # helpers, in modules that are not for users. There, only an assignment in the user's source counts.
-            return _is_for_users(home)
+        if _gives_itself_arguments(home, name, value):
+            return True
         if _is_the_user_s(type(value).__module__, home) and not is_user_module(home):
             return True  # An instance of the user's own wrapper.
         return any(_is_patch(function, home) for function in functions_in(value))

@@ -15,6 +15,7 @@ __all__ = ['output_settings', 'show', 'Forwarder']
 import functools
 import logging
 import logging.handlers
+import operator
 import os
 import pickle
 import re
@@ -68,16 +69,15 @@ def _twins(in_worker: list[HandlerNote], in_parent: list[HandlerNote]) -> dict[i
     to `f"run-{time.time()}.log"` gives each process a file of its own.
     """
     twins: dict[int, int] = {}
-    tests: list[Callable[[HandlerNote, HandlerNote], bool]] = [
-        lambda one, other: one.destination is not None and one.destination == other.destination,
-        lambda one, other: (one.logger, one.kind) == (other.logger, other.kind),
-    ]
-    for is_twin in tests:
+    for key_of in (operator.attrgetter("destination"), operator.attrgetter("logger", "kind")):
+        taken = set(twins.values())
+        free: dict[object, list[int]] = {}
         for own_position, own in enumerate(in_worker):
-            for position, note in enumerate(in_parent):
-                is_free = position not in twins and own_position not in twins.values()
-                if is_free and is_twin(own, note):
-                    twins[position] = own_position
+            if own_position not in taken and key_of(own) is not None:
+                free.setdefault(key_of(own), []).append(own_position)
+        for position, note in enumerate(in_parent):
+            if position not in twins and free.get(key_of(note)):
+                twins[position] = free[key_of(note)].pop(0)
     return twins
 
 # %% ../../nbs/source/workers/output.ipynb #cc8902eb
