@@ -185,6 +185,21 @@ def test_a_changed_variable_is_never_taken_for_unchanged(spawn, helper, change):
     assert values(Items(module.item, 1)) == [2]
 
 
+def test_a_flag_that_an_instance_has_gained_is_not_sent(spawn, helper):
+    module = helper("""
+        import mimetypes
+        class Once:
+            done = False
+            def __call__(self, i):
+                if not self.done:
+                    mimetypes.add_type("image/scan", ".set-up-once")
+                    self.done = True
+        set_up = Once()
+        def item(i): return set_up(i) or mimetypes.guess_type("a.set-up-once")[0]
+    """)
+    assert [module.item(0)] == values(Items(module.item, 1)) == ["image/scan"]
+
+
 def test_an_array_arrives_with_the_layout_that_stock_gives(method):
     def item(i):
         return np.arange(40_000.0).reshape(200, 200).T[:: 1 + i]

@@ -85,7 +85,8 @@ def assigned_attributes() -> list[tuple[ModuleType | type, str]]:
         for first, *middle, name in paths:
             if first in imported:
                 package, *inside = imported[first]
-                owner = functools.reduce(_step, [*inside, *middle], sys.modules.get(package))
+                top: object = sys.modules.get(package)
+                owner = functools.reduce(_step, [*inside, *middle], top)
             else:
                 owner = functools.reduce(_step, middle, variables.get(first))
             if issubclass(type(owner), (type, ModuleType)) and not is_user_module(home_of(owner)):

@@ -249,7 +249,9 @@ class Flags:
     def _add(self, place: Place, variables: dict[str, Any], filename: str) -> None:
         first, *rest = place.steps
         if place.start is Start.GLOBAL:
-            owner = functools.reduce(_step, place.steps[:-1], variables)
+            owner: object = variables
+            for step in place.steps[:-1]:
+                owner = _step(owner, step)
             if owner is not ABSENT:
                 self._by_owner[id(owner)].add(place.steps[-1])
         elif place.start is Start.CELL:

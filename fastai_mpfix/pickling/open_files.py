@@ -77,7 +77,7 @@ def _open_again(known: KnownFile, name: Any, mode: str, buffering: int, text_opt
     "Open the file under the `name` that the user gave, which need not lead to it any more."
     path = known.checked_path()
     shown = path if isinstance(name, int) else name
-    binary = open(shown, mode + "b", buffering, opener=lambda _, flags: os.open(path, flags))
+    binary: Any = open(shown, mode + "b", buffering, opener=lambda _, flags: os.open(path, flags))
     reopened_files.add(getattr(binary, "raw", binary))
     if text_options is None:
         return binary

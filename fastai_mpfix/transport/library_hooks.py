@@ -51,7 +51,7 @@ def _register(entries: list[Entry]) -> None:
             Session.current.undo.callback(image.ID.remove, key)
 
 # %% ../../nbs/source/transport/library_hooks.ipynb #3c06679e
-def _set_numpy_callback(callback: Any, modes: dict[str, Any]) -> None:
+def _set_numpy_callback(callback: Any, modes: Any) -> None:
     np.seterrcall(callback)
     np.seterr(**modes)
 

@@ -160,7 +160,7 @@ def add_variables(found: dict[object, Variable], pickler: JobPickler, named_modu
 # %% ../../nbs/source/transport/variables.ipynb #ceeed675
 def _merged(own: Any, new: Any, fixed: set[int], flags: Flags) -> object:
     "`own`, given the contents of `new` but for its flags; or `new`, where that cannot be done."
-    is_fillable = type(own) in (dict, list, set) or bool(own_table(own))
+    is_fillable = type(own) in (dict, list, set) or bool(own_table(own) or own_table(new))
     # With the main process's attributes, the worker's own object would go on to remove what the main process owns.
     is_fillable = is_fillable and not hasattr(type(own), "__del__")
     if type(own) is not type(new) or not is_fillable or id(own) in fixed:

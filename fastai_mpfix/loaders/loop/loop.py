@@ -136,7 +136,7 @@ class Loop:
         watches_state = self.plan.watches_state and not view.keeps_dataset
         is_forked = self.method == "fork"
         if worker_id == 0:
-            self._advanced = known_to_advance(self.loader(), view) if options.reseed else None
+            self._advanced = known_to_advance(view.loader, view) if options.reseed else None
         task = worker_side.Epoch(target, common, self._advanced, watches_state, is_forked)
         argument = dump_indices((worker_id, own), is_forked)
         if is_forked:

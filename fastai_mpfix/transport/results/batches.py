@@ -79,7 +79,8 @@ class Extent(NamedTuple):
 def _have_a_common_element(extents: list[Extent]) -> bool:
     "Where numpy cannot tell with this much work, it says that they have."
     pairs = itertools.combinations([each.used_bytes() for each in extents], 2)
-    return any(np.may_share_memory(first, second, max_work=10_000) for first, second in pairs)
+    most_work: Any = 10_000  # numpy's annotation allows only its two special values.
+    return any(np.may_share_memory(first, second, max_work=most_work) for first, second in pairs)
 
 
 def shared_blocks(extents: Iterable[Extent]) -> dict[Extent, range]:
