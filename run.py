@@ -12,7 +12,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"
 PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
-DEVELOPMENT = [".[dev]", "fastcore<=2.3.24"]  # With the newest fastcore, nbdev cannot run notebooks or build docs.
+DEVELOPMENT = [".[dev]", "fastcore==2.3.24"]  # With the newest fastcore, nbdev cannot run notebooks or build docs.
 TASKS = {  # What each installs, and what it runs.
     "demo": (["."], ["python", "-m", "fastai_mpfix"]),
     "test": (DEVELOPMENT, ["python", "-m", "pytest", "--numprocesses=2", "--dist=loadfile"]),
