@@ -39,11 +39,19 @@ Modules:
 - `fastai_mpfix.culprits.problems`: From a pickler's failures to a report
 - `fastai_mpfix.culprits.tolerant`: A pickler and an unpickler that note their failures and go on
 - `fastai_mpfix.demo`: What `python -m fastai_mpfix` runs
+- `fastai_mpfix.exports.elapsed`: A tabular export refuses an `Elapsed` column that is a thousand times too small
+- `fastai_mpfix.exports.empty_loaders`: What an export keeps of a Learner's data
+- `fastai_mpfix.exports.first_prediction`: An export that opens and then fails names the libraries that have changed
+- `fastai_mpfix.exports.leftovers`: Plots and copies of the last batch stay out of an export
 - `fastai_mpfix.exports.load`: `load_learner` for files from other systems and Pythons, with clear errors
+- `fastai_mpfix.exports.old_losses`: The Dice loss of fastai 2.4.1 to 2.5.2
 - `fastai_mpfix.exports.old_names`: An unpickler for a file whose classes have moved or gone
 - `fastai_mpfix.exports.old_objects`: Giving each what today's classes expect of it
+- `fastai_mpfix.exports.old_rules`: A transform of fastai 2.7 or earlier chooses the rule that it chose then
+- `fastai_mpfix.exports.relics`: What an object loads as when its class has no successor
 - `fastai_mpfix.exports.save`: A file that travels, written without risk to the Learner or to the previous file
 - `fastai_mpfix.exports.stripping`: What a Learner leaves behind when it is exported
+- `fastai_mpfix.exports.versions`: Which Python and libraries wrote a file, and which of them differ here
 - `fastai_mpfix.lazy`: For video readers, clients and other handles that each process must make for itself
 - `fastai_mpfix.loaders.count.fastai_options`: The worker options that fastai overrules or drops
 - `fastai_mpfix.loaders.count.kept_workers`: `persistent_workers=True` on fastai's loaders

@@ -21,7 +21,6 @@ from types import ModuleType
 from typing import Any
 
 from .checks.summary import describe_copies
-from .core.fastai_internals import is_fastai_loader
 from .core.functions import functions_in
 from .core.groups import EXPORTS, stood_aside
 from .core.notices import guessing, warn, warn_once
@@ -39,7 +38,7 @@ from .checks.targets import loaders_in, merged
 from .core.import_hook import ImportWatcher
 from .culprits.expressions import name_of
 from .exports.save import export_problems
-from .exports.stripping import as_exported, missing_new_empty
+from .exports.stripping import as_exported
 from .loaders.count.fastai_options import stays_serial
 from .loaders.loop.context import WorkerContext, context_of
 from .loaders.loop.loop import diagnose_loader
@@ -144,12 +143,8 @@ class PickleCheckCallback(_UntilFastaiIsImported):
         passing = [each for each in learn.cbs if any(each is given or type(each) is given for given in passing)]
         # Loading needs a process. A Learner that has no workers is not made to wait for one, unless it is strict.
         load = self.strict or any(view.loader.num_workers for _, view in loaders_in(learn, name))
-        lacking = missing_new_empty(learn, name)
-        with as_exported(learn, without=passing, keep_loaders=not lacking, is_a_check=True):
-            problems = export_problems(learn, name, load)
-        # fastai exports no Learner on torch's own loaders, so its user expects no export, and is not told of them.
-        is_fastai_s = all(map(is_fastai_loader, getattr(learn.dls, "loaders", [])))
-        return PickleReport([*lacking, *problems] if is_fastai_s else problems, "be exported")
+        with as_exported(learn, without=passing, is_a_check=True):
+            return PickleReport(export_problems(learn, name, load), "be exported")
 
     def before_fit(self) -> None:
         "Run the checks. They change neither the Learner nor any random generator."

@@ -33,6 +33,8 @@ from .core.import_hook import ImportWatcher
 from .core.patching import Patch, always
 from .core.plum_internals import patch_resolve, reduce_dispatcher
 from .core.torch_internals import COLLATE_TABLE, LOADERS, SerialIterator, WorkerIterator
+from .exports import elapsed
+from .exports.first_prediction import patch_prediction
 from .exports.load import patch_load_learner
 from .exports.save import export
 from .loaders import pools
@@ -125,6 +127,13 @@ _EXPORT_PATCHES = [
     Patch("fastai.learner", "Learner.export", always(export), "Writes atomically, and makes the file travel."),
     Patch("fastai.learner", "load_learner.__code__", patch_load_learner, "Opens files from other systems and Pythons."),
 ]
+_TABULAR = "fastai.tabular.data"
+_PREDICTION_PATCHES = [
+    Patch("fastai.learner", "Learner.predict", patch_prediction, "A loaded export's error names changed libraries."),
+    Patch("fastai.learner", "Learner.get_preds", patch_prediction, "The same."),
+    Patch(_DATA, "DataLoaders.test_dl", patch_prediction, "The same."),
+    Patch(_TABULAR, "TabularDataLoaders.test_dl", elapsed.patch_test_dl, "An export refuses dates in another unit."),
+]
 _METHOD_PATCHES = [
     Patch.new(module, f"{cls}.{method.__name__}", method, f"Adds `{name}.{method.__name__}()`.")
     for module, cls, name in (("fastai.learner", "Learner", "learn"), (_DATA, "DataLoaders", "dls"))
@@ -165,6 +174,7 @@ GROUPS = [
     Group("torchdata", "its workers for torchdata's loader", _TORCHDATA_PATCHES, _WORKERS),
     Group(groups.FASTAI_LOADERS, "its workers and checks for fastai's loaders", _LOADER_PATCHES, _WORKERS),
     Group(groups.EXPORTS, "exports that travel between systems and Pythons", _EXPORT_PATCHES, _CODE),
+    Group("predictions", "the checks of a loaded export's predictions", _PREDICTION_PATCHES),
     Group("methods", "the methods `check_pickle`, `profile_loader` and `find_bad_items`", _METHOD_PATCHES),
     _POOLS,
     Group("tokenizers", "notebook tokenizers in fastai's pools", _TOKENIZER_PATCHES, _POOLS),

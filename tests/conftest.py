@@ -25,7 +25,7 @@ def pytest_addoption(parser):
 
 # A new interpreter takes seconds to import torch, so the quick tier has the tests that get by on the fork server.
 SLOW_FILES = "worker_life debugging default_pools docs faults gpu interrupts large_data other_loaders profile"
-SLOW_FILES += " advice bad_items export old_exports groups output random_programs variables scripts"
+SLOW_FILES += " advice bad_items export old_exports lasting_exports groups output random_programs variables scripts"
 STARTS_AN_INTERPRETER = {"run_script", "subprocess", "kernel", "Kernel", "stop_workers", "disable_mpfix", "reload"}
 
 

@@ -174,15 +174,6 @@ def test_a_default_loader_that_cannot_reach_workers(spawn, tmp_path, monkeypatch
     assert sum("stays at num_workers=0" in str(each.message) for each in said) == 1
 
 
-def test_it_warns_of_a_plain_dataset_that_cannot_be_exported(tmp_path):
-    rows = [(sample(i), sample(i)) for i in range(8)]
-    learn = learner(DataLoaders.from_dsets(rows, rows, bs=4, num_workers=0), tmp_path)
-    (message,) = warnings_of(lambda: (learn.fit(1), learn.fit(1)))
-    assert "cannot be exported" in message and "new_empty" in message
-    with pytest.raises(PickleCheckError, match="new_empty"):
-        learn.export()
-
-
 def test_the_check_leaves_no_trace_on_a_library_s_loader(method, tmp_path):
     class Noting(TfmdDL):
         def create_batch(self, items):

@@ -7,10 +7,11 @@ import pytest
 import torch
 from fastai.callback.progress import CSVLogger
 from fastai.data.block import CategoryBlock, DataBlock, TransformBlock
+from fastai.data.core import Datasets
 from fastai.data.transforms import IndexSplitter
 from fastai.learner import Learner, Metric, load_learner
 from fastai.metrics import RocAucBinary
-from fastcore.basics import defaults
+from fastcore.imports import noop
 from torch import nn
 from torch.nn.utils import parametrizations
 
@@ -39,17 +40,17 @@ def exported(learn):
 
 @pytest.mark.parametrize("platform", ["linux", "darwin"])
 @pytest.mark.parametrize("loading", [{}, {"num_workers": 3}], ids=["default", "given"])
-def test_the_worker_count_is_the_one_that_stock_stores(spawn, tmp_path, monkeypatch, platform, loading):
+def test_with_no_code_in_it_the_worker_count_is_the_one_that_stock_stores(tmp_path, monkeypatch, platform, loading):
     def stored():
-        return [dl.fake_l.num_workers for dl in exported(learner(tmp_path, loading=loading)).dls.loaders]
+        dls = Datasets(torch.ones(8, 1), [[noop], [noop]], splits=[range(4), range(4, 8)]).dataloaders(2, **loading)
+        learn = Learner(dls, nn.Linear(1, 1), nn.MSELoss(), path=tmp_path)
+        return [dl.fake_l.num_workers for dl in exported(learn).dls.loaders]
 
     monkeypatch.setattr(sys, "platform", platform)
-    default = 0 if platform == "darwin" else min(16, defaults.cpus)
-    assert learner(tmp_path, loading=loading).dls.train.fake_l.num_workers == loading.get("num_workers", default)
     ours = stored()
     disable_mpfix()
     try:
-        assert ours == stored()
+        assert ours == stored() and any(ours) == (platform == "linux")
     finally:
         enable_mpfix()
 

@@ -102,7 +102,7 @@ REMOVABLE = [pair for pair in ROWS if not pair[1].is_new and pair[1].only_with !
 @pytest.mark.parametrize("group, row", REMOVABLE, ids=[row.name for _, row in REMOVABLE])
 def test_a_moved_name_costs_its_group_and_one_warning(stock, group, row):
     texts = enable_without(row)
-    assert len(texts) == 1 + (row.target == "DataLoaders.__init__")  # Without that class, its methods go too.
+    assert len(texts) == 1 + 2 * (row.target == "DataLoaders.__init__")  # Two more groups need that class.
     warning = " ".join(texts)
     assert re.search(rf" in {package_of(row.module)} \d+\.\d+", warning) and group.name in stood_aside
     assert all(each.feature in warning for each in GROUPS if each.name in stood_aside)

@@ -24,8 +24,9 @@ from ..core.groups import EXPORTS, FASTAI_LOADERS, require
 from ..core.origins import type_if_imported
 from ..culprits.expressions import name_of
 from ..culprits.tolerant import PROTOCOL, tolerant
+from ..exports.empty_loaders import empty_loaders
 from ..exports.save import export_problems
-from ..exports.stripping import as_exported, empty_loaders, missing_new_empty
+from ..exports.stripping import as_exported
 from ..loaders.items.draws import find_generators
 from ..loaders.loop.context import context_of
 from ..loaders.loop.crews import crew_of, for_a_check
@@ -119,10 +120,9 @@ def _check_workers(obj: object, name: str) -> PickleReport:
 def _check_export(obj: Any, name: str) -> PickleReport:
     require(EXPORTS)
     if is_learner(obj):
-        lacking = missing_new_empty(obj, name)
-        with as_exported(obj, keep_loaders=not lacking, is_a_check=True):
-            return PickleReport(lacking + export_problems(obj, name), "be exported")
-    if _is_loaders(obj) and all(hasattr(dl, "new") and hasattr(dl.dataset, "new_empty") for dl in obj.loaders):
+        with as_exported(obj, is_a_check=True):
+            return PickleReport(export_problems(obj, name), "be exported")
+    if _is_loaders(obj):
         obj = empty_loaders(obj, is_a_check=True)
     return PickleReport(export_problems(obj, name), "be exported")
 

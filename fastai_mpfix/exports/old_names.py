@@ -16,9 +16,12 @@ __all__ = ['OldNames', 'missing_names_error']
 import contextlib
 import importlib
 import sys
+import weakref
 
 from ..core.origins import FASTAI, is_user_module, library_and_version, package_of
-from .old_objects import Relic
+from . import old_rules
+from .relics import PlotRelic, Relic
+from ..report import describe_error
 
 # %% ../../nbs/source/exports/old_names.ipynb #6d0f3311
 def _spacy_tokenizer(_: object, rules: dict[str, list[dict[int, object]]] | None, *patterns: object) -> object:
@@ -35,11 +38,15 @@ def _spacy_tokenizer(_: object, rules: dict[str, list[dict[int, object]]] | None
 _RELIC = f"{Relic.__module__}:Relic"
 _MOVED = {
     "fastcore.transform": "fasttransform.transform",
-    "fastcore.transform:_TfmMeta": f"{Relic.__module__}:transform_class",
+    "fastcore.transform:_TfmMeta": f"{old_rules.__name__}:transform_class",
     "fastcore.dispatch": "fasttransform.cast",
     "fastcore.dispatch:TypeDispatch": _RELIC,
     "fastcore.dispatch:_TypeDict": _RELIC,
     "fastai.callback.cutmix": "fastai.callback.mixup",
+    "fastai.callback.data:CudaCallback": _RELIC,
+    "fastai.callback.neptune:NeptuneCallback": _RELIC,
+    "fastai.callback.training:ChannelsLast": "fastai.callback.channelslast",
+    "torch.cuda.amp.grad_scaler": "torch.amp.grad_scaler",
     "fastai.callback.fp16:NativeMixedPrecision": "fastai.callback.fp16:MixedPrecision",
     "torchvision.models.mobilenet:ConvBNReLU": "torch.nn:Sequential",
     "torchvision.models.mobilenet:InvertedResidual": "torchvision.models.mobilenetv2:InvertedResidual",
@@ -70,15 +77,23 @@ def _present_name(module: str, name: str) -> list[str]:
 class OldNames:
     "Makes an unpickler find what has moved. `missing` has the error for each module and name that it did not find."
 
+    plots: "list[weakref.ref[type]] | None" = None  # If given, matplotlib's names load as relics, which are noted here.
+
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         self.missing: dict[tuple[str, str], Exception] = {}
+        self.has_old_rules = False  # Whether the file is of fastai 2.7 or earlier.
 
     def find_class(self, module: str, name: str) -> object:
+        if self.plots is not None and package_of(module) in ("matplotlib", "mpl_toolkits"):
+            relic = type(name, (PlotRelic,), {})
+            self.plots.append(weakref.ref(relic))
+            return relic
+        self.has_old_rules = self.has_old_rules or module in ("fastcore.transform", "fastcore.dispatch")
         module, name = _present_name(module, name)
         try:
             return super().find_class(module, name)  # type: ignore[misc]
-        except (ImportError, AttributeError) as error:
+        except Exception as error:  # Importing a module may raise anything.
             for home in _HOMES_IN_FASTAI if package_of(module) in FASTAI else ():
                 with contextlib.suppress(AttributeError):
                     return getattr(importlib.import_module(home), name)
@@ -87,14 +102,18 @@ class OldNames:
 
 # %% ../../nbs/source/exports/old_names.ipynb #6c5b6c1b
 def _advice(module: str, name: str, error: Exception) -> str:
-    lacking = (error.name or module) if isinstance(error, ImportError) else None
-    if lacking and (package_of(lacking) not in sys.modules or is_user_module(package_of(lacking))):
-        return f"It needs the module {lacking!r}, which cannot be imported ({error}). Install it, or set sys.path."
+    package = package_of(module)
+    absent = error.name if isinstance(error, ModuleNotFoundError) else None
+    is_absent = absent is not None and f"{module}.".startswith(f"{absent}.")
+    if is_absent and (package not in sys.modules or is_user_module(package)):
+        return f"It needs the module {absent!r}, which cannot be imported ({error}). Install it, or set sys.path."
+    if not is_absent and module not in sys.modules:
+        return f"It needs the module {module!r}, which is there but fails to import ({describe_error(error)})."
     if is_user_module(module):
-        place = "your notebook or script" if module == "__main__" else f"the module {module}"
+        place = "your notebook, script or app" if module == "__main__" else f"the module {module}"
         return f"It needs your `{name}`. Define it in {place}, as it was for training, before you call load_learner."
     library = library_and_version(module)
-    return f"It needs {module}.{name}, which {library} lacks. Install the {package_of(module)} that made the export."
+    return f"It needs {module}.{name}, which {library} lacks. Install the {package} that made the export."
 
 # %% ../../nbs/source/exports/old_names.ipynb #ffc5e1a9
 def missing_names_error(missing: dict[tuple[str, str], Exception], file: object) -> Exception:
@@ -104,6 +123,13 @@ def missing_names_error(missing: dict[tuple[str, str], Exception], file: object)
         return ImportError(f"{file} is an export of fastai 1, which fastai 2 cannot open. {fix}")
     lines = dict.fromkeys(_advice(*address, error) for address, error in missing.items())
     message = f"{file} cannot be opened yet. " + "\n".join(lines)
-    for error in [each for each in missing.values() if isinstance(each, ImportError)]:
-        return type(error)(message, name=error.name)
-    return AttributeError(message)
+    failed_imports = [error for (module, _), error in missing.items() if module not in sys.modules]
+    cause = (failed_imports or list(missing.values()))[0]
+    result: Exception
+    if failed_imports:
+        kind = ModuleNotFoundError if isinstance(cause, ModuleNotFoundError) else ImportError
+        result = kind(message, name=cause.name if isinstance(cause, ImportError) else None)
+    else:
+        result = AttributeError(message)
+    result.__cause__ = cause
+    return result

@@ -32,8 +32,8 @@ import uuid
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import IO, Any
 
 import cloudpickle
 import torch
@@ -43,6 +43,7 @@ from ..core import origins
 from ..core.functions import functions_in
 from ..core.memory.tensor_memory import storage_from
 from ..core.notices import warn
+from ..core.objects import Overlay
 from ..core.origins import home_of, is_importable_by_name, is_user_code, package_of, type_if_imported
 from ..core.plum_internals import is_dispatcher
 from ..core.torch_internals import COMPILED_MODULE, plain_module, typed_storage, untyped_storage
@@ -50,16 +51,25 @@ from ..culprits.advice import in_an_export
 from ..culprits.expressions import name_of
 from ..culprits.problems import find_problems, naming_culprits, problems_in
 from ..culprits.tolerant import PROTOCOL, tolerant
-from .stripping import as_exported, missing_new_empty
+from . import old_losses
+from .empty_loaders import stand_ins_of, store_no_workers, warn_of_lost_decoding
+from .stripping import as_exported
+from .versions import add_record, record_of
 from ..parent_state.user_patches import ChangeFinder, has_added_rules
 from ..pickling.by_value import Call, as_method, bind_dispatcher, same_as
 from ..pickling.portable import PortablePickler
-from ..report import PickleCheckError, PickleReport, Problem
+from ..report import Problem
 from ..workers.remote_load import diagnose_pickle
 
 # %% ../../nbs/source/exports/save.ipynb #6d773058
 class ExportPickler(PortablePickler):
     "Writes nothing that needs this package, unless the Learner holds a `per_worker`."
+
+    def by_name(self, definition: Any) -> bool:
+        return definition.__module__ != old_losses.__name__ and super().by_name(definition)
+
+    def shares_globals(self, module: ModuleType) -> bool:
+        return module is not old_losses and super().shares_globals(module)
 
     def reduce_file(self, file: io.IOBase) -> Any:
         "An open one is left to cloudpickle, which stores what a readable text file holds."
@@ -102,7 +112,8 @@ def _reduce_with_rules(transform: Any) -> Any:
     return make, arguments, bound | (state or {}), *rest
 
 # %% ../../nbs/source/exports/save.ipynb #1b3e4975
-def _warn_of_patches(named: set[object]) -> None:
+def _warn_of_patches(definitions: list[Any]) -> None:
+    named = [each for each in definitions if isinstance(each, (type, FunctionType)) and is_importable_by_name(each)]
     classes = {each for each in named if isinstance(each, type)}
     changes = ChangeFinder().find({each.__module__ for each in named}, classes, set())
     bases = {base for cls in classes for base in cls.__mro__}
@@ -155,15 +166,26 @@ def _put_in_place(draft: Path, path: Path) -> None:
     draft.unlink()
 
 # %% ../../nbs/source/exports/save.ipynb #759866a2
+def _new_draft(path: Path) -> IO[bytes]:
+    "A new file beside `path`. A folder may refuse one though `path` is writable, and only trying shows it on Windows."
+    name = f".{uuid.uuid4().hex}.tmp"
+    try:
+        return open(path.with_name(name), "x+b")
+    except OSError as error:
+        if not path.exists():
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        return open(Path(tempfile.gettempdir(), name), "x+b")
+
+
 @contextlib.contextmanager
 def _atomically(path: Path) -> Iterator[Any]:
     path = Path(os.path.realpath(path))  # Write through a link, as `open` does.
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot export to {path}: the folder {path.parent} does not exist")
-    is_beside_it = os.access(path.parent, os.W_OK) or not path.exists()  # A file may be writable, and its folder not.
-    draft = Path(path.parent if is_beside_it else tempfile.gettempdir(), f".{uuid.uuid4().hex}.tmp")
+    file = _new_draft(path)
+    draft = Path(file.name)
     try:
-        with open(draft, "xb") as file:
+        with file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -173,31 +195,50 @@ def _atomically(path: Path) -> Iterator[Any]:
     _put_in_place(draft, path)
 
 # %% ../../nbs/source/exports/save.ipynb #e5ae1e99
+def _recording(pickle_module: Any, definitions: list[Any]) -> Any:
+    "A module for `torch.save`, whose pickler adds each class, function and module that it stores to `definitions`."
+    base: Any = ExportPickler if pickle_module is cloudpickle else pickle_module.Pickler
+    reduce = getattr(base, "reducer_override", lambda *_: NotImplemented)
+
+    class Recording(base):
+        def reducer_override(self, obj: object) -> object:
+            if issubclass(type(obj), (type, FunctionType, BuiltinFunctionType, ModuleType)):
+                definitions.append(obj)
+            return reduce(self, obj)
+
+    return Overlay(pickle_module, Pickler=Recording)
+
+
+def _module_of(definition: Any) -> str:
+    return definition.__name__ if isinstance(definition, ModuleType) else definition.__module__
+
+
+def _holds_user_code(dls: object, pickle_module: object, protocol: int) -> bool:
+    "Whether the pickle of `dls` has a class or function of the user's that no other process can import."
+    definitions: list[Any] = []
+    torch.save(dls, io.BytesIO(), _recording(pickle_module, definitions), protocol)
+    return any(is_user_code(each) and not is_importable_by_name(each) for each in definitions)
+
+
 def export(self: Any, fname: Any = "export.pkl", pickle_module: object = cloudpickle, pickle_protocol: int = 2) -> None:
     "Export the content of `self` without the items and the optimizer state for inference"
     if origins.library_name("fastai.torch_core", "rank_distrib")():
         return
-    name, named = name_of(self, "learn"), set[Any]()
-    problems = missing_new_empty(self, name)
-    if problems:
-        raise PickleCheckError(PickleReport(problems, "be exported"))
-
-    class Recording(ExportPickler):
-        def by_name(self, definition: object) -> bool:
-            is_named = super().by_name(definition)
-            if is_named:
-                named.add(definition)
-            return is_named
+    name, live_loaders = name_of(self, "learn"), self.dls
+    definitions: list[Any] = []
 
     def find() -> list[Problem]:
         problems = export_problems(self, name, load=False)
         return find_problems(pickle.Pickler, name, self) if not problems and pickle_module is pickle else problems
 
-    ours: object = SimpleNamespace(Pickler=Recording, __name__="fastai_mpfix")
-    module = ours if pickle_module is cloudpickle else pickle_module
     with as_exported(self), _atomically(self.path / fname) as file, naming_culprits("be exported", find):
         with warnings.catch_warnings():
             # As in stock: the libraries of a Learner warn of their deprecated attributes as pickle reads them.
             warnings.simplefilter("ignore")
-            torch.save(self, file, pickle_module=module, pickle_protocol=pickle_protocol)
-    _warn_of_patches(named)
+            has_workers = any(stand_in.num_workers for stand_in in stand_ins_of(self.dls))
+            if has_workers and _holds_user_code(self.dls, pickle_module, pickle_protocol):
+                store_no_workers(self.dls, live_loaders)
+            torch.save(self, file, _recording(pickle_module, definitions), pickle_protocol)
+        add_record(file, record_of(map(_module_of, definitions)))
+    _warn_of_patches(definitions)
+    warn_of_lost_decoding(live_loaders)

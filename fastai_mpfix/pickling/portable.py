@@ -24,13 +24,13 @@ import pathlib
 import pickle
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import CodeType, FunctionType
 from typing import Any
 
 from ..core import cloudpickle_internals
 from ..core.functions import functions_in, globals_of, nested_code
-from ..core.origins import look_up, namespace
+from ..core.origins import MAIN, look_up, namespace
 from .by_value import Call, DefinitionPickler, ReducerMethod, as_method, same_as
 from .source import compile_function, source_of
 from ..shadows import unshadow_class
@@ -157,14 +157,17 @@ def _remake_generated_methods(cls: type, attributes: dict[str, Any]) -> dict[str
     return dict(vars(dataclasses.make_dataclass(cls.__name__, fields, namespace=hook, **options)))
 
 # %% ../../nbs/source/pickling/portable.ipynb #b23896a6
-def _redefine(empty: FunctionType) -> bool:
-    """Give a function whose code is lost that of the program's function of the same name, if there is one.
+def _outermost_name(function: FunctionType) -> str:
+    return function.__qualname__.partition(".<locals>.")[0]
+
+
+def _redefine(empty: FunctionType, found: object) -> bool:
+    """Give a function whose code is lost that of the program's function of the same name, if one was `found`.
 
     A stock export from another Python then opens as one of fastai 2.7 did, once the program has defined its functions
     again. The rules of a transform share a name, and are told apart by their annotations.
     """
-    outermost = empty.__qualname__.partition(".<locals>.")[0]
-    found = look_up(namespace(sys.modules.get(empty.__module__)), outermost)
+    outermost = _outermost_name(empty)
     namesakes = functions_in(getattr(found, "encodes", found))  # A name may now mean a transform of the function.
     for own in [each for each in namesakes if each.__qualname__ == outermost]:
         is_same_rule = len(namesakes) == 1 or repr(own.__annotations__) == repr(empty.__annotations__)
@@ -183,11 +186,25 @@ _made_by_loading: weakref.WeakSet[type] = weakref.WeakSet()
 class PortableLoading:
     "Makes an unpickler read labels and foreign paths. It never builds another version's bytecode."
 
+    # The globals of the code that asked for the load. A web server imports the user's app, so that is not `__main__`,
+    # though it defines what the training notebook did.
+    callers_globals: Sequence[dict[str, object]] = ()
+
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         self._sourceless: dict[Any, _Sourceless] = {}
 
+    def _defined_again(self, module: str, name: str) -> object:
+        "What the program has under a name that the file gives, or `None`."
+        places = [namespace(sys.modules.get(module))]
+        if module in MAIN:
+            places += self.callers_globals
+        definitions = (look_up(variables, name) for variables in places)
+        return next((each for each in definitions if each is not None), None)
+
     def find_class(self, module: str, name: str) -> object:
+        if module in MAIN and (definition := self._defined_again(module, name)) is not None:
+            return definition
         if module in ("pathlib", "pathlib._local"):
             module = "pathlib"
             if name == ("PosixPath" if os.name == "nt" else "WindowsPath"):
@@ -210,7 +227,10 @@ class PortableLoading:
 
     def load(self) -> Any:
         obj = super().load()  # type: ignore[misc]
-        lost = {each.__qualname__: code.version for each, code in self._sourceless.items() if not _redefine(each)}
+        lost = {}
+        for function, code in self._sourceless.items():
+            if not _redefine(function, self._defined_again(function.__module__, _outermost_name(function))):
+                lost[function.__qualname__] = code.version
         for version in lost.values():
             raise pickle.UnpicklingError(
                 f"The code of {', '.join(lost)} was saved as bytecode for Python {version}, with no source, and this "

@@ -13,7 +13,7 @@ from fastai.vision import all as fastai
 from PIL import Image
 from torchvision import tv_tensors
 
-from fastai_mpfix import PickleCheckCallback, per_worker, picklable
+from fastai_mpfix import PickleCheckCallback, find_bad_items, per_worker, picklable, profile_loader, shared_list
 
 Shift = namedtuple("Shift", "amount", defaults=[1])
 
@@ -75,3 +75,11 @@ looped = fastai.TensorImage([1, 2])
 looped.me = looped
 leaf = torch.Tensor._make_subclass(tv_tensors.Image, torch.ones(1), True)
 Path("objects.pkl").write_bytes(pickle.dumps((picklable(scaler(3)), looped, leaf, per_worker(range, 5))))
+
+loader = fastai.TfmdDL(range(4), bs=2, num_workers=0, after_item=lambda i: 1 / i)
+results = {
+    "shared_list": shared_list({"id": i} for i in range(3)),
+    "bad_items": find_bad_items(loader),
+    "profile": profile_loader(fastai.TfmdDL(range(64), bs=2, num_workers=0)),
+}
+Path("results.pkl").write_bytes(pickle.dumps(results))

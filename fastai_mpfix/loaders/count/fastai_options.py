@@ -22,6 +22,7 @@ __all__ = ['patch_loader_init', 'patch_default_count', 'patch_new', 'patch_distr
 
 # %% ../../../nbs/source/loaders/count/fastai_options.ipynb #cfb2cf15
 import functools
+import multiprocessing
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -149,7 +150,9 @@ def patch_iterators(original: tuple[Any, Any]) -> tuple[object, object]:
             vars(view.outer)[EPOCH_INDICES] = compact(vars(view.outer)[EPOCH_INDICES])
         # A loader inside a dataset is part of its item, and draws from the random generators of that item's batch.
         has_no_room = spawns_unasked(stand_in) and (is_loading_a_batch() or not may_start_processes())
-        if has_no_room or workers_are_off():
+        # A daemonic process, such as a task of Celery's, may have no children by any start method.
+        is_in_a_daemon = has_default_count(stand_in) and multiprocessing.current_process().daemon
+        if has_no_room or is_in_a_daemon or workers_are_off():
             return here
         return from_workers(stand_in, here)
 
