@@ -10,7 +10,7 @@ from fastai.vision.all import load_learner, resnet18, vision_learner
 
 from fastai_mpfix import disable_mpfix, enable_mpfix
 
-ROUNDS = 15
+ROUNDS = 31
 
 
 def measure(folder: Path) -> dict[str, dict[str, list[float]]]:

@@ -939,6 +939,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                      'fastai_mpfix/exports/save.py'),
                                            'fastai_mpfix.exports.save._new_draft': ( 'source/exports/save.html#_new_draft',
                                                                                      'fastai_mpfix/exports/save.py'),
+                                           'fastai_mpfix.exports.save._patched_names': ( 'source/exports/save.html#_patched_names',
+                                                                                         'fastai_mpfix/exports/save.py'),
                                            'fastai_mpfix.exports.save._put_in_place': ( 'source/exports/save.html#_put_in_place',
                                                                                         'fastai_mpfix/exports/save.py'),
                                            'fastai_mpfix.exports.save._recording': ( 'source/exports/save.html#_recording',

@@ -76,12 +76,19 @@ _FASTAI_LEFTOVERS = {
 
 
 def _parts_of(learn: Any) -> list[Any]:
-    "Every object that `learn` holds. A logger or the like is not opened, since it leads to the whole program."
+    "The objects that `learn` holds, apart from its loaders. A logger or the like leads to the whole program."
+    loaders = instance_variables(learn).get("dls")
+    parts: list[Any] = []
 
     def children(objects: list[object]) -> list[object]:
-        return held_by([each for each in objects if package_of(type(each).__module__) not in MACHINERY])
+        closed = {kind for kind in set(map(type, objects)) if package_of(kind.__module__) in MACHINERY}
+        opened = [each for each in objects if type(each) not in closed and each is not loaders]
+        parts.extend(opened)
+        return held_by(opened)
 
-    return list({id(each): each for level in levels([learn], children) for each in level}.values())
+    for _ in levels([learn], children):
+        pass
+    return parts
 
 
 def _code_of(cls: type, names: Iterable[str] | None = None) -> list[CodeType]:

@@ -27,6 +27,7 @@ import operator
 import os
 import pickle
 import shutil
+import sys
 import tempfile
 import uuid
 import warnings
@@ -40,11 +41,12 @@ import torch
 
 from ..closures import Carried, without_carried
 from ..core import origins
-from ..core.functions import functions_in
+from ..core.fastai_internals import patched_classmethod_type
+from ..core.functions import functions_in, values_of_kind, variables_in
 from ..core.memory.tensor_memory import storage_from
 from ..core.notices import warn
 from ..core.objects import Overlay
-from ..core.origins import home_of, is_importable_by_name, is_user_code, package_of, type_if_imported
+from ..core.origins import is_importable_by_name, is_user_code, package_of, type_if_imported
 from ..core.plum_internals import is_dispatcher
 from ..core.torch_internals import COMPILED_MODULE, plain_module, typed_storage, untyped_storage
 from ..culprits.advice import in_an_export
@@ -55,7 +57,8 @@ from . import old_losses
 from .empty_loaders import stand_ins_of, store_no_workers, warn_of_lost_decoding
 from .stripping import as_exported
 from .versions import add_record, record_of
-from ..parent_state.user_patches import ChangeFinder, has_added_rules
+from ..parent_state.fastai_modules import classes_that_fastai_patches
+from ..parent_state.user_patches import has_added_rules
 from ..pickling.by_value import Call, as_method, bind_dispatcher, same_as
 from ..pickling.portable import PortablePickler
 from ..report import Problem
@@ -112,18 +115,30 @@ def _reduce_with_rules(transform: Any) -> Any:
     return make, arguments, bound | (state or {}), *rest
 
 # %% ../../nbs/source/exports/save.ipynb #1b3e4975
-def _warn_of_patches(definitions: list[Any]) -> None:
+def _patched_names(definitions: list[Any]) -> list[str]:
+    "What the notebook has put into the classes and libraries that an export names, or into those that fastai patches."
     named = [each for each in definitions if isinstance(each, (type, FunctionType)) and is_importable_by_name(each)]
-    classes = {each for each in named if isinstance(each, type)}
-    changes = ChangeFinder().find({each.__module__ for each in named}, classes, set())
-    bases = {base for cls in classes for base in cls.__mro__}
+    outside_fastai = [cls for cls in classes_that_fastai_patches() if package_of(cls.__module__) not in origins.FASTAI]
+    classes = {base for cls in [*named, *outside_fastai] if isinstance(cls, type) for base in cls.__mro__}
+    libraries = {each.__module__ for each in named if not is_user_code(each)}
+    of_the_notebook = origins.namespace(sys.modules["__main__"])
+    names = []
+    wrappers: Any = property, classmethod, staticmethod, functools.partialmethod, patched_classmethod_type()
+    owners: list[Any] = [*classes, *(sys.modules[library] for library in libraries)]
+    for owner in owners:
+        variables = dict(variables_in(owner))
+        functions = values_of_kind(variables.values(), FunctionType)
+        patches = [each for each in functions if each.__globals__ is of_the_notebook]
+        for wrapper in values_of_kind(variables.values(), wrappers) if isinstance(owner, type) else ():
+            if any(each.__globals__ is of_the_notebook for each in functions_in(wrapper)):
+                patches.append(wrapper)
+        for patch in patches:
+            names += [f"{owner.__name__}.{name}" for name, value in variables.items() if value is patch]
+    return sorted(set(names))
 
-    def matters(owner: object, name: str, value: object) -> bool:
-        is_patch = any(is_user_code(each) and home_of(each) is None for each in functions_in(value))
-        is_used = not isinstance(owner, type) or owner in bases or package_of(owner.__module__) not in origins.FASTAI
-        return is_patch and is_used and not is_dispatcher(value)
 
-    names = sorted({f"{owner.__name__}.{name}" for owner, name, value in changes if matters(owner, name, value)})
+def _warn_of_patches(definitions: list[Any]) -> None:
+    names = _patched_names(definitions)
     if names:
         warn(
             f"The export may depend on your @patch of `{'`, `'.join(names)}`, which does not go with it, since loading "
@@ -187,8 +202,6 @@ def _atomically(path: Path) -> Iterator[Any]:
     try:
         with file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
     except BaseException:
         draft.unlink(missing_ok=True)
         raise
@@ -216,7 +229,7 @@ def _module_of(definition: Any) -> str:
 def _holds_user_code(dls: object, pickle_module: object, protocol: int) -> bool:
     "Whether the pickle of `dls` has a class or function of the user's that no other process can import."
     definitions: list[Any] = []
-    torch.save(dls, io.BytesIO(), _recording(pickle_module, definitions), protocol)
+    _recording(pickle_module, definitions).Pickler(io.BytesIO(), protocol).dump(dls)
     return any(is_user_code(each) and not is_importable_by_name(each) for each in definitions)
 
 
@@ -224,10 +237,11 @@ def export(self: Any, fname: Any = "export.pkl", pickle_module: object = cloudpi
     "Export the content of `self` without the items and the optimizer state for inference"
     if origins.library_name("fastai.torch_core", "rank_distrib")():
         return
-    name, live_loaders = name_of(self, "learn"), self.dls
+    live_loaders = self.dls
     definitions: list[Any] = []
 
     def find() -> list[Problem]:
+        name = name_of(self, "learn")
         problems = export_problems(self, name, load=False)
         return find_problems(pickle.Pickler, name, self) if not problems and pickle_module is pickle else problems
 
