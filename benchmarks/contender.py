@@ -34,8 +34,10 @@ def main(workload: str, configuration: str, folder: str) -> None:
     if who == "ours":
         importlib.import_module("fastai_mpfix")
     if who in ("ours", "stock"):
-        multiprocessing.set_start_method(method, force=True)
+        multiprocessing.set_start_method("spawn" if method == "kept" else method, force=True)
     dls = getattr(workloads, workload)(Path(folder), 2 if who in ("ours", "stock") else 0)
+    if method == "kept":
+        dls.persistent_workers = True
     if configuration in peers.FOR_EACH_LOADER:
         passes = list(map(peers.FOR_EACH_LOADER[configuration], dls.loaders))
     else:

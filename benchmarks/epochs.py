@@ -8,15 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 WORKLOADS = ["tiny", "digits", "photos", "arrays", "manifest"]
-CONFIGURATIONS = [
-    "num_workers=0",
-    "stock fork",
-    "stock spawn",
-    "torch persistent",
-    "ours fork",
-    "ours spawn",
-    "ours forkserver",
-]
+CONFIGURATIONS = ["num_workers=0", "stock fork", "torch persistent", "ours fork", "ours kept"]
+NEW_INTERPRETERS = ["stock spawn", "stock forkserver", "ours spawn"]  # Each of their epochs takes many seconds.
+WITH_NEW_WORKERS = ["tiny", "digits", "photos", "arrays"]
 BESIDE_PEERS = ["digits", "photos", "arrays"]
 _OPTIONAL_PEERS = {"grain": "grain", "SPDL threads": "spdl", "torchdata threads": "torchdata"}
 Samples = dict[str, list[float]]
@@ -24,8 +18,12 @@ Samples = dict[str, list[float]]
 
 def configurations_for(workload: str) -> list[str]:
     "With the limit and whichever other loaders are installed, where loading is most of the work."
-    installed = [name for name, module in _OPTIONAL_PEERS.items() if importlib.util.find_spec(module)]
-    return [*CONFIGURATIONS, "limit", *installed] if workload in BESIDE_PEERS else CONFIGURATIONS
+    names = list(CONFIGURATIONS)
+    if workload in WITH_NEW_WORKERS:
+        names += ["ours forkserver", *NEW_INTERPRETERS]
+    if workload in BESIDE_PEERS:
+        names += ["limit", *(name for name, module in _OPTIONAL_PEERS.items() if importlib.util.find_spec(module))]
+    return names
 
 
 class Contender:
@@ -60,22 +58,22 @@ def contenders(workload: str, configurations: list[str], folder: Path) -> Iterat
 
 
 def later_epochs(workload: str, configurations: list[str], folder: Path, rounds: int) -> Samples:
-    "The seconds of each epoch after the first. Stock spawn, which takes far longer, sits out most rounds."
+    "The seconds of each epoch after the first. New interpreters need no first, and sit out most rounds."
     samples: Samples = {name: [] for name in configurations}
     with contenders(workload, configurations, folder) as running:
-        for each in running.values():
-            each.ask("epoch")
+        for name in [name for name in configurations if name not in NEW_INTERPRETERS]:
+            running[name].ask("epoch")
         for turn in range(rounds):
             start = turn % len(configurations)  # So that none always follows the same other.
             for name in configurations[start:] + configurations[:start]:
-                if name != "stock spawn" or turn % 7 == 0:
+                if name not in NEW_INTERPRETERS or turn % 6 == 2:
                     samples[name].append(running[name].ask("epoch"))
     return samples
 
 
 def first_epoch_and_memory(folder: Path, repeats: int) -> tuple[Samples, Samples]:
     "On the digits, in new processes that run alone, since neighbours would share in the libraries' pages."
-    first: Samples = {name: [] for name in ("stock spawn", "torch persistent", "ours spawn", "ours forkserver")}
+    first: Samples = {name: [] for name in ("stock spawn", "torch persistent", "ours kept")}
     memory: Samples = {name: [] for name in first}
     for _ in range(repeats):
         for name in first:

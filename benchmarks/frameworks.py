@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 EPOCHS = 3
-SIDES = {"stock": (False, False), "ours": (True, False), "ours, persistent": (True, True)}  # Imported, and persistent.
+SIDES = ["stock", "ours", "ours, persistent", "ours, reuse_workers"]
 
 
 class Rows(Dataset):
@@ -106,9 +106,9 @@ FRAMEWORKS = {train.__name__: train for train in (lightning, transformers, torch
 
 
 def run(framework: str, side: str) -> dict[str, Any]:
-    is_imported, persistent = SIDES[side]
-    if is_imported:
-        importlib.import_module("fastai_mpfix")
+    persistent = "persistent" in side
+    if side != "stock":
+        importlib.import_module("fastai_mpfix").enable_mpfix(reuse_workers="reuse_workers" in side)
     multiprocessing.set_start_method("spawn")
     torch.manual_seed(0)
     model = Model(Rows())

@@ -50,7 +50,7 @@ def patched_ratios(statement: str, x: torch.Tensor) -> list[float]:
     for _ in range(21):
         disable_mpfix()
         stock = min(timer.repeat(5, number))
-        enable_mpfix()
+        enable_mpfix(reuse_workers=True)
         ratios.append(min(timer.repeat(5, number)) / stock)
     return ratios
 
@@ -79,16 +79,17 @@ def drift(folder: Path) -> dict[str, list[float]]:
 
 
 def scaling(folder: Path) -> dict[str, list[float]]:
-    "The hand-over of a million paths over that of 100,000, to warm workers."
+    "The hand-over of a million paths over that of 100,000, to kept workers that have started."
 
     def two_epochs(count: int) -> list[float]:
-        passes = [dl.__iter__ for dl in workloads.manifest(folder, 2, count).loaders]
+        stop_workers()  # So that no earlier dataset is dropped on the clock.
+        few, many = (workloads.manifest(folder, 2, each) for each in (64, count))
+        epoch_seconds([dl.__iter__ for dl in few.loaders])
+        passes = [few.train.new(dl.dataset, n=dl.n).__iter__ for dl in many.loaders]
         return [epoch_seconds(passes), epoch_seconds(passes)]
 
     pairs = []
-    for _ in range(3):
-        stop_workers()  # So that no earlier dataset is dropped on the clock.
-        two_epochs(64)
+    for _ in range(2):
         pairs.append((two_epochs(100_000), two_epochs(1_000_000)))
     return {name: [large[i] / small[i] for small, large in pairs] for i, name in enumerate(("first", "later"))}
 
@@ -106,10 +107,10 @@ def same_batches_ratios(folder: Path, workers: int, rounds: int = 16) -> list[fl
     for turn in range(rounds):
         times = {}
         for is_on in (True, False) if turn % 2 else (False, True):
-            enable_mpfix(same_batches=is_on)
+            enable_mpfix(reuse_workers=True, same_batches=is_on)
             times[is_on] = epoch_seconds(passes)
         ratios.append(times[True] / times[False])
-    enable_mpfix()
+    enable_mpfix(reuse_workers=True)
     return ratios
 
 
@@ -164,9 +165,11 @@ def first_batch_seconds() -> dict[str, list[float]]:
     counts = {"a million items": item_memory.MANY, "10,000 items": item_memory.FEW}
     lists = {name: shared_list(map(item_memory.path, range(count))) for name, count in counts.items()}
     samples: dict[str, list[float]] = {name: [] for name in lists}
+    loaders = {
+        name: torch.utils.data.DataLoader(items, 64, num_workers=2, collate_fn=len) for name, items in lists.items()
+    }
     for _ in range(16):
-        for name, items in lists.items():
-            loader = torch.utils.data.DataLoader(items, 64, num_workers=2, collate_fn=len)
+        for name, loader in loaders.items():
             began = time.perf_counter()
             for _ in loader:
                 samples[name].append(time.perf_counter() - began)
@@ -186,6 +189,7 @@ def scan_seconds(folder: Path) -> dict[str, list[float]]:
 
 if __name__ == "__main__":
     multiprocessing.set_start_method("spawn")
+    enable_mpfix(reuse_workers=True)
     folder = Path(sys.argv[1])
     results = {"import": import_ratios(), "operations": tensor_operations()}
     results["assignment"] = patched_ratios("x.fps = 25", TensorImage([1]))

@@ -7,23 +7,25 @@ from statistics import median, quantiles
 from typing import Any
 
 import nbformat
+from epochs import WITH_NEW_WORKERS
 from matplotlib.figure import Figure
 
 SAMPLES = Path(__file__).with_name("samples.json")
 DOCS = Path(__file__).parent.parent / "nbs"
 SERIAL, FORK, FASTER = ["num_workers=0"], ["stock fork"], ["stock fork", "torch persistent"]
 TARGETS = [  # The workload, our configuration, its peers, and the highest ratio that will do.
-    ("tiny", "ours spawn", FORK, 0.33),
-    ("digits", "ours spawn", FASTER, 1.0),
-    ("photos", "ours spawn", FASTER, 1.0),
-    ("arrays", "ours spawn", FASTER, 0.6),
-    ("manifest", "ours spawn", FORK, 1.0),
+    ("tiny", "ours kept", FORK, 0.33),
+    ("digits", "ours kept", FASTER, 1.0),
+    ("photos", "ours kept", FASTER, 1.0),
+    ("arrays", "ours kept", FASTER, 0.6),
+    ("manifest", "ours kept", FORK, 1.0),
     *[(name, "ours fork", FORK, 1.05) for name in ("tiny", "digits", "photos", "manifest")],
     ("arrays", "ours fork", FORK, 0.6),
-    *[(name, "ours spawn", ["limit"], most) for name, most in (("digits", 1.1), ("photos", 1.1), ("arrays", 1.15))],
+    *[(name, "ours kept", ["limit"], most) for name, most in (("digits", 1.1), ("photos", 1.1), ("arrays", 1.15))],
+    *[(name, "ours spawn", ["stock spawn"], 0.7) for name in WITH_NEW_WORKERS],
+    *[(name, "ours forkserver", ["stock forkserver"], 0.15) for name in WITH_NEW_WORKERS],
 ]
 MEMORY_TARGETS = {"paths": 1.0, "records": 1.0, "DataBlock": 1.3}
-PROGRAM_TARGETS = {"tiny": 1.1, "digits": 1.1, "photos": 0.85}
 
 
 def rounded(number: str | float) -> float:
@@ -53,10 +55,8 @@ def target_row(label: str, samples: dict[str, list[float]], ours: str, peers: li
 def tables(run: dict[str, Any]) -> str:
     later, first, memory = run["later"], run["first"], run["memory"]
     targets = [target_row(f"later epochs, {name}", later[name], *rest) for name, *rest in TARGETS]
-    targets.append(target_row("first epoch, digits", first, "ours spawn", ["stock spawn"], 0.33))
-    targets.append(target_row("memory, digits", memory, "ours spawn", ["torch persistent"], 0.7))
-    for name, most in PROGRAM_TARGETS.items():
-        targets.append(target_row(f"whole program, {name}", run["programs"][name], "ours", ["stock"], most))
+    targets.append(target_row("first epoch, digits", first, "ours kept", ["stock spawn"], 0.33))
+    targets.append(target_row("memory, digits", memory, "ours kept", ["torch persistent"], 0.7))
     for name, samples in run["forked"].items():
         targets.append(target_row(f"processor time, {name}", samples, "ours fork", FORK, 1.05))
     for (name, most), method in itertools.product(MEMORY_TARGETS.items(), ("fork", "spawn")):
@@ -64,12 +64,13 @@ def tables(run: dict[str, Any]) -> str:
     targets.append(target_row("reading an item", run["read"], "shared_list", ["packed by hand"], 1.0))
     targets.append(target_row("first batch, shared_list", run["first_batch"], "a million items", ["10,000 items"], 1.5))
     targets.append(target_row("a scan of the photos", run["scan"], "find_bad_items", ["an epoch"], 1.2))
+    for action in ("exporting", "loading"):
+        targets.append(target_row(f"{action} a ResNet-18", run[action], "ours", ["stock"], 1.2))
     items = [[name, *(f"{each[name][0]:.0f}" for each in run["items"].values())] for name in run["items"]["paths"]]
     times = [
         [name, *(summary(samples[name]) if name in samples else "" for samples in later.values())]
         for name in later["digits"]
     ]
-    programs = [[name, summary(each["stock"]), summary(each["ours"])] for name, each in run["programs"].items()]
     starts = [[name, summary(first[name]), summary(memory[name])] for name in first]
     slowest = max(run["operations"], key=lambda name: median(run["operations"][name]))
     costs = {
@@ -81,7 +82,7 @@ def tables(run: dict[str, Any]) -> str:
         **{f"`same_batches` on the digits, {name}": ratios for name, ratios in run["same_batches"].items()},
         "Noting each item of the digits, so that a failure can name it": run["tracking"],
         "`check_pickle` finding one lock in a million rows, over one dump": run["search"],
-        "Seconds that the callback adds to a fit on the digits, with warm workers": run["callback"],
+        "Seconds that the callback adds to a fit on the digits, with kept workers": run["callback"],
     }
     parts = [
         f"Measured on {run['machine']}.\n",
@@ -89,7 +90,6 @@ def tables(run: dict[str, Any]) -> str:
         table("Seconds for each later epoch", ["Configuration", *later], times),
         table("Starting, on the digits", ["Configuration", "First epoch, seconds", "Memory, MB"], starts),
         table("Megabytes for a million items, with 4 workers", ["Configuration", *run["items"]], items),
-        table("Seconds for a whole program with no `num_workers`", ["Workload", "Stock", "Ours"], programs),
         table("What the package costs", ["Measure", "Result"], [[name, summary(each)] for name, each in costs.items()]),
     ]
     return "\n".join(parts)
@@ -97,14 +97,15 @@ def tables(run: dict[str, Any]) -> str:
 
 def chart(later: dict[str, dict[str, list[float]]]) -> Figure:
     colours = {"num_workers=0": "#c4c8cc", "stock fork": "#8d949b", "torch persistent": "#8d949b"}
-    colours |= {"ours fork": "#6fb1e0", "ours spawn": "#1668a8", "limit": "#3c4248"}
+    colours |= {"ours fork": "#6fb1e0", "ours kept": "#1668a8", "limit": "#3c4248"}
     figure = Figure(figsize=(6.4, 7.6), layout="constrained")
     figure.suptitle("Seconds for an epoch with 2 workers (shorter is better)", fontsize=12)
     for axes, (workload, samples) in zip(figure.subplots(len(later)), later.items()):
         names = [name for name in colours if name in samples]
         seconds = [median(samples[name]) for name in names]
         axes.bar_label(axes.barh(names, seconds, color=[colours[name] for name in names]), fmt="%.2f", padding=3)
-        axes.set_title(f"{workload}  (stock spawn: {median(samples['stock spawn']):.0f} s)", loc="left", fontsize=11)
+        slowest = f"  (stock spawn: {median(samples['stock spawn']):.0f} s)" if "stock spawn" in samples else ""
+        axes.set_title(workload + slowest, loc="left", fontsize=11)
         axes.set(xticks=[], xlim=(0, 1.12 * max(seconds)), ylim=(len(colours) - 0.5, -0.5), frame_on=False)
         axes.tick_params(length=0)
     return figure

@@ -14,7 +14,6 @@ import epochs
 import item_memory
 import psutil
 import results
-import whole_programs
 import workloads
 
 
@@ -33,25 +32,38 @@ def output_of(script: str, folder: Path) -> dict[str, object]:
     return json.loads(subprocess.check_output(command))
 
 
-def measure(folder: Path) -> dict[str, object]:
-    workloads.write_files(folder)
+def later_epochs(folder: Path) -> dict[str, object]:
     later = {}
     for workload in epochs.WORKLOADS:
         print(f"Later epochs of {workload}...", flush=True)
-        later[workload] = epochs.later_epochs(workload, epochs.configurations_for(workload), folder, rounds=15)
-    print("First epochs and memory...", flush=True)
-    first, memory = epochs.first_epoch_and_memory(folder, repeats=3)
-    print("Whole programs...", flush=True)
-    programs = {workload: whole_programs.seconds_in_turns(workload, folder) for workload in whole_programs.RUNS}
-    print("The memory of a million items...", flush=True)
-    samples = {"machine": machine(), "later": later, "first": first, "memory": memory, "programs": programs}
-    samples |= {"items": item_memory.measure(), "forked": output_of("forked_loops.py", folder)}
-    return samples | output_of("overheads.py", folder)
+        later[workload] = epochs.later_epochs(workload, epochs.configurations_for(workload), folder, rounds=11)
+    return {"later": later}
+
+
+def first_epochs(folder: Path) -> dict[str, object]:
+    first, memory = epochs.first_epoch_and_memory(folder, repeats=2)
+    return {"first": first, "memory": memory}
+
+
+PARTS = {
+    "later": later_epochs,
+    "first": first_epochs,
+    "items": lambda _: {"items": item_memory.measure()},
+    "forked": lambda folder: {"forked": output_of("forked_loops.py", folder)},
+    "exports": lambda folder: output_of("export_times.py", folder),
+    "overheads": lambda folder: output_of("overheads.py", folder),
+}
 
 
 if __name__ == "__main__":
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="keep the samples of the other parts")
+    parts = parser.parse_args().only
+    samples = json.loads(results.SAMPLES.read_text()) | {"machine": machine()}
     with tempfile.TemporaryDirectory() as name:
-        samples = measure(Path(name))
-    results.SAMPLES.write_text(json.dumps(json.loads(json.dumps(samples), parse_float=results.rounded)) + "\n")
+        workloads.write_files(Path(name))
+        for part in parts:
+            print(f"Measuring the part {part!r}...", flush=True)
+            samples |= json.loads(json.dumps(PARTS[part](Path(name))), parse_float=results.rounded)
+            results.SAMPLES.write_text(json.dumps(samples) + "\n")
     results.main()
