@@ -1,4 +1,4 @@
-"""DataLoader workers that give what num_workers=0 gives, faster, under every start method
+"""DataLoader workers that give what num_workers=0 gives, under every start method
 
 Modules:
 

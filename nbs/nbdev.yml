@@ -4,7 +4,7 @@ project:
 website:
   title: "fastai_mpfix"
   site-url: "/"
-  description: "DataLoader workers that give what num_workers=0 gives, faster, under every start method"
+  description: "DataLoader workers that give what num_workers=0 gives, under every start method"
   repo-branch: main
   repo-url: ""
 

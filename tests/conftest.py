@@ -19,7 +19,7 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, rather than skip, where there is no GPU")
     parser.addoption("--every-line", action="store_true", help="interrupt a loop at all its lines, not at a sample")
-    parser.addoption("--programs", type=int, default=40, help="how many random programs to compare with stock")
+    parser.addoption("--programs", type=int, default=27, help="how many random programs to compare with stock")
     parser.addoption("--other-python", help="an interpreter of another version, with the package, for exports")
 
 

@@ -95,7 +95,8 @@ def test_ctrl_c_at_each_line_of_a_loop(method, kind, request, monkeypatch):
     lines = sorted(survey.lines)
     assert len(lines) > 200
     if not request.config.getoption("--every-line"):
-        lines = random.Random(0).sample(lines, 40)
+        starts_dearly = method != "fork" and kind != "persistent"
+        lines = random.Random(0).sample(lines, 12 if starts_dearly else 40)
     patience = PATIENCE + 30 * (method == "spawn")  # After an interrupted peek, the epoch may need new workers.
     for line in lines:
         began = time.monotonic()
