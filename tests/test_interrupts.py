@@ -23,7 +23,7 @@ from fastai_mpfix.loaders.loop.iterator import loop_of
 from fastai_mpfix.workers.channel import wait_for_any
 from fastai_mpfix.workers.pool import pool
 
-from support import METHODS, PIN_WITHOUT_A_GPU, Items, eventually, posix_only, run_script, values
+from support import METHODS, PIN_WITHOUT_A_GPU, Items, eventually, is_running, posix_only, run_script, values
 
 TRACED = (f"fastai_mpfix{os.sep}", os.path.join("data", "dataloader.py"), os.path.join("fastai", "data", "load.py"))
 PATIENCE = 20  # Seconds. It tells a freeze from a return, and measures nothing.
@@ -228,7 +228,7 @@ def test_a_loop_dropped_while_its_worker_imports(spawn, monkeypatch):
     monkeypatch.setattr("fastai_mpfix.workers.pool._STOP_SECONDS", 0)
     (pid,) = [worker.pid for worker in iter(DataLoader(range(4), num_workers=1))._workers]
     assert eventually(lambda: not pool.on_loan)
-    assert list(DataLoader([0], None, num_workers=1, collate_fn=lambda _: os.getpid())) == [pid]
+    assert eventually(lambda: not is_running(pid)) and values(range(2)) == [0, 1]
 
 
 @posix_only

@@ -173,7 +173,7 @@ def test_only_a_library_that_is_absent_is_to_be_installed(module, advice, not_ad
 def test_a_module_that_fails_to_import_is_named_with_its_error(tmp_path, monkeypatch):
     (tmp_path / "broken_layers.py").write_text("raise ImportError('DLL load failed')")
     monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(ImportError, match="'broken_layers', which cannot be imported .DLL load failed"):
+    with pytest.raises(ImportError, match="'broken_layers', which is there but fails to import .*DLL load failed"):
         load_learner(export_that_needs("broken_layers"))
 
 
