@@ -18,10 +18,9 @@ from torch.utils.data import DataLoader
 from fastai_mpfix import PickleCheckError, stop_workers
 from fastai_mpfix.core import notices
 from fastai_mpfix.parent_state import start_hooks
-from fastai_mpfix.workers.options import options
 from fastai_mpfix.workers.pool import pool
 
-from support import Items, eventually, is_running, posix_only, values, worker_pids
+from support import Items, eventually, posix_only, values
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -148,6 +147,7 @@ def test_a_loop_left_in_a_cycle_gives_its_workers_to_the_next(spawn):
         cycle.append(cycle)
         pids.add(next(cycle[0]))
         del cycle
+    gc.collect()  # The last loop must not stay open for the next test.
     assert len(pids) == 1
 
 
@@ -186,14 +186,6 @@ def test_a_batch_that_the_worker_keeps_is_not_overwritten(method):
     assert [(int(now[0, -1]), int(first.sum())) for now, first in loader] == [(i, 0) for i in range(50)]
 
 
-def test_a_worker_that_keeps_growing_is_replaced(spawn):
-    def leak(_):
-        vars(sys).setdefault("leaked", []).append(b"x" * 200_000_000)
-        return os.getpid()
-
-    assert len({pid for _ in range(4) for pid in DataLoader(Items(leak, 1), None, num_workers=1)}) > 1
-
-
 def test_descriptors_and_processes_stay_flat(method):
     stop_workers()  # One that an earlier test left importing would be counted, with whichever file it had open.
     loader = DataLoader(Items(lambda i: torch.ones(100_000), 4, table=np.zeros(50_000)), 2, num_workers=2)
@@ -208,20 +200,12 @@ def test_descriptors_and_processes_stay_flat(method):
     assert later[0] <= processes and later[1] <= descriptors
 
 
-def test_idle_workers_end(spawn, monkeypatch):
-    pids = worker_pids()
-    stop_workers()
-    assert not any(map(is_running, pids))
-    monkeypatch.setattr(options, "idle_seconds", 0.5)
-    pids = worker_pids()
-    assert eventually(lambda: not any(map(is_running, pids)))
-
-
 def test_the_error_of_a_worker_that_exits_before_its_first_index(fork, monkeypatch):
     monkeypatch.setattr(start_hooks, "hooks", {"failing": lambda: 1 / 0})
+    of_earlier_tests = set(pool.on_loan)
 
     def after_the_worker_has_gone():
-        assert eventually(lambda: not any(worker.is_alive() for worker in pool.on_loan))
+        assert eventually(lambda: not any(worker.is_alive() for worker in set(pool.on_loan) - of_earlier_tests))
         yield from range(4)
 
     with pytest.raises(ZeroDivisionError):

@@ -224,6 +224,7 @@ def test_errors_and_deaths_pass_the_pin_memory_thread(tmp_path):
 
 
 def test_a_loop_dropped_while_its_worker_imports(spawn, monkeypatch):
+    gc.collect()
     stop_workers()
     monkeypatch.setattr("fastai_mpfix.workers.pool._STOP_SECONDS", 0)
     (pid,) = [worker.pid for worker in iter(DataLoader(range(4), num_workers=1))._workers]

@@ -46,7 +46,7 @@ def workers_of(dl):
     """The processes that one loop of `dl` has, whatever its items are."""
     before = set(pool.on_loan)
     for _ in dl:
-        return {worker.pid for worker in set(pool.on_loan) - before}
+        return {worker.pid for worker in set(pool.on_loan) - before if worker.is_busy}  # Not one that is being ended.
 
 
 TEXTS = pd.DataFrame({"text": ["a b c d e f g h"] * 16, "label": ["x", "y"] * 8, "number": [1.0, 2.0] * 8})

@@ -238,6 +238,8 @@ def _search_every_module() -> None:
     for name, module in list(sys.modules.items()):
         if name in own or origins.namespace(module).get("__name__") != name or not is_importable(name):
             continue
+        if origins.package_of(name) in _NEVER_SENT:
+            continue  # The cache would also hold on to their variables, such as this package's fork server.
         if _cached_suspects(module):
             _patched_owners[id(module)] = module
         _patched_owners.update({id(cls): cls for cls in _own_classes(module) if _cached_suspects(cls)})
