@@ -1,3 +1,4 @@
+import gc
 import importlib
 import multiprocessing
 import os
@@ -36,6 +37,12 @@ def pytest_collection_modifyitems(items):
         starts_one = STARTS_AN_INTERPRETER.intersection([*item.function.__code__.co_names, *item.fixturenames])
         if not is_slow and not starts_one and not item.get_closest_marker("true_spawn"):
             item.add_marker("quick")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_loop_of_an_earlier_file():
+    """An iterator that a test has left in a cycle still has its workers."""
+    gc.collect()
 
 
 def _using(method):
