@@ -63,8 +63,6 @@ class Server:
     It ends when nothing holds this object. Each worker holds its own, which alone can tell how it exited.
     """
 
-    current: "Server | None" = None  # The one that new workers come from.
-
     def __init__(self) -> None:
         self.modules = ["fastai_mpfix", *fastai_modules_to_preload()]
         self._specs = {name: _spec_of(name) for name in list(sys.modules) if name not in MAIN}
@@ -106,22 +104,29 @@ class Server:
 _servers: "weakref.WeakSet[Server]" = weakref.WeakSet()  # Added to under the lock around a start.
 
 # %% ../../nbs/source/workers/fork_server.ipynb #83d20697
+# The server that new workers come from. It must not be an attribute of a class: Python can crash if replacing one runs
+# a finalizer while another thread reads it.
+_current: Server | None = None
+
+
 def current_server() -> Server:
     "The server for new workers. Call it under the lock around a start."
-    server = Server.current
+    global _current
+    server = _current
     if server is None or not server.is_up_to_date():
-        server = Server.current = Server()
+        server = _current = Server()
     return server
 
 # %% ../../nbs/source/workers/fork_server.ipynb #e7380523
 def has_server() -> bool:
     "Whether a fork server is kept for later loops."
-    return Server.current is not None
+    return _current is not None
 
 # %% ../../nbs/source/workers/fork_server.ipynb #5603754c
 def stop_server() -> None:
     "End the fork server, as soon as its last worker has ended."
-    Server.current = None
+    global _current
+    _current = None
 
 # %% ../../nbs/source/workers/fork_server.ipynb #b356a329
 def _forget_servers() -> None:
