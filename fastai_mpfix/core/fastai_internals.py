@@ -10,7 +10,7 @@ this file."""
 
 # %% auto #0
 __all__ = ['EPOCH_INDICES', 'SAVED_METHOD_PREFIX', 'CLASS_DOCS', 'LOADER_NAMES', 'LEARNER_NAMES', 'PATCH_NAMES', 'FastaiLoader',
-           'StandIn', 'is_fastai_loader', 'is_stand_in', 'has_stand_in', 'stand_in_of', 'loader_behind',
+           'StandIn', 'is_fastai_loader', 'is_stand_in', 'has_stand_in', 'stand_in_of', 'stand_ins_of', 'loader_behind',
            'drop_last_batch', 'transform_name', 'patched_classmethod_type']
 
 # %% ../../nbs/source/core/fastai_internals.ipynb #e4ad28d6
@@ -85,6 +85,11 @@ def stand_in_of(dl: FastaiLoader) -> StandIn:
     return getattr(dl, _STAND_IN)
 
 # %% ../../nbs/source/core/fastai_internals.ipynb #2fc21b12
+def stand_ins_of(dls: object) -> list[StandIn]:
+    "The stand-in of each fastai loader of `dls`."
+    return [stand_in_of(dl) for dl in getattr(dls, "loaders", []) if is_fastai_loader(dl) and has_stand_in(dl)]
+
+
 def loader_behind(stand_in: StandIn) -> FastaiLoader:
     "The fastai loader that made `stand_in`."
     return stand_in.d

@@ -41,7 +41,7 @@ import torch
 
 from ..closures import Carried, without_carried
 from ..core import origins
-from ..core.fastai_internals import patched_classmethod_type
+from ..core.fastai_internals import patched_classmethod_type, stand_ins_of
 from ..core.functions import functions_in, values_of_kind, variables_in
 from ..core.memory.tensor_memory import storage_from
 from ..core.notices import warn
@@ -54,7 +54,7 @@ from ..culprits.expressions import name_of
 from ..culprits.problems import find_problems, naming_culprits, problems_in
 from ..culprits.tolerant import PROTOCOL, tolerant
 from . import old_losses
-from .empty_loaders import stand_ins_of, store_no_workers, warn_of_lost_decoding
+from .empty_loaders import store_no_workers, warn_of_lost_decoding
 from .stripping import as_exported
 from .versions import add_record, record_of
 from ..parent_state.fastai_modules import classes_that_fastai_patches

@@ -17,7 +17,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from ...core.fastai_internals import FastaiLoader, StandIn, has_stand_in, is_fastai_loader, stand_in_of
+from ...core.fastai_internals import FastaiLoader, StandIn, has_stand_in, stand_in_of, stand_ins_of
 from ...core.notices import is_first_time, warn
 from ...core.origins import is_in_notebook
 from .worker_count import count_that_fits
@@ -43,7 +43,7 @@ def _start_early(stand_in: StandIn) -> None:
 # %% ../../../nbs/source/loaders/count/kept_workers.ipynb #cdf55497
 def _share_workers(dls: Any) -> list[StandIn]:
     "Give the fastai loaders of `dls` one crew, and return their stand-ins."
-    stand_ins = [stand_in_of(dl) for dl in dls.loaders if is_fastai_loader(dl) and has_stand_in(dl)]
+    stand_ins = stand_ins_of(dls)
     for stand_in in stand_ins[1:]:
         join_crew(stand_in, stand_ins[0])
     return stand_ins
