@@ -8,7 +8,7 @@ import uuid
 
 import pytest
 
-import fastai_mpfix  # noqa: F401 (importing applies the patches)
+from fastai_mpfix.core import notices  # Importing the package applies the patches.
 
 pytest.register_assert_rewrite("support")
 
@@ -37,6 +37,12 @@ def pytest_collection_modifyitems(items):
         starts_one = STARTS_AN_INTERPRETER.intersection([*item.function.__code__.co_names, *item.fixturenames])
         if not is_slow and not starts_one and not item.get_closest_marker("true_spawn"):
             item.add_marker("quick")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_advice_on_speed():
+    """Whether a start was slow depends on the machine's load, and tests assert that nothing is said."""
+    notices.is_first_time("slow start")
 
 
 @pytest.fixture(autouse=True, scope="module")

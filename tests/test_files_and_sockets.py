@@ -1,5 +1,6 @@
 """What items write is kept, and forked workers do not read each other's replies."""
 
+import contextlib
 import gzip
 import http.client
 import os
@@ -80,8 +81,9 @@ class Store(BaseHTTPRequestHandler):
 
 class Echo(socketserver.StreamRequestHandler):
     def handle(self):
-        for _ in self.rfile:
-            self.wfile.write(b"!")
+        with contextlib.suppress(ConnectionError):  # A worker may end with a reply unread.
+            for _ in self.rfile:
+                self.wfile.write(b"!")
 
 
 @pytest.fixture

@@ -24,7 +24,6 @@ from fastai.vision.all import ImageDataLoaders
 from fastai_mpfix import check_pickle, enable_mpfix, per_worker, profile_loader, stop_workers
 from fastai_mpfix.checks.profiler import profiling
 from fastai_mpfix.core import notices
-from fastai_mpfix.loaders.count import kept_workers
 from fastai_mpfix.workers.options import options
 from fastai_mpfix.workers.pool import pool
 
@@ -242,14 +241,9 @@ def test_a_check_leaves_workers_only_to_a_loader_that_keeps_them():
     assert workers_of(dl) == {worker.pid for worker in set(pool.idle) - before}
 
 
-def test_slow_starts_are_mentioned_once_and_only_for_a_fastai_loader(monkeypatch):
-    monkeypatch.setattr(kept_workers, "_NOTICEABLE_SECONDS", 0)
+@pytest.mark.true_spawn
+def test_slow_starts_are_mentioned_once_and_only_for_a_fastai_loader_that_spawns(monkeypatch):
     monkeypatch.setattr(notices, "_said", set())
-
-    class SlowToLoad(Items):
-        def __setstate__(self, state):
-            threading.Event().wait(1)
-            vars(self).update(state)
 
     def mentions(dl):
         with warnings.catch_warnings(record=True) as said:
@@ -257,9 +251,12 @@ def test_slow_starts_are_mentioned_once_and_only_for_a_fastai_loader(monkeypatch
             list(dl)
         return sum("persistent_workers=True" in str(each.message) for each in said)
 
-    plain = torch.utils.data.DataLoader(SlowToLoad(abs), num_workers=1)
+    plain = torch.utils.data.DataLoader(range(2), num_workers=1)
     assert [mentions(plain) for _ in range(2)] == [0, 0]
-    dl = DataLoader(SlowToLoad(abs), num_workers=1)
+    if SPAWNED == "forkserver":
+        served = DataLoader(range(2), num_workers=1, multiprocessing_context="forkserver")
+        assert [mentions(served) for _ in range(2)] == [0, 0]
+    dl = DataLoader(range(2), num_workers=1)
     assert [mentions(dl) for _ in range(3)] == [0, 1, 0]
 
 

@@ -103,14 +103,16 @@ loader_property = property(_read, _write, doc="Whether the worker processes are 
 loaders_property = property(_read_all, _write_all, doc="The same, for every fastai loader at once.")
 
 # %% ../../../nbs/source/loaders/count/kept_workers.ipynb #0d3df1ea
-_NOTICEABLE_SECONDS = 1  # A fork server's workers start in a fraction of this, so keeping them saves little.
 _slow_starts: "weakref.WeakKeyDictionary[StandIn, int]" = weakref.WeakKeyDictionary()  # A race only miscounts.
 
 # %% ../../../nbs/source/loaders/count/kept_workers.ipynb #3c89731f
 def note_start(stand_in: StandIn, loop: Loop) -> None:
     "After a loop: if this is the loader's second to spend most of its time on starting, say how to avoid that."
-    starting, whole = loop.start_seconds or 0, time.monotonic() - loop.began
-    if keeps_workers(stand_in) or starting < max(whole / 2, _NOTICEABLE_SECONDS):
+    if loop.method != "spawn" or keeps_workers(stand_in):
+        return  # A fork, or a fork server's worker, starts in a fraction of a second, so keeping it saves little.
+    starting = loop.start_seconds or 0
+    whole = time.monotonic() - loop.began
+    if starting <= whole / 2:
         return
     _slow_starts[stand_in] = _slow_starts.get(stand_in, 0) + 1
     if _slow_starts[stand_in] >= 2 and is_first_time("slow start"):
