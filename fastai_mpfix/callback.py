@@ -143,8 +143,9 @@ class PickleCheckCallback(_UntilFastaiIsImported):
         passing = [each for each in learn.cbs if any(each is given or type(each) is given for given in passing)]
         # Loading needs a process. A Learner that has no workers is not made to wait for one, unless it is strict.
         load = self.strict or any(view.loader.num_workers for _, view in loaders_in(learn, name))
+        loaded = None if self.strict else vars(self).setdefault("_loaded_classes", set())
         with as_exported(learn, without=passing, is_a_check=True):
-            return PickleReport(export_problems(learn, name, load), "be exported")
+            return PickleReport(export_problems(learn, name, load, loaded), "be exported")
 
     def before_fit(self) -> None:
         "Run the checks. They change neither the Learner nor any random generator."

@@ -189,3 +189,25 @@ def test_the_check_leaves_no_trace_on_a_library_s_loader(method, tmp_path):
     seen = []
     warnings_of(lambda: learn.fit(1))
     assert seen == [False]
+
+
+def test_an_export_is_loaded_again_only_when_it_holds_a_new_class(spawn, tmp_path):
+    class Fragile:
+        def __init__(self):
+            self.path = str(tmp_path / "loads")
+
+        def __setstate__(self, state):
+            with open(state["path"], "a") as file:
+                file.write("x")
+
+    class Unloadable(Fragile):
+        def __setstate__(self, state):
+            raise OSError("no such device")
+
+    learn = learner(fastai_loaders(workers=1), tmp_path)
+    learn.extra = Fragile()
+    assert warnings_of(lambda: [learn.fit(1), learn.fit(1)]) == []
+    assert (tmp_path / "loads").read_text() == "x"
+    learn.extra = Unloadable()
+    (warning,) = warnings_of(lambda: learn.fit(1))
+    assert "learn.extra" in warning and "no such device" in warning

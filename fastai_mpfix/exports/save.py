@@ -153,12 +153,23 @@ def _reduce_weights(storage: Any) -> Any:
     return typed_storage, (Call(torch.UntypedStorage, raw.nbytes()), storage.dtype)
 
 # %% ../../nbs/source/exports/save.ipynb #296ec0f0
-def export_problems(obj: object, name: str, load: bool = True) -> list[Problem]:
-    "What would keep `obj` out of an export, or if `load`, keep the export from loading in another process."
+def export_problems(obj: object, name: str, load: bool = True, loaded: set[str] | None = None) -> list[Problem]:
+    """What would keep `obj` out of an export, or if `load`, keep the export from loading in another process.
+
+    That process takes seconds to start under spawn. So a caller that asks again and again passes the same set as
+    `loaded`, for the names of the classes that have loaded. The load is then tried only if there is a new class.
+    """
     file = io.BytesIO()
     pickler = tolerant(ExportPickler)(file, overrides={torch.TypedStorage: _reduce_weights})
     pickler.dump(obj)
-    problems = diagnose_pickle(pickler, file, {name: obj}) if load else problems_in(pickler, {name: obj})
+    classes = {repr(type(part)) for part, _ in pickler.reductions.values()}
+    has_loaded_before = loaded is not None and classes <= loaded
+    if load and not has_loaded_before:
+        problems = diagnose_pickle(pickler, file, {name: obj})
+        if loaded is not None and not problems:
+            loaded.update(classes)
+    else:
+        problems = problems_in(pickler, {name: obj})
     return list(map(in_an_export, problems))
 
 # %% ../../nbs/source/exports/save.ipynb #ba944867
