@@ -2,6 +2,11 @@
 
 Modules:
 
+- `fastai_mpfix.batches.batch_pickler`: A batch, from worker to parent
+- `fastai_mpfix.batches.buffers`: Shared memory that batches are collated into, again and again
+- `fastai_mpfix.batches.collation`: Stacking a batch once, into a buffer that is used again
+- `fastai_mpfix.batches.comparison`: The fields in which two batches differ
+- `fastai_mpfix.batches.errors`: An exception, from worker to parent
 - `fastai_mpfix.callback`: Check a Learner before it trains
 - `fastai_mpfix.checks.bad_items`: Every item that would stop a fit, found in one pass
 - `fastai_mpfix.checks.copies`: A loader for a check to use, in place of the live one
@@ -52,6 +57,32 @@ Modules:
 - `fastai_mpfix.exports.save`: A file that travels, written without risk to the Learner or to the previous file
 - `fastai_mpfix.exports.stripping`: What a Learner leaves behind when it is exported
 - `fastai_mpfix.exports.versions`: Which Python and libraries wrote a file, and which of them differ here
+- `fastai_mpfix.jobs.definitions`: Rebuilt in a worker's own `__main__`, and known again when they come back in a batch
+- `fastai_mpfix.jobs.digests`: A hash that is equal in two processes if a variable holds the same in both
+- `fastai_mpfix.jobs.holders`: Whether a tensor or a memory map belongs to the dataset, or only to a global
+- `fastai_mpfix.jobs.job`: A payload, pickled with all that it needs
+- `fastai_mpfix.jobs.job_pickler`: One pickler for everything that goes to a spawned worker
+- `fastai_mpfix.jobs.large_containers`: A million paths are handed over once, until they change
+- `fastai_mpfix.jobs.large_data`: Arrays reach workers through shared memory, which each maps copy-on-write
+- `fastai_mpfix.jobs.late_patches`: The program's changes to libraries that the job may never import
+- `fastai_mpfix.jobs.library_hooks`: The code that the program has registered with Pillow and numpy
+- `fastai_mpfix.jobs.main_globals`: Which of them go to a worker with a function
+- `fastai_mpfix.jobs.session`: What a worker holds for its job
+- `fastai_mpfix.jobs.shared_lists`: A read-only list that all workers read from one copy
+- `fastai_mpfix.jobs.state.assignments`: The attributes of libraries that the program's own text assigns
+- `fastai_mpfix.jobs.state.fastai_modules`: Which of them a worker must import
+- `fastai_mpfix.jobs.state.flags`: The variables that guard set-up, which each process must have for itself
+- `fastai_mpfix.jobs.state.main_script`: When a worker runs the script's top level, as in stock, and when it does not
+- `fastai_mpfix.jobs.state.settings`: Which variables a module or a class has, and which values are plain data
+- `fastai_mpfix.jobs.state.snapshot`: Whether loading has changed the user's own objects
+- `fastai_mpfix.jobs.state.start_hooks`: Set-up that the package cannot see, run in every worker
+- `fastai_mpfix.jobs.state.surroundings`: The process-wide state that a spawned worker is given before its job
+- `fastai_mpfix.jobs.state.top_level_handles`: A file or database that the worker has opened already
+- `fastai_mpfix.jobs.state.user_modules`: Which they are, and whether a new import would give the code that is running
+- `fastai_mpfix.jobs.state.user_patches`: Patches, added rules and settings, which importing a module again would not repeat
+- `fastai_mpfix.jobs.state.user_state`: The objects of the user's that loading an item can reach, each with its path
+- `fastai_mpfix.jobs.unpacking`: The worker's side of `job`
+- `fastai_mpfix.jobs.variables`: What the program has changed in its own modules, on its way to a worker
 - `fastai_mpfix.lazy`: For video readers, clients and other handles that each process must make for itself
 - `fastai_mpfix.loaders.count.fastai_options`: The worker options that fastai overrules or drops
 - `fastai_mpfix.loaders.count.kept_workers`: `persistent_workers=True` on fastai's loaders
@@ -82,18 +113,6 @@ Modules:
 - `fastai_mpfix.loaders.views.torch_view`: All that the package asks of a loader, answered for torch's
 - `fastai_mpfix.loaders.views.tracking`: Which item a worker is loading
 - `fastai_mpfix.loaders.views.view`: One way to look at a loader, whether it is torch's or fastai's
-- `fastai_mpfix.parent_state.assignments`: The attributes of libraries that the program's own text assigns
-- `fastai_mpfix.parent_state.fastai_modules`: Which of them a worker must import
-- `fastai_mpfix.parent_state.flags`: The variables that guard set-up, which each process must have for itself
-- `fastai_mpfix.parent_state.main_script`: When a worker runs the script's top level, as in stock, and when it does not
-- `fastai_mpfix.parent_state.settings`: Which variables a module or a class has, and which values are plain data
-- `fastai_mpfix.parent_state.snapshot`: Whether loading has changed the user's own objects
-- `fastai_mpfix.parent_state.start_hooks`: Set-up that the package cannot see, run in every worker
-- `fastai_mpfix.parent_state.surroundings`: The process-wide state that a spawned worker is given before its job
-- `fastai_mpfix.parent_state.top_level_handles`: A file or database that the worker has opened already
-- `fastai_mpfix.parent_state.user_modules`: Which they are, and whether a new import would give the code that is running
-- `fastai_mpfix.parent_state.user_patches`: Patches, added rules and settings, which importing a module again would not repeat
-- `fastai_mpfix.parent_state.user_state`: The objects of the user's that loading an item can reach, each with its path
 - `fastai_mpfix.patches`: The one table of what this package changes in other libraries
 - `fastai_mpfix.pickling.by_value`: cloudpickle, with what fastai and notebooks need added
 - `fastai_mpfix.pickling.databases`: HDF5 files, LMDB environments and SQLite connections, opened again with their options
@@ -107,25 +126,6 @@ Modules:
 - `fastai_mpfix.report`: What is wrong, where it is, and what to do
 - `fastai_mpfix.shadows`: `t.size = 8` without `'int' object is not callable`
 - `fastai_mpfix.tensors`: Subclasses that keep their class, attributes, values and leaf status
-- `fastai_mpfix.transport.definitions`: Rebuilt in a worker's own `__main__`, and known again when they come back in a batch
-- `fastai_mpfix.transport.digests`: A hash that is equal in two processes if a variable holds the same in both
-- `fastai_mpfix.transport.holders`: Whether a tensor or a memory map belongs to the dataset, or only to a global
-- `fastai_mpfix.transport.job`: A payload, pickled with all that it needs
-- `fastai_mpfix.transport.job_pickler`: One pickler for everything that goes to a spawned worker
-- `fastai_mpfix.transport.large_containers`: A million paths are handed over once, until they change
-- `fastai_mpfix.transport.large_data`: Arrays reach workers through shared memory, which each maps copy-on-write
-- `fastai_mpfix.transport.late_patches`: The program's changes to libraries that the job may never import
-- `fastai_mpfix.transport.library_hooks`: The code that the program has registered with Pillow and numpy
-- `fastai_mpfix.transport.main_globals`: Which of them go to a worker with a function
-- `fastai_mpfix.transport.results.batch_buffers`: Shared memory that batches are collated into, again and again
-- `fastai_mpfix.transport.results.batches`: A batch, from worker to parent
-- `fastai_mpfix.transport.results.collation`: Stacking a batch once, into a buffer that is used again
-- `fastai_mpfix.transport.results.comparison`: The fields in which two batches differ
-- `fastai_mpfix.transport.results.errors`: An exception, from worker to parent
-- `fastai_mpfix.transport.session`: What a worker holds for its job
-- `fastai_mpfix.transport.shared_lists`: A read-only list that all workers read from one copy
-- `fastai_mpfix.transport.unpacking`: The worker's side of `job`
-- `fastai_mpfix.transport.variables`: What the program has changed in its own modules, on its way to a worker
 - `fastai_mpfix.workers.channel`: One two-way pipe between the parent and each worker
 - `fastai_mpfix.workers.executor`: Notebook functions and classes for fastcore's `ProcessPoolExecutor`
 - `fastai_mpfix.workers.fork_server`: The process that has imported torch and fastai, and from which forkserver's workers are forked
@@ -160,8 +160,8 @@ from .workers.pool import stop_workers
 from .report import PickleCheckError, PickleReport
 from .loaders.debugging.in_process import no_workers
 from .loaders.debugging.replay import replay_failure
-from .parent_state.start_hooks import on_worker_start
-from .transport.shared_lists import shared_list
+from .jobs.state.start_hooks import on_worker_start
+from .jobs.shared_lists import shared_list
 
 __all__ = ["enable_mpfix", "disable_mpfix", "stop_workers", "worker_context", "on_worker_start"]  # Setting up.
 __all__ += ["picklable", "per_worker", "shared_list"]  # For a dataset.
@@ -174,7 +174,7 @@ _MOVED = {
     "context": "loaders.loop.context",
     "export": "exports.save",
     "pool": "workers.pool",
-    "state": "parent_state.start_hooks",
+    "state": "jobs.state.start_hooks",
     "loaders.context": "loaders.loop.context",
     "checks.profile_report": "checks.profiler.profile_report",
 }

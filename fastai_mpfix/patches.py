@@ -23,6 +23,7 @@ import importlib.metadata
 from packaging.version import Version
 
 from . import shadows, tensors
+from .batches.collation import patch_collate
 from .checks.bad_items import find_bad_items
 from .checks.profiler.profiling import profile_loader
 from .checks.targets import check_pickle
@@ -37,13 +38,12 @@ from .exports import elapsed
 from .exports.first_prediction import patch_prediction
 from .exports.load import patch_load_learner
 from .exports.save import export
+from .jobs.shared_lists import patch_get, patch_is_array, patch_lists_init
 from .loaders import pools
 from .loaders.count import fastai_options as loaders
 from .loaders.count import kept_workers, worker_count
 from .loaders.debugging.in_process import patch_iter
 from .loaders.loop import context, iterator
-from .transport.results.collation import patch_collate
-from .transport.shared_lists import patch_get, patch_is_array, patch_lists_init
 from .workers.options import options
 from .workers.pool import stop_workers
 

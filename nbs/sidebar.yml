@@ -34,16 +34,16 @@ website:
             href: source/pickling/index.ipynb
             contents: "source/pickling/*.ipynb"
           - source/closures.ipynb
-          - section: parent_state
-            href: source/parent_state/index.ipynb
-            contents: "source/parent_state/*.ipynb"
-          - section: transport
-            href: source/transport/index.ipynb
+          - section: jobs
+            href: source/jobs/index.ipynb
             contents:
-              - section: results
-                href: source/transport/results/index.ipynb
-                contents: "source/transport/results/*.ipynb"
-              - auto: "source/transport/*.ipynb"
+              - section: state
+                href: source/jobs/state/index.ipynb
+                contents: "source/jobs/state/*.ipynb"
+              - auto: "source/jobs/*.ipynb"
+          - section: batches
+            href: source/batches/index.ipynb
+            contents: "source/batches/*.ipynb"
           - section: workers
             href: source/workers/index.ipynb
             contents:

@@ -120,7 +120,7 @@ def test_an_error_in_a_spawned_worker_offers_a_hook_that_works(kernel):
         assert replay_failure() == "image"
         on_worker_start(add_scans)
         assert list(scans) == ["image"]
-        sys.modules["fastai_mpfix.parent_state.start_hooks"].hooks.clear()
+        sys.modules["fastai_mpfix.jobs.state.start_hooks"].hooks.clear()
     """)
 
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, default_collate
 
+from fastai_mpfix.batches.buffers import Inbox, Outbox
 from fastai_mpfix.core.memory.shared_memory import Segment
-from fastai_mpfix.transport.results.batch_buffers import Inbox, Outbox
 
 from support import Items, assert_same, posix_only, values
 

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 from fastai_mpfix import PickleCheckError, stop_workers
 from fastai_mpfix.core import notices
-from fastai_mpfix.parent_state import start_hooks
+from fastai_mpfix.jobs.state import start_hooks
 from fastai_mpfix.workers.pool import pool
 
 from support import Items, eventually, posix_only, values

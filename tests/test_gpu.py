@@ -126,7 +126,7 @@ def test_a_plain_leaf_with_an_attribute_stays_a_leaf(device):
 
 def test_a_cuda_tensor_reaches_a_worker_by_copy_as_on_windows(request, spawn, monkeypatch):
     need("cuda", request)
-    monkeypatch.setattr("fastai_mpfix.transport.job_pickler.can_share_cuda", lambda: False)
+    monkeypatch.setattr("fastai_mpfix.jobs.job_pickler.can_share_cuda", lambda: False)
     table = torch.arange(4.0, device="cuda")
     assert values(Items(lambda i: (table.add_(1).device.type, table.tolist()), 1)) == [("cuda", [1, 2, 3, 4])]
     assert table.tolist() == [0, 1, 2, 3]

@@ -14,10 +14,10 @@ from fastai.data.load import DataLoader as FastaiLoader
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 from fastai_mpfix import check_pickle
+from fastai_mpfix.jobs.large_data import large_data
 from fastai_mpfix.loaders.items import search
 from fastai_mpfix.loaders.items.draws import find_generators
 from fastai_mpfix.loaders.loop.indices import dump_indices
-from fastai_mpfix.transport.large_data import large_data
 
 from support import Items, posix_only, values
 
@@ -160,7 +160,7 @@ def test_one_generator_among_many_plain_items_is_found():
 
 @posix_only
 def test_persistent_workers_share_more_tensors_than_there_are_descriptors_for(spawn, monkeypatch):
-    monkeypatch.setattr("fastai_mpfix.transport.job_pickler.descriptor_limit", lambda: 8)
+    monkeypatch.setattr("fastai_mpfix.jobs.job_pickler.descriptor_limit", lambda: 8)
     labels, before = [torch.zeros(()) for _ in range(30)], psutil.Process().num_fds()
     loader = DataLoader(labels, 30, num_workers=1, persistent_workers=True)
     for epoch in range(2):

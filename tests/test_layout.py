@@ -17,7 +17,7 @@ ROOT = Path(__file__).resolve().parent.parent
 PACKAGE = ROOT / "fastai_mpfix"
 # Each of these may import only from itself and those before it.
 LAYERS = """
-    core.memory core report shadows tensors lazy culprits pickling closures parent_state transport transport.results
+    core.memory core report shadows tensors lazy culprits pickling closures jobs.state jobs batches
     workers.watching workers loaders.items loaders.views loaders.debugging loaders.loop loaders.count
     loaders exports checks checks.profiler callback patches demo
 """.split()

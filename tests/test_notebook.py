@@ -52,7 +52,7 @@ def test_redefined_cells_and_globals(kernel):
 
 def test_a_hook_s_global_is_kept(kernel):
     kernel.run("""
-        from fastai_mpfix.parent_state import start_hooks as state
+        from fastai_mpfix.jobs.state import start_hooks as state
         MODEL = None
         @on_worker_start
         def prepare():

@@ -157,7 +157,7 @@ def test_it_works_with_no_room_for_shared_memory(method, monkeypatch):
     def no_room(size):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("fastai_mpfix.transport.large_data.Segment", no_room)
+    monkeypatch.setattr("fastai_mpfix.jobs.large_data.Segment", no_room)
     shared = shared_list(bytes([i]) * 100_000 for i in range(100))
     assert values(Items(lambda i: shared[i][0], 3)) == [0, 1, 2]
 

@@ -20,8 +20,8 @@ from PIL import Image, ImageFile
 from torch.utils.data import DataLoader
 
 from fastai_mpfix import on_worker_start, stop_workers
-from fastai_mpfix.parent_state import start_hooks as state
-from fastai_mpfix.transport.large_data import large_data
+from fastai_mpfix.jobs.large_data import large_data
+from fastai_mpfix.jobs.state import start_hooks as state
 
 from support import Items, assert_as_serial, assert_same, unchanged, values
 

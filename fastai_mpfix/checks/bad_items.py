@@ -37,6 +37,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from ..batches.comparison import leaves
+from ..batches.errors import Clues, shape_of
 from .copies import on_a_copy
 from .targets import loaders_in, usual_name
 from ..core.groups import FASTAI_LOADERS, require
@@ -53,8 +55,6 @@ from ..loaders.loop.plan import Plan
 from ..loaders.views.torch_view import TorchView, shortened
 from ..loaders.views.view import view_of
 from ..report import PickleCheckError, html_list, html_page, html_table
-from ..transport.results.comparison import leaves
-from ..transport.results.errors import Clues, shape_of
 from ..workers.watching.progress import Stage
 
 # %% ../../nbs/source/checks/bad_items.ipynb #82d7aa8f

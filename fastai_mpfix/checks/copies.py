@@ -13,12 +13,12 @@ import contextlib
 from collections.abc import Iterator
 
 from ..core.random_state import random_state_kept
+from ..jobs.state.snapshot import variables_kept
 from ..loaders.items.copier import Copier
 from ..loaders.items.draws import find_generators
 from ..loaders.loop.crews import crew_of
 from ..loaders.views.torch_view import TorchView
 from ..loaders.views.view import view_of
-from ..parent_state.snapshot import variables_kept
 
 # %% ../../nbs/source/checks/copies.ipynb #97575989
 @contextlib.contextmanager

@@ -30,6 +30,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..batches.batch_pickler import dumps
+from ..batches.comparison import differences, fields
+from ..batches.errors import WorkerTraceback
 from .copies import on_a_copy
 from ..core.origins import type_if_imported
 from ..core.random_state import random_state_kept
@@ -37,6 +40,7 @@ from ..core.torch_internals import pretend_to_be_worker
 from ..core.undo import Undo
 from ..culprits.locate import locate
 from ..culprits.tolerant import tolerant
+from ..jobs.job_pickler import JobPickler, as_stub
 from ..loaders.count.worker_count import spawns_unasked
 from ..loaders.debugging.repeats import SEEK_FIRST
 from ..loaders.items.draws import Generators, LoopSeed
@@ -48,10 +52,6 @@ from ..loaders.loop.loop import diagnose_loader, workers_goal
 from ..loaders.loop.plan import Plan
 from ..loaders.views.torch_view import TorchView
 from ..report import Kind, PickleCheckError, PickleReport, Problem, describe_error
-from ..transport.job_pickler import JobPickler, as_stub
-from ..transport.results.batches import dumps
-from ..transport.results.comparison import differences, fields
-from ..transport.results.errors import WorkerTraceback
 
 # %% ../../nbs/source/checks/loader_checks.ipynb #3055bb31
 def could_be_used_up(view: TorchView) -> bool:

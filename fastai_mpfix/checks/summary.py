@@ -33,12 +33,12 @@ from ..core.memory.system_memory import free_memory
 from ..core.objects import held_by, levels
 from ..culprits.locate import Place, locate
 from ..culprits.tolerant import tolerant
+from ..jobs.job import Packing
+from ..jobs.job_pickler import JobPickler
+from ..jobs.state.user_state import user_objects
 from ..loaders.views.torch_view import TorchView
-from ..parent_state.user_state import user_objects
 from ..pickling.handles import Outcome
 from ..report import in_units
-from ..transport.job import Packing
-from ..transport.job_pickler import JobPickler
 
 # %% ../../nbs/source/checks/summary.ipynb #7c8d1a56
 _SHOWN = 3

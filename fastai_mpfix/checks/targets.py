@@ -27,15 +27,15 @@ from ..culprits.tolerant import PROTOCOL, tolerant
 from ..exports.empty_loaders import empty_loaders
 from ..exports.save import export_problems
 from ..exports.stripping import as_exported
+from ..jobs.large_data import large_data
+from ..jobs.state.main_script import replayed_names
 from ..loaders.items.draws import find_generators
 from ..loaders.loop.context import context_of
 from ..loaders.loop.crews import crew_of, for_a_check
 from ..loaders.loop.loop import diagnose_loader, workers_goal
 from ..loaders.views.torch_view import TorchView
 from ..loaders.views.view import is_left_to_stock, is_loader, view_of
-from ..parent_state.main_script import replayed_names
 from ..report import PickleReport, Problem, describe_error
-from ..transport.large_data import large_data
 from ..workers.options import options
 from ..workers.remote_load import diagnose_job, diagnose_pickle, spawning_method
 

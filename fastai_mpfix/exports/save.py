@@ -57,8 +57,8 @@ from . import old_losses
 from .empty_loaders import store_no_workers, warn_of_lost_decoding
 from .stripping import as_exported
 from .versions import add_record, record_of
-from ..parent_state.fastai_modules import classes_that_fastai_patches
-from ..parent_state.user_patches import has_added_rules
+from ..jobs.state.fastai_modules import classes_that_fastai_patches
+from ..jobs.state.user_patches import has_added_rules
 from ..pickling.by_value import Call, as_method, bind_dispatcher, same_as
 from ..pickling.portable import PortablePickler
 from ..report import Problem

@@ -27,17 +27,17 @@ import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ..batches.batch_pickler import dumps
+from ..batches.errors import WorkerError
 from ..culprits.expressions import name_of
 from ..culprits.problems import find_problems, naming_culprits
-from ..parent_state.main_script import replayed_names
-from ..parent_state.surroundings import enter, import_quietly
+from ..jobs.job import Job, pack
+from ..jobs.job_pickler import JobPickler
+from ..jobs.session import Session
+from ..jobs.state.main_script import replayed_names
+from ..jobs.state.surroundings import enter, import_quietly
+from ..jobs.unpacking import load_payload
 from ..pickling.by_value import Call
-from ..transport.job import Job, pack
-from ..transport.job_pickler import JobPickler
-from ..transport.results.batches import dumps
-from ..transport.results.errors import WorkerError
-from ..transport.session import Session
-from ..transport.unpacking import load_payload
 from .launch import launching
 
 # %% ../../nbs/source/workers/executor.ipynb #f58ac353

@@ -22,7 +22,7 @@ from typing import Any
 from ..core.locks import register_at_fork
 from ..core.origins import MAIN, is_user_module, namespace
 from ..core.undo import Undo
-from ..parent_state.fastai_modules import fastai_modules_to_preload
+from ..jobs.state.fastai_modules import fastai_modules_to_preload
 
 # %% ../../nbs/source/workers/fork_server.ipynb #4aa41f83
 if os.name == "posix":

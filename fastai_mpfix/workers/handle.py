@@ -27,11 +27,11 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ..batches.batch_pickler import load_batch
+from ..batches.buffers import Inbox
+from ..batches.errors import with_cell_names
 from ..core.memory.shared_memory import Segment
-from ..transport.job import Packing
-from ..transport.results.batch_buffers import Inbox
-from ..transport.results.batches import load_batch
-from ..transport.results.errors import with_cell_names
+from ..jobs.job import Packing
 from . import messages
 from .channel import Channel, pickle_message, wait_for_any
 from .fork_server import Server, current_server

@@ -30,7 +30,7 @@ from typing import Any
 from ..core.locks import fork_safe_lock
 from ..core.patching import Patch, apply_all
 from ..core.undo import Undo
-from ..parent_state.surroundings import ProcessState
+from ..jobs.state.surroundings import ProcessState
 from ..pickling.by_value import Call
 from .fork_server import Server
 

@@ -24,9 +24,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..transport.results.batch_buffers import Outbox
-from ..transport.results.batches import dump_batch
-from ..transport.session import Session
+from ..batches.batch_pickler import dump_batch
+from ..batches.buffers import Outbox
+from ..jobs.session import Session
 from .channel import Channel, pickle_message
 from .messages import Batch, Envelope, FromWorker, Notice, Output, ShowStack, Stop, ToWorker, Work
 from .watching.children import descendants, kill_all

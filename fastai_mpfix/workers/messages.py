@@ -48,8 +48,8 @@ __all__ = ['ToWorker', 'FromWorker', 'Output', 'Envelope', 'State', 'Mode', 'Han
 import enum
 from typing import Any, NamedTuple
 
-from ..transport.job import Job
-from ..transport.results.batch_buffers import Manifest
+from ..batches.buffers import Manifest
+from ..jobs.job import Job
 
 # %% ../../nbs/source/workers/messages.ipynb #ce81fc81
 class State(enum.Enum):

@@ -25,12 +25,12 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from ..batches.batch_pickler import dumps
+from ..batches.errors import with_cell_names
 from ..core.notices import warn_once
 from ..core.objects import IMMUTABLE, Overlay
 from ..core.origins import callers, namespace
 from ..core.patching import Patch
-from ..transport.results.batches import dumps
-from ..transport.results.errors import with_cell_names
 from .messages import HandlerNote, Logged, Notice, Output, OutputSettings, Printed, Warned
 
 # %% ../../nbs/source/workers/output.ipynb #45d2a48c

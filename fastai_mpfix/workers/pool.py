@@ -21,11 +21,11 @@ import weakref
 from collections.abc import Callable
 from multiprocessing import util
 
+from ..batches.buffers import Inbox
 from ..core.locks import fork_safe_lock, register_at_fork
 from ..core.notices import warn_once
-from ..parent_state.user_modules import code_watch
-from ..transport.large_data import large_data
-from ..transport.results.batch_buffers import Inbox
+from ..jobs.large_data import large_data
+from ..jobs.state.user_modules import code_watch
 from .channel import wait_for_any
 from .fork_server import has_server, stop_server
 from .handle import EXIT_SECONDS, LOOK_EVERY, Crew, Origin, Worker

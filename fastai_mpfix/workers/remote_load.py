@@ -21,10 +21,10 @@ from typing import Any
 from ..core.objects import IMMUTABLE, Omitted
 from ..culprits.problems import problems_in
 from ..culprits.tolerant import Placeholder
-from ..parent_state import start_hooks
-from ..parent_state.main_script import replayed_names
+from ..jobs.job import Packing, pack, pack_bare
+from ..jobs.state import start_hooks
+from ..jobs.state.main_script import replayed_names
 from ..report import Problem
-from ..transport.job import Packing, pack, pack_bare
 from .handle import Crew, Worker
 from .launch import default_method, safer_method
 from .messages import Failed, Mode, Result

@@ -24,16 +24,16 @@ from typing import Any
 
 import numpy as np
 
+from ..batches.errors import WorkerError
 from ..core.memory.shared_memory import keep_freed_memory
 from ..core.objects import collector_paused
 from ..core.patching import Patch, apply_all
 from ..core.undo import Undo
+from ..jobs.session import Session
+from ..jobs.state import start_hooks
+from ..jobs.state.surroundings import enter, import_quietly
+from ..jobs.unpacking import find_unloadable, keep_snapshots, load_payload
 from ..lazy import has_made_per_worker, release_per_worker
-from ..parent_state import start_hooks
-from ..parent_state.surroundings import enter, import_quietly
-from ..transport.results.errors import WorkerError
-from ..transport.session import Session
-from ..transport.unpacking import find_unloadable, keep_snapshots, load_payload
 from .inherited_files import Inherited, separate_positions
 from .link import Link
 from .messages import Done, Exit, Failed, Loaded, Mode, Ready, Result, Work
@@ -199,7 +199,7 @@ def serve_forked(
     connection: Any, progress: Progress, buffers: dict, files: Inherited, task: Task, argument: Any
 ) -> None:
     "The life of a forked worker, which has its task already."
-    gc.freeze()  # The collector then copies no inherited page, and `transport.definitions` can tell what is inherited.
+    gc.freeze()  # The collector then copies no inherited page, and `jobs.definitions` can tell what is inherited.
     link = _link_up(connection, progress, buffers)
     link.session.is_forked = True
 

@@ -19,7 +19,7 @@ from ...core.fastai_internals import transform_name
 from ...core.objects import Overlay, instance_variables
 from ...core.origins import type_if_imported
 from ...core.undo import Undo
-from ...parent_state.user_state import user_objects
+from ...jobs.state.user_state import user_objects
 
 # %% ../../../nbs/source/checks/profiler/stage_times.ipynb #4f04a17b
 _ATTRIBUTES = ("transform", "target_transform", "transforms")

@@ -23,7 +23,7 @@ import torch
 from ...core.objects import Overlay
 from ...core.origins import library_name
 from ...core.undo import Undo, refill
-from ...parent_state.snapshot import variables_kept
+from ...jobs.state.snapshot import variables_kept
 
 # %% ../../../nbs/source/checks/profiler/step_time.ipynb #9791833b
 _STEP_EVENTS = ("before_batch", "after_pred", "after_loss", "before_backward", "after_backward", "before_step")

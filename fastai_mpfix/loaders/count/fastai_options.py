@@ -33,6 +33,7 @@ from ...core.fastai_internals import EPOCH_INDICES, StandIn, is_stand_in, stand_
 from ...core.notices import warn_once
 from ...core.origins import library_name
 from ...core.torch_internals import Loader, shut_down
+from ...jobs.shared_lists import SharedList, compact
 from . import worker_count
 from .kept_workers import note_start
 from .worker_count import has_default_count, set_count, spawns_unasked
@@ -44,7 +45,6 @@ from ..loop.iterator import loop_of
 from ..loop.same_batches import is_loading_a_batch
 from ..views.fastai_view import FastaiView
 from ...report import PickleCheckError, PickleReport, describe_error
-from ...transport.shared_lists import SharedList, compact
 from ...workers.launch import may_start_processes
 
 # %% ../../../nbs/source/loaders/count/fastai_options.ipynb #6037b316

@@ -20,12 +20,12 @@ from typing import Any
 from ...core.fastai_internals import FastaiLoader, StandIn, has_stand_in, stand_in_of, stand_ins_of
 from ...core.notices import is_first_time, warn
 from ...core.origins import is_in_notebook
+from ...jobs.state.fastai_modules import fastai_data_modules
 from .worker_count import count_that_fits
 from ..debugging.in_process import workers_are_off
 from ..loop.context import WorkerContext, context_of
 from ..loop.crews import crew_of, join_crew, keeps_workers
 from ..loop.loop import Loop
-from ...parent_state.fastai_modules import fastai_data_modules
 from ...workers.launch import may_start_processes
 from ...workers.pool import pool
 

@@ -27,9 +27,9 @@ from ...core.memory.descriptors import open_descriptors
 from ...core.notices import guessing
 from ...core.origins import type_if_imported
 from ...core.patching import Patch
+from ...jobs.state.user_state import holds_state, user_objects
 from ..items.search import find_held
 from ..views.torch_view import TorchView
-from ...parent_state.user_state import holds_state, user_objects
 from ...workers.messages import Conversed, Notice, Output
 from ...workers.watching.progress import Progress
 

@@ -20,17 +20,17 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
+from ...batches.errors import Clues, WorkerTraceback
 from ...core.fastai_internals import StandIn
 from ...core.notices import guessing
 from ...core.objects import attributes_of
 from ...core.origins import frames_of
 from ...culprits.advice import describe_type
 from ...culprits.problems import find_problems, is_foreign
+from ...jobs.job_pickler import JobPickler
+from ...jobs.state.user_state import user_objects
 from ..views.fastai_view import FastaiView
 from ..views.torch_view import TorchView, shortened
-from ...parent_state.user_state import user_objects
-from ...transport.job_pickler import JobPickler
-from ...transport.results.errors import Clues, WorkerTraceback
 from ...workers.launch import safer_method
 
 # %% ../../../nbs/source/loaders/debugging/last_lines.ipynb #95f8b900

@@ -16,8 +16,8 @@ __all__ = ['ChangeReporter', 'describe_loss']
 import time
 from collections.abc import Callable
 
+from ...jobs.state.snapshot import Snapshot
 from ..views.torch_view import TorchView
-from ...parent_state.snapshot import Snapshot
 from ...workers.messages import Changed
 
 # %% ../../../nbs/source/loaders/debugging/lost_state.ipynb #651a2d5b

@@ -16,9 +16,9 @@ import functools
 from typing import Any
 
 from ...core.first_use import before_first_call, file_kinds, layers_of, raw_file, watch_first_use
+from ...jobs.state.user_state import holds_state, user_objects
 from ..items.search import find_held
 from ..views.torch_view import TorchView
-from ...parent_state.user_state import holds_state, user_objects
 from ...pickling.open_files import reopened_files
 
 # %% ../../../nbs/source/loaders/debugging/repeats.ipynb #cfb64097

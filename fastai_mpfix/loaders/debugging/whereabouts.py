@@ -18,6 +18,7 @@ import time
 import weakref
 from typing import Any
 
+from ...batches.errors import Clues, WorkerError, with_cell_names
 from ...core.notices import is_first_time, warn
 from ...core.torch_internals import Loader, is_batched
 from .last_lines import add_last_lines, describe_batch, fork_fix
@@ -25,7 +26,6 @@ from .replay import FailedBatch, let_go_of_dataset, remember
 from ..items.draws import LoopSeed
 from ..views.torch_view import TorchView
 from ..views.view import view_of
-from ...transport.results.errors import Clues, WorkerError, with_cell_names
 from ...workers.handle import Worker
 from ...workers.launch import safer_method
 from ...workers.messages import State

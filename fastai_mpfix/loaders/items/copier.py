@@ -26,9 +26,9 @@ from ...core.objects import IMMUTABLE, instance_variables, slots_of
 from ...core.origins import is_user_code, is_user_module, type_if_imported
 from ...core.random_state import GENERATOR_KINDS, core_of, global_generators
 from ...core.torch_internals import without_subclasses
-from ...parent_state.user_state import holds_state
+from ...jobs.holders import whole_array
+from ...jobs.state.user_state import holds_state
 from ...pickling.finalizers import disarm_finalizers
-from ...transport.holders import whole_array
 
 # %% ../../../nbs/source/loaders/items/copier.ipynb #68ae5c26
 _MOST_OBJECTS, _MOST_BYTES = 200_000, 256 << 20

@@ -19,8 +19,8 @@ from types import CodeType, FunctionType
 from ...core.functions import nested_code
 from ...core.origins import is_user_code
 from ...core.random_state import GENERATOR_KINDS, core_of
+from ...jobs.state.user_state import named_attributes
 from .search import objects_under
-from ...parent_state.user_state import named_attributes
 
 # %% ../../../nbs/source/loaders/items/fixed_generators.ipynb #404c29da
 _READING_ATTRIBUTES = {"jumped", "initial_seed", "seed_seq", "state", "get_state", "getstate", "clone_state"}

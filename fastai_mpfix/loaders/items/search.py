@@ -33,8 +33,8 @@ from ...core.functions import values_of_kind
 from ...core.objects import IMMUTABLE, items_in
 from ...core.origins import MACHINERY, package_of, type_if_imported
 from ...core.random_state import GENERATOR_KINDS
+from ...jobs.state.user_state import named_attributes
 from ...lazy import PerWorker
-from ...parent_state.user_state import named_attributes
 
 # %% ../../../nbs/source/loaders/items/search.ipynb #1353c89b
 _VISITS, _VISITS_FOR_A_FIND = 5000, 5000

@@ -20,9 +20,9 @@ import pickle
 import torch
 
 from ...core.origins import is_importable_by_name
+from ...jobs.definitions import redeem
+from ...jobs.job_pickler import JobPickler
 from ...pickling.by_value import reduce_elements
-from ...transport.definitions import redeem
-from ...transport.job_pickler import JobPickler
 
 # %% ../../../nbs/source/loaders/loop/indices.ipynb #16422fd8
 def _reduce_inherited_class(cls: type) -> object:

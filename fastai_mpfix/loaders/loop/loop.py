@@ -24,12 +24,17 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ...batches.batch_pickler import BATCH_GOAL
+from ...batches.errors import WorkerError
 from ...core import torch_internals
 from ...core.first_use import file_kinds
 from ...core.origins import frames_of, user_frames
 from ...core.torch_internals import Loader, LoaderIterator, WorkerIterator, shut_down
 from ...culprits.advice import advise_on_load
 from ...culprits.problems import named_error
+from ...jobs.job import Packing, pack
+from ...jobs.job_pickler import Tensors
+from ...jobs.state.main_script import replayed_names
 from ..debugging.whereabouts import Whereabouts
 from ..items.draws import LoopSeed
 from ..items.search import find_held
@@ -41,12 +46,7 @@ from .reseeding import known_to_advance, remember_advanced
 from .same_batches import SKIPPED_ITEMS, SeededLoop, warn_of_irregularity
 from ..views.torch_view import TorchView
 from ..views.view import view_of
-from ...parent_state.main_script import replayed_names
 from ...report import Kind, PickleCheckError, PickleReport, Problem, describe_error
-from ...transport.job import Packing, pack
-from ...transport.job_pickler import Tensors
-from ...transport.results.batches import BATCH_GOAL
-from ...transport.results.errors import WorkerError
 from ...workers.channel import wait_for_any
 from ...workers.handle import LOOK_EVERY, Crew, Worker
 from ...workers.inherited_files import Inherited, prepare_files

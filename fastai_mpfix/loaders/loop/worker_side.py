@@ -28,6 +28,7 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
+from ...batches.errors import WorkerError, or_its_repr
 from ...core.objects import Overlay
 from ...core.patching import Patch, always, apply_all
 from ...core.torch_internals import LOOP_ARGUMENTS, forget_worker_info, loop_places, worker_loop
@@ -39,7 +40,6 @@ from .reseeding import Reseeder
 from ..views.torch_view import TorchView, WorkerParts
 from ..views.tracking import Tracker
 from ..views.view import view_of
-from ...transport.results.errors import WorkerError, or_its_repr
 from ...workers.link import Link
 from ...workers.messages import Advanced, Batch, Index, Skipped
 from ...workers.watching.progress import Stage

@@ -31,10 +31,10 @@ from ...core.origins import is_user_code, library_name, type_if_imported
 from ...core.torch_internals import Loader
 from ...core.undo import Undo
 from ...culprits.expressions import name_of
+from ...jobs.shared_lists import SharedList
 from ..items.draws import Generators, LoopSeed
 from .torch_view import TorchView
 from .tracking import Tracker
-from ...transport.shared_lists import SharedList
 
 # %% ../../../nbs/source/loaders/views/fastai_view.ipynb #fdb98396
 _PARENT_ONLY = {"after_batch", "before_iter", "after_iter", "it"}

@@ -14,7 +14,7 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ...transport.results.errors import stop_notice
+from ...batches.errors import stop_notice
 from ...workers.watching.progress import NO_NUMBER, Progress, Stage
 
 # %% ../../../nbs/source/loaders/views/tracking.ipynb #efce0b59
