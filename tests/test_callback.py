@@ -206,8 +206,11 @@ def test_an_export_is_loaded_again_only_when_it_holds_a_new_class(spawn, tmp_pat
 
     learn = learner(fastai_loaders(workers=1), tmp_path)
     learn.extra = Fragile()
-    assert warnings_of(lambda: [learn.fit(1), learn.fit(1)]) == []
-    assert (tmp_path / "loads").read_text() == "x"
+    learn.fit(1)  # A first fit leaves objects of new classes on the Learner.
+    learn.fit(1)
+    (tmp_path / "loads").unlink()
+    assert warnings_of(lambda: learn.fit(1)) == []
+    assert not (tmp_path / "loads").exists()
     learn.extra = Unloadable()
     (warning,) = warnings_of(lambda: learn.fit(1))
     assert "learn.extra" in warning and "no such device" in warning
