@@ -33,7 +33,13 @@ from .loaders.views.torch_view import TorchView
 from .workers.remote_load import spawning_method
 
 # %% ../nbs/source/callback.ipynb #e5ee6d40
-from .checks.loader_checks import check_devices, check_differences, check_failure, check_stream, try_loader
+from fastai_mpfix.checks.loader_checks import (
+    check_devices,
+    check_differences,
+    check_failure,
+    check_stream,
+    try_loader,
+)
 from .checks.targets import loaders_in, merged
 from .core.import_hook import ImportWatcher
 from .culprits.expressions import name_of
@@ -51,11 +57,15 @@ def _callbacks_of_this_fit() -> list[object] | None:
     Those send `before_fit` too, from `Learner.__enter__`, and a callback is told nothing that tells them apart. So this
     finds the nearer of the two among its callers.
     """
-    for frame in [each for each in callers() if each.f_globals.get("__name__") == "fastai.learner"]:
+    for frame in [
+        each for each in callers() if each.f_globals.get("__name__") == "fastai.learner"
+    ]:
         if frame.f_code.co_name == "__enter__":
             return None
         if frame.f_code.co_name == "fit":
-            return list(library_name("fastcore.foundation", "L")(frame.f_locals.get("cbs")))
+            return list(
+                library_name("fastcore.foundation", "L")(frame.f_locals.get("cbs"))
+            )
     return []
 
 # %% ../nbs/source/callback.ipynb #43a43b83
@@ -68,35 +78,55 @@ class PickleCheckCallback(_UntilFastaiIsImported):
 
     learn: Any
     _must_check_again = False
-    _watched: tuple[tuple[str, object, Plan], ...] = ()  # During a fit: each loader's path, the loader, and its plan.
+    _watched: tuple[
+        tuple[str, object, Plan], ...
+    ] = ()  # During a fit: each loader's path, the loader, and its plan.
     _said_lost: frozenset[str] = frozenset()
     order = -100  # Before any other callback has changed the Learner.
-    _is_left_out_of_exports = True  # So that the file loads where this package is not installed.
+    _is_left_out_of_exports = (
+        True  # So that the file loads where this package is not installed.
+    )
 
     def __init__(self, strict: bool = False) -> None:
         importlib.import_module("fastai.callback.core")
         super().__init__()
         self.strict, self._warned = strict, set[Problem]()
 
-    def _check_loader(self, view: TorchView, path: str) -> tuple[PickleReport, list[PickleReport]]:
+    def _check_loader(
+        self, view: TorchView, path: str
+    ) -> tuple[PickleReport, list[PickleReport]]:
         "What keeps a loader from working, and the lesser findings. An error in its data is left for its loop to raise."
         context = context_of(view.loader)
-        if view.loader.num_workers == 0 or workers_are_off() or not isinstance(context, WorkerContext):
+        if (
+            view.loader.num_workers == 0
+            or workers_are_off()
+            or not isinstance(context, WorkerContext)
+        ):
             return PickleReport(), []
         method = context.get_start_method()
         trial = try_loader(view, path, method, watches_state=not view.keeps_dataset)
         if not trial.report.ok:
-            return (PickleReport() if stays_serial(view.loader, trial.report) else trial.report), []
+            return (
+                PickleReport()
+                if stays_serial(view.loader, trial.report)
+                else trial.report
+            ), []
         with guessing("The memory of the workers' copies could not be estimated"):
             for text in describe_copies(view, path, view.loader.num_workers):
-                warn_once(text, key=("copies", weakref.ref(self)))  # Even if strict, since it is an estimate.
+                warn_once(
+                    text, key=("copies", weakref.ref(self))
+                )  # Even if strict, since it is an estimate.
         plan = vars(view.loader)[NEXT_PLAN] = Plan(watches_state=True)
         self._watched += ((path, view.loader, plan),)
         if trial.loop is not None:
             self._warn_of_lost_state(path, trial.loop.plan)
         lesser = [check_devices(view, path), check_stream(view, path, trial.batches)]
         if method == "fork":
-            lesser.append(diagnose_loader(view, spawning_method(method), path, crew_of(view.loader))[0])
+            lesser.append(
+                diagnose_loader(
+                    view, spawning_method(method), path, crew_of(view.loader)
+                )[0]
+            )
         if view.has_loaded_here:
             failure = check_failure(view, path, trial)
             if not failure.ok and stays_serial(view.loader, failure):
@@ -114,20 +144,32 @@ class PickleCheckCallback(_UntilFastaiIsImported):
 
     def _has_user_handler(self, *events: str) -> bool:
         "Whether the user's own code runs at any of these events, and so may change a loader before it is used."
-        handlers = [inspect.getattr_static(each, event, None) for each in self.learn.cbs for event in events]
-        return any(is_user_code(function) for handler in handlers for function in functions_in(handler))
+        handlers = [
+            inspect.getattr_static(each, event, None)
+            for each in self.learn.cbs
+            for event in events
+        ]
+        return any(
+            is_user_code(function)
+            for handler in handlers
+            for function in functions_in(handler)
+        )
 
     def _check_loaders(self, name: str, is_last_chance: bool) -> list[PickleReport]:
         "Raise for the loaders that will fail in this fit, and return the lesser findings."
         fatal, lesser = [], []
-        may_change = not is_last_chance and self._has_user_handler("before_fit", "before_epoch", "before_train")
+        may_change = not is_last_chance and self._has_user_handler(
+            "before_fit", "before_epoch", "before_train"
+        )
         valid_may_change = self._has_user_handler("after_train", "before_validate")
         loaders = list(loaders_in(self.learn, name))
         with for_a_check(view.loader for _, view in loaders):
             outcomes = [self._check_loader(view, path) for path, view in loaders]
         for position, (report, findings) in enumerate(outcomes):
             lesser += findings
-            if position >= 2 or (position == 1 and valid_may_change):  # A fit uses only the first two.
+            if position >= 2 or (
+                position == 1 and valid_may_change
+            ):  # A fit uses only the first two.
                 lesser.append(report)
             elif not report.ok:
                 fatal.append(report)
@@ -140,12 +182,22 @@ class PickleCheckCallback(_UntilFastaiIsImported):
         if EXPORTS in stood_aside:
             return PickleReport()
         learn = self.learn
-        passing = [each for each in learn.cbs if any(each is given or type(each) is given for given in passing)]
+        passing = [
+            each
+            for each in learn.cbs
+            if any(each is given or type(each) is given for given in passing)
+        ]
         # Loading needs a process. A Learner that has no workers is not made to wait for one, unless it is strict.
-        load = self.strict or any(view.loader.num_workers for _, view in loaders_in(learn, name))
-        loaded = None if self.strict else vars(self).setdefault("_loaded_classes", set())
+        load = self.strict or any(
+            view.loader.num_workers for _, view in loaders_in(learn, name)
+        )
+        loaded = (
+            None if self.strict else vars(self).setdefault("_loaded_classes", set())
+        )
         with as_exported(learn, without=passing, is_a_check=True):
-            return PickleReport(export_problems(learn, name, load, loaded), "be exported")
+            return PickleReport(
+                export_problems(learn, name, load, loaded), "be exported"
+            )
 
     def before_fit(self) -> None:
         "Run the checks. They change neither the Learner nor any random generator."
@@ -154,15 +206,25 @@ class PickleCheckCallback(_UntilFastaiIsImported):
             return
         self._stop_watching()  # A fit that raised had no `after_fit`.
         name = name_of(self.learn, "learn")
-        reports = [*self._check_loaders(name, is_last_chance=False), self._check_export(name, passing)]
+        reports = [
+            *self._check_loaders(name, is_last_chance=False),
+            self._check_export(name, passing),
+        ]
         reports = [report for report in reports if not report.ok]
         if self.strict and reports:
             raise PickleCheckError(merged(reports, "pass a strict check"))
         goals = dict.fromkeys(each.goal for each in reports)
-        by_goal = [merged([each for each in reports if each.goal == goal], goal) for goal in goals]
-        fresh = [report for report in by_goal if not self._warned.issuperset(report.problems)]
+        by_goal = [
+            merged([each for each in reports if each.goal == goal], goal)
+            for goal in goals
+        ]
+        fresh = [
+            report for report in by_goal if not self._warned.issuperset(report.problems)
+        ]
         if fresh:
-            self._warned.update(problem for report in fresh for problem in report.problems)
+            self._warned.update(
+                problem for report in fresh for problem in report.problems
+            )
             warn("This fit can go on, but:\n\n" + "\n\n".join(map(str, fresh)))
 
     def before_batch(self) -> None:
@@ -173,7 +235,9 @@ class PickleCheckCallback(_UntilFastaiIsImported):
     def after_epoch(self) -> None:
         "Warn of what loading has changed in workers. A rare item can show that only now."
         for path, _, plan in self._watched:
-            if plan is not None:  # It is `None` in a Learner that was pickled during a fit.
+            if (
+                plan is not None
+            ):  # It is `None` in a Learner that was pickled during a fit.
                 self._warn_of_lost_state(path, plan)
 
     def after_fit(self) -> None:

@@ -28,7 +28,12 @@ from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from .core.functions import captured_by, globals_of, set_variable
-from .core.origins import home_of, is_importable_by_name, is_user_code, type_if_imported
+from fastai_mpfix.core.origins import (
+    home_of,
+    is_importable_by_name,
+    is_user_code,
+    type_if_imported,
+)
 from .core.plum_internals import is_dispatcher, rules_of
 from .culprits.expressions import name_of
 from .culprits.problems import find_problems
@@ -38,7 +43,11 @@ from .report import PickleCheckError, PickleReport
 # %% ../nbs/source/closures.ipynb #f67a7bfa
 class _ByNameOnly(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, (FunctionType, type)) and is_user_code(obj) and not is_importable_by_name(obj):
+        if (
+            isinstance(obj, (FunctionType, type))
+            and is_user_code(obj)
+            and not is_importable_by_name(obj)
+        ):
             raise pickle.PicklingError(f"a new process cannot import {obj!r}")
         return NotImplemented
 
@@ -53,10 +62,14 @@ _MOST_COPIES = 32
 class Carried:
     "A callable that pickles by value, with its Python version and its source."
 
-    def __init__(self, function: Callable[..., object], captured: dict[str, object]) -> None:
+    def __init__(
+        self, function: Callable[..., object], captured: dict[str, object]
+    ) -> None:
         self.function, self.captured = function, captured
         # By the `id` of each value. A copy is kept, since a closure may count its calls in a variable of its own.
-        self._copies: dict[tuple[int, ...], tuple[Callable[..., Any], dict[str, object]]] = {}
+        self._copies: dict[
+            tuple[int, ...], tuple[Callable[..., Any], dict[str, object]]
+        ] = {}
 
     def __call__(self, /, *args: Any, **kwargs: object) -> Any:
         values = {name: kwargs.pop(name, own) for name, own in self.captured.items()}
@@ -69,7 +82,11 @@ class Carried:
 
     def with_values(self, values: dict[str, object]) -> Callable[..., object]:
         "The function, or a copy of it if `values` replace some of those that it has captured."
-        changed = {name: value for name, value in values.items() if value is not self.captured[name]}
+        changed = {
+            name: value
+            for name, value in values.items()
+            if value is not self.captured[name]
+        }
         function = _own_copy(self.function) if changed else self.function  # type: ignore[arg-type]
         for name, value in changed.items():
             set_variable(function, name, value)
@@ -98,7 +115,10 @@ class Carried:
 class _Annotations(dict[str, Any]):
     def __init__(self, carried: Carried) -> None:
         signature = carried.__signature__
-        pairs = [(name, parameter.annotation) for name, parameter in signature.parameters.items()]
+        pairs = [
+            (name, parameter.annotation)
+            for name, parameter in signature.parameters.items()
+        ]
         pairs.append(("return", signature.return_annotation))
         super().__init__(pair for pair in pairs if pair[1] is not signature.empty)
         self.carried = carried
@@ -122,14 +142,24 @@ def _own_copy(function: FunctionType) -> FunctionType:
     "A copy of `function` with its own captured values, fixed as they are now."
     variables = function.__globals__
     if home_of(function) is None:
-        basics = {key: variables[key] for key in ("__name__", "__builtins__") if key in variables}
+        basics = {
+            key: variables[key]
+            for key in ("__name__", "__builtins__")
+            if key in variables
+        }
         variables = basics | globals_of(function)
     cells = tuple(CellType() for _ in function.__code__.co_freevars)
-    twin = FunctionType(function.__code__, variables, function.__name__, function.__defaults__, cells)
+    twin = FunctionType(
+        function.__code__, variables, function.__name__, function.__defaults__, cells
+    )
     for name, value in captured_by(function).items():
-        cells[function.__code__.co_freevars.index(name)].cell_contents = twin if value is function else value
+        cells[function.__code__.co_freevars.index(name)].cell_contents = (
+            twin if value is function else value
+        )
     if variables is not function.__globals__:
-        variables.update({name: twin for name, value in variables.items() if value is function})
+        variables.update(
+            {name: twin for name, value in variables.items() if value is function}
+        )
     for name in ("__kwdefaults__", "__qualname__", "__module__", "__doc__"):
         setattr(twin, name, getattr(function, name))
     twin.__dict__.update(function.__dict__)
@@ -140,16 +170,24 @@ def _own_copy(function: FunctionType) -> FunctionType:
     return twin
 
 # %% ../nbs/source/closures.ipynb #fa627336
-def _keywords(function: FunctionType, enclosing: tuple[object, ...]) -> dict[str, object]:
+def _keywords(
+    function: FunctionType, enclosing: tuple[object, ...]
+) -> dict[str, object]:
     "The captured values that can stand in a partial's keywords. The others travel inside the function."
     values = {} if home_of(function) else globals_of(function)
-    values = {name: value for name, value in values.items() if not isinstance(value, (ModuleType, type, FunctionType))}
+    values = {
+        name: value
+        for name, value in values.items()
+        if not isinstance(value, (ModuleType, type, FunctionType))
+    }
     parameters = inspect.signature(function, follow_wrapped=False).parameters
     if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
         return {}  # It takes any keyword, so one of ours could not be told from one of the caller's.
     keywords = {}
     for name, value in (values | captured_by(function)).items():
-        if name in parameters or any(value is outer for outer in (function, *enclosing)):
+        if name in parameters or any(
+            value is outer for outer in (function, *enclosing)
+        ):
             continue
         if _travels(value):
             keywords[name] = value
@@ -168,7 +206,11 @@ def _to_partial(function: Any, enclosing: tuple[object, ...] = ()) -> object:
     partial = functools.partial(carried, **keywords)
     named = function.func if isinstance(function, functools.partial) else function
     name = getattr(named, "__name__", type(named).__name__)
-    extras = {key: value for key, value in getattr(function, "__dict__", {}).items() if _travels(value)}
+    extras = {
+        key: value
+        for key, value in getattr(function, "__dict__", {}).items()
+        if _travels(value)
+    }
     partial.__dict__.update(extras if isinstance(function, FunctionType) else {})
     partial.__dict__.update(__name__=name, __qualname__=name, __doc__=function.__doc__)
     partial.__dict__.update(__wrapped__=carried, __annotations__=carried.annotations)
@@ -182,12 +224,16 @@ def without_carried(partial: functools.partial[object]) -> Callable[..., object]
     function: Any = partial
     args: tuple[object, ...] = ()
     keywords: dict[str, object] = {}
-    while type(function) is functools.partial:  # The user may have put partials of their own around ours.
+    while (
+        type(function) is functools.partial
+    ):  # The user may have put partials of their own around ours.
         args, keywords = (*function.args, *args), function.keywords | keywords
         function = function.func
     if not isinstance(function, Carried):
         return None
-    function = function.with_values({name: keywords.pop(name) for name in function.captured if name in keywords})
+    function = function.with_values(
+        {name: keywords.pop(name) for name in function.captured if name in keywords}
+    )
     if isinstance(function, FunctionType) and not args and not keywords:
         return function
     plain = functools.partial(function, *args, **keywords)
@@ -197,15 +243,29 @@ def without_carried(partial: functools.partial[object]) -> Callable[..., object]
 
 # %% ../nbs/source/closures.ipynb #44727528
 def _is_holder(obj: object) -> bool:
-    holders = [("fasttransform", "Transform"), ("fasttransform", "Pipeline"), ("fastcore.foundation", "L")]
-    holders += [("fastai.data.block", "DataBlock"), ("fastai.data.block", "TransformBlock")]
+    holders = [
+        ("fasttransform", "Transform"),
+        ("fasttransform", "Pipeline"),
+        ("fastcore.foundation", "L"),
+    ]
+    holders += [
+        ("fastai.data.block", "DataBlock"),
+        ("fastai.data.block", "TransformBlock"),
+    ]
     return isinstance(obj, tuple(type_if_imported(*holder) for holder in holders))
 
 # %% ../nbs/source/closures.ipynb #3d8476fc
 def _unwrapped(function: Any) -> object:
     "The callable inside the closure that `Transform` makes for one that has no name."
-    is_wrapper = isinstance(function, FunctionType) and function.__code__.co_name == "wrapped_enc"
-    return captured_by(function)["f"] if is_wrapper and not is_user_code(function) else function
+    is_wrapper = (
+        isinstance(function, FunctionType)
+        and function.__code__.co_name == "wrapped_enc"
+    )
+    return (
+        captured_by(function)["f"]
+        if is_wrapper and not is_user_code(function)
+        else function
+    )
 
 # %% ../nbs/source/closures.ipynb #37cda88b
 def _convert(obj: Any, done: dict[int, tuple[object, object]]) -> object:
@@ -214,7 +274,13 @@ def _convert(obj: Any, done: dict[int, tuple[object, object]]) -> object:
     if _is_holder(obj):
         result = copy.copy(obj)
         done[id(obj)] = obj, result
-        vars(result).update({key: _convert(value, done) for key, value in vars(obj).items() if key != "source"})
+        vars(result).update(
+            {
+                key: _convert(value, done)
+                for key, value in vars(obj).items()
+                if key != "source"
+            }
+        )
     elif type(obj) in (list, tuple):
         result = type(obj)(_convert(item, done) for item in obj)
     elif type(obj) is dict:
@@ -224,7 +290,11 @@ def _convert(obj: Any, done: dict[int, tuple[object, object]]) -> object:
         result = type(obj)(rules[0][0])
         for rule in rules:
             result.register(*rule)
-    elif isinstance(obj, MethodType) and id(obj.__self__) in done and _travels(obj.__func__):
+    elif (
+        isinstance(obj, MethodType)
+        and id(obj.__self__) in done
+        and _travels(obj.__func__)
+    ):
         result = MethodType(obj.__func__, done[id(obj.__self__)][1])
     elif _needs_a_partial(obj):
         result = _to_partial(_unwrapped(obj))
@@ -235,19 +305,39 @@ def _convert(obj: Any, done: dict[int, tuple[object, object]]) -> object:
 
 # %% ../nbs/source/closures.ipynb #8553ddca
 def _needs_a_partial(obj: object) -> bool:
-    is_a_model_or_class = isinstance(obj, (type, type_if_imported("torch.nn", "Module")))
-    return callable(obj) and not is_a_model_or_class and type(obj).__module__ != "typing" and not _travels(obj)
+    is_a_model_or_class = isinstance(
+        obj, (type, type_if_imported("torch.nn", "Module"))
+    )
+    return (
+        callable(obj)
+        and not is_a_model_or_class
+        and type(obj).__module__ != "typing"
+        and not _travels(obj)
+    )
 
 # %% ../nbs/source/closures.ipynb #e0457f2e
 def _name_the_nameless(block: object) -> None:
     "`Transform` would wrap a callable that has no name in a local closure, when the block makes its loaders."
 
     def named(step: object) -> Any:
-        if isinstance(step, (list, tuple, type_if_imported("fastcore.foundation", "L"))):
+        if isinstance(
+            step, (list, tuple, type_if_imported("fastcore.foundation", "L"))
+        ):
             return type(step)([named(item) for item in step])
-        return step if not callable(step) or _is_holder(step) or hasattr(step, "__name__") else _to_partial(step)
+        return (
+            step
+            if not callable(step) or _is_holder(step) or hasattr(step, "__name__")
+            else _to_partial(step)
+        )
 
-    for attribute in ("getters", "type_tfms", "item_tfms", "batch_tfms", "default_item_tfms", "default_batch_tfms"):
+    for attribute in (
+        "getters",
+        "type_tfms",
+        "item_tfms",
+        "batch_tfms",
+        "default_item_tfms",
+        "default_batch_tfms",
+    ):
         setattr(block, attribute, named(getattr(block, attribute)))
 
 # %% ../nbs/source/closures.ipynb #de39b3f5
@@ -257,9 +347,13 @@ def picklable(obj: object) -> Any:
     if not is_block and _travels(obj):
         return obj
     if not callable(obj) and not _is_holder(obj) or isinstance(obj, type):
-        raise TypeError(f"picklable takes a function, a Transform, a Pipeline or a DataBlock, not {obj!r:.80}")
+        raise TypeError(
+            f"picklable takes a function, a Transform, a Pipeline or a DataBlock, not {obj!r:.80}"
+        )
     name = name_of(obj, "block" if is_block else "f")
-    problems = find_problems(PortablePickler, name, obj, overrides={Carried: reduce_carried})
+    problems = find_problems(
+        PortablePickler, name, obj, overrides={Carried: reduce_carried}
+    )
     if problems:
         raise PickleCheckError(PickleReport(problems, "be pickled"))
     result = _convert(obj, {}) if _is_holder(obj) else _to_partial(obj)

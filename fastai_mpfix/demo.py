@@ -26,7 +26,13 @@ import numpy as np
 import torch
 from fastai.basics import Callback, Learner, TensorImage, accuracy, set_seed
 from fastai.callback import progress, schedule  # noqa: F401 (they add the progress bar and `fit_one_cycle`)
-from fastai.data.all import CategoryBlock, DataBlock, RandomSplitter, TransformBlock, get_image_files
+from fastai.data.all import (
+    CategoryBlock,
+    DataBlock,
+    RandomSplitter,
+    TransformBlock,
+    get_image_files,
+)
 from PIL import Image
 from sklearn.datasets import load_digits
 from torch import nn
@@ -46,7 +52,9 @@ def write_digits(folder: Path) -> Path:
     digits = load_digits()
     for i, (pixels, label) in enumerate(zip(digits.images, digits.target)):
         (folder / str(label)).mkdir(parents=True, exist_ok=True)
-        Image.fromarray((pixels * 15).astype("uint8")).save(folder / str(label) / f"{i}.png")
+        Image.fromarray((pixels * 15).astype("uint8")).save(
+            folder / str(label) / f"{i}.png"
+        )
     return folder
 
 # %% ../nbs/source/demo.ipynb #1bd77554
@@ -54,7 +62,9 @@ def small_cnn() -> nn.Module:
     "Two convolutions and a linear layer, for 8 by 8 grey images."
     first = nn.Conv2d(1, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU()
     second = nn.Conv2d(16, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU()
-    return nn.Sequential(*first, *second, nn.MaxPool2d(2), nn.Flatten(), nn.Linear(512, 10))
+    return nn.Sequential(
+        *first, *second, nn.MaxPool2d(2), nn.Flatten(), nn.Linear(512, 10)
+    )
 
 # %% ../nbs/source/demo.ipynb #60ac383f
 def _digit_reader(brightest: float) -> Callable[[Path], TensorImage]:
@@ -63,7 +73,9 @@ def _digit_reader(brightest: float) -> Callable[[Path], TensorImage]:
 
     def read(path: Path) -> Digit:
         with Image.open(path) as image:
-            return Digit(torch.from_numpy(np.array(image))[None] / brightest, brightest=brightest)
+            return Digit(
+                torch.from_numpy(np.array(image))[None] / brightest, brightest=brightest
+            )
 
     return read
 
@@ -71,13 +83,19 @@ def _digit_reader(brightest: float) -> Callable[[Path], TensorImage]:
 def versions() -> str:
     "The versions that a bug report needs."
     names = "fastai_mpfix fastai fastcore fasttransform plum torch torchvision cloudpickle numpy".split()
-    packages = ", ".join(library_and_version(importlib.import_module(name).__name__) for name in names)
+    packages = ", ".join(
+        library_and_version(importlib.import_module(name).__name__) for name in names
+    )
     return f"Python {platform.python_version()} on {platform.platform()}\n{packages}"
 
 # %% ../nbs/source/demo.ipynb #4e8f94e2
 def _state_of(group: Group) -> str:
     "Only the rows whose modules are imported count: `fastai.distributed`, for one, needs a package that is optional."
-    rows = [(patch, sys.modules[patch.module]) for patch in group.patches if patch.module in sys.modules]
+    rows = [
+        (patch, sys.modules[patch.module])
+        for patch in group.patches
+        if patch.module in sys.modules
+    ]
     if group.name in stood_aside:
         return f"not applied, since {stood_aside[group.name]}"
     if not rows:
@@ -90,10 +108,20 @@ def info() -> str:
     "The versions, the start method, and whether each group of patches is applied."
     method = f"Start method: {program_method()} for the program, {default_method()} for workers; {usable_cores()} cores"
     lines = [versions(), method]
-    for name in dict.fromkeys(patch.module for group in GROUPS for patch in group.patches):
+    for name in dict.fromkeys(
+        patch.module for group in GROUPS for patch in group.patches
+    ):
         with guessing(f"{name} cannot be imported", lines.append):
-            importlib.import_module(name)  # A row is applied only once its module is imported.
-    return "\n".join([*lines, "Patches:", *(f"  {group.name}: {_state_of(group)}" for group in GROUPS)])
+            importlib.import_module(
+                name
+            )  # A row is applied only once its module is imported.
+    return "\n".join(
+        [
+            *lines,
+            "Patches:",
+            *(f"  {group.name}: {_state_of(group)}" for group in GROUPS),
+        ]
+    )
 
 # %% ../nbs/source/demo.ipynb #f2497153
 def export_info(path: str) -> str:
@@ -109,7 +137,9 @@ def export_info(path: str) -> str:
 
 def main(arguments: list[str] | None = None) -> int:
     "Train, print the results, and return the exit status: 0 if the accuracy is at least 90%."
-    parser = argparse.ArgumentParser("python -m fastai_mpfix", description="Train a small CNN with spawned workers.")
+    parser = argparse.ArgumentParser(
+        "python -m fastai_mpfix", description="Train a small CNN with spawned workers."
+    )
     about = "train nothing, and print what a bug report needs, or the versions that made an EXPORT"
     parser.add_argument("--info", nargs="?", const="", metavar="EXPORT", help=about)
     wanted = parser.parse_args(arguments).info
@@ -119,7 +149,12 @@ def main(arguments: list[str] | None = None) -> int:
         except (OSError, ValueError) as error:
             parser.exit(1, f"{error}\n")
         return 0
-    print(versions(), "\nStarting 2 spawned workers, and checking the loaders in them...", sep="\n", flush=True)
+    print(
+        versions(),
+        "\nStarting 2 spawned workers, and checking the loaders in them...",
+        sep="\n",
+        flush=True,
+    )
     multiprocessing.set_start_method("spawn", force=True)
     set_seed(0)
     times: list[float] = []
@@ -131,9 +166,19 @@ def main(arguments: list[str] | None = None) -> int:
             get_y=lambda path: path.parent.name,
             splitter=RandomSplitter(seed=0),
         )
-        dls = block.dataloaders(write_digits(Path(folder)), path=folder, num_workers=2, persistent_workers=True)
+        dls = block.dataloaders(
+            write_digits(Path(folder)),
+            path=folder,
+            num_workers=2,
+            persistent_workers=True,
+        )
         learn = Learner(dls, small_cnn(), metrics=accuracy, cbs=PickleCheckCallback())
-        learn.fit_one_cycle(4, 1e-2, cbs=Callback(before_epoch=note_time, after_epoch=note_time))
+        learn.fit_one_cycle(
+            4, 1e-2, cbs=Callback(before_epoch=note_time, after_epoch=note_time)
+        )
     score = learn.recorder.values[-1][-1]
-    print(f"\nAccuracy: {score:.1%}\nEpoch times: " + ", ".join(f"{each:.2f} s" for each in np.diff(times)[::2]))
+    print(
+        f"\nAccuracy: {score:.1%}\nEpoch times: "
+        + ", ".join(f"{each:.2f} s" for each in np.diff(times)[::2])
+    )
     return int(score < 0.9)

@@ -24,7 +24,13 @@ class PerWorker:
 
     __slots__ = ("_made", "_recipe")
 
-    def __init__(self, factory: Callable, args: tuple, kwargs: dict[str, object], settings: dict[str, object]) -> None:
+    def __init__(
+        self,
+        factory: Callable,
+        args: tuple,
+        kwargs: dict[str, object],
+        settings: dict[str, object],
+    ) -> None:
         object.__setattr__(self, "_recipe", (factory, args, kwargs, settings))
         # By process id. A forked child keeps its parent's object too, so that it never runs its destructor.
         object.__setattr__(self, "_made", {})
@@ -42,13 +48,17 @@ class PerWorker:
         return PerWorker, self._recipe
 
     def __repr__(self) -> str:
-        return f"per_worker({getattr(self._recipe[0], '__name__', self._recipe[0])}, ...)"
+        return (
+            f"per_worker({getattr(self._recipe[0], '__name__', self._recipe[0])}, ...)"
+        )
 
     def __call__(self, *args: Any, **kwargs: object) -> Any:
         return _target(self)(*args, **kwargs)
 
 # %% ../nbs/source/lazy.ipynb #53a7e538
-_in_use: list[PerWorker] = []  # Those that have made their object, in a loader's worker.
+_in_use: list[
+    PerWorker
+] = []  # Those that have made their object, in a loader's worker.
 
 # %% ../nbs/source/lazy.ipynb #22914d2b
 def release_per_worker() -> None:
@@ -78,8 +88,14 @@ def _forward(operation: Callable[..., object]) -> Callable[..., object]:
 
 # %% ../nbs/source/lazy.ipynb #fa8b516a
 _OPERATIONS: dict[str, Callable[..., object]] = {
-    **{name: getattr(builtins, name) for name in ("len", "iter", "bool", "next", "reversed")},
-    **{name: getattr(operator, name) for name in ("getitem", "setitem", "delitem", "contains")},
+    **{
+        name: getattr(builtins, name)
+        for name in ("len", "iter", "bool", "next", "reversed")
+    },
+    **{
+        name: getattr(operator, name)
+        for name in ("getitem", "setitem", "delitem", "contains")
+    },
     "enter": lambda target: target.__enter__(),
     "exit": lambda target, *error: target.__exit__(*error),
 }
@@ -87,9 +103,13 @@ for _name, _operation in _OPERATIONS.items():
     setattr(PerWorker, f"__{_name}__", _forward(_operation))
 
 # %% ../nbs/source/lazy.ipynb #3bb7a13e
-def per_worker(factory: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
+def per_worker(
+    factory: Callable[..., object], /, *args: object, **kwargs: object
+) -> Any:
     "Stand for `factory(*args, **kwargs)`, which is made on first use in each process."
     if not callable(factory):
-        usage = "per_worker takes a factory and its arguments, as in per_worker(open, path)"
+        usage = (
+            "per_worker takes a factory and its arguments, as in per_worker(open, path)"
+        )
         raise TypeError(f"{usage}, not {factory!r:.80}")
     return PerWorker(factory, args, kwargs, {})

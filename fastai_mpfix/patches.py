@@ -28,12 +28,23 @@ from .checks.bad_items import find_bad_items
 from .checks.profiler.profiling import profile_loader
 from .checks.targets import check_pickle
 from .closures import picklable
-from .core import cloudpickle_internals, fastai_internals, groups, plum_internals, torch_internals
+from fastai_mpfix.core import (
+    cloudpickle_internals,
+    fastai_internals,
+    groups,
+    plum_internals,
+    torch_internals,
+)
 from .core.groups import Group
 from .core.import_hook import ImportWatcher
 from .core.patching import Patch, always
 from .core.plum_internals import patch_resolve, reduce_dispatcher
-from .core.torch_internals import COLLATE_TABLE, LOADERS, SerialIterator, WorkerIterator
+from fastai_mpfix.core.torch_internals import (
+    COLLATE_TABLE,
+    LOADERS,
+    SerialIterator,
+    WorkerIterator,
+)
 from .exports import elapsed
 from .exports.first_prediction import patch_prediction
 from .exports.load import patch_load_learner
@@ -51,35 +62,112 @@ from .workers.pool import stop_workers
 _ALLOWED_GLOBALS = "_weights_only_unpickler._get_user_allowed_globals"
 _TENSOR_PATCHES = [
     *torch_internals.TENSOR_NAMES,
-    Patch("torch", "Tensor.__reduce_ex__", tensors.patch_reduce, "Subclasses keep their class, attributes and grad."),
-    Patch("fastai.torch_core", "TensorBase.__reduce_ex__", tensors.patch_reduce, "The same for fastai's tensors."),
-    Patch("torch", "Tensor.__deepcopy__", tensors.patch_deepcopy, "The same for `copy.deepcopy`."),
-    Patch.new("torch", "Tensor.__copy__", tensors.copy_tensor, "The same for `copy.copy`."),
-    Patch("torch", _ALLOWED_GLOBALS, tensors.patch_allowed_globals, "The same under `weights_only`."),
-    Patch("torch", "Tensor.__init_subclass__", always(classmethod(shadows.init_subclass)), "Allows `t.size = 8`."),
+    Patch(
+        "torch",
+        "Tensor.__reduce_ex__",
+        tensors.patch_reduce,
+        "Subclasses keep their class, attributes and grad.",
+    ),
+    Patch(
+        "fastai.torch_core",
+        "TensorBase.__reduce_ex__",
+        tensors.patch_reduce,
+        "The same for fastai's tensors.",
+    ),
+    Patch(
+        "torch",
+        "Tensor.__deepcopy__",
+        tensors.patch_deepcopy,
+        "The same for `copy.deepcopy`.",
+    ),
+    Patch.new(
+        "torch", "Tensor.__copy__", tensors.copy_tensor, "The same for `copy.copy`."
+    ),
+    Patch(
+        "torch",
+        _ALLOWED_GLOBALS,
+        tensors.patch_allowed_globals,
+        "The same under `weights_only`.",
+    ),
+    Patch(
+        "torch",
+        "Tensor.__init_subclass__",
+        always(classmethod(shadows.init_subclass)),
+        "Allows `t.size = 8`.",
+    ),
 ]
-_TV_TENSOR = Patch("torchvision.tv_tensors", "TVTensor.__deepcopy__", tensors.patch_deepcopy, "Copies keep attributes.")
-_SET_META = Patch("fastai.torch_core", "Tensor.set_meta", always(shadows.set_meta), "Operations keep their speed.")
+_TV_TENSOR = Patch(
+    "torchvision.tv_tensors",
+    "TVTensor.__deepcopy__",
+    tensors.patch_deepcopy,
+    "Copies keep attributes.",
+)
+_SET_META = Patch(
+    "fastai.torch_core",
+    "Tensor.set_meta",
+    always(shadows.set_meta),
+    "Operations keep their speed.",
+)
 
 # %% ../nbs/source/patches.ipynb #e091a045
 _COPYREG = "copyreg:dispatch_table"
-_RESOLVE = Patch("plum", "Function.resolve_method", patch_resolve, "Remembers that a type has no rule, for speed.")
+_RESOLVE = Patch(
+    "plum",
+    "Function.resolve_method",
+    patch_resolve,
+    "Remembers that a type has no rule, for speed.",
+)
 # plum 2.5 has other modules, and is left as it is.
-_DISPATCH_PATCHES = [dataclasses.replace(row, only_with="_function") for row in (_RESOLVE, *plum_internals.SPEED_NAMES)]
+_DISPATCH_PATCHES = [
+    dataclasses.replace(row, only_with="_function")
+    for row in (_RESOLVE, *plum_internals.SPEED_NAMES)
+]
 _CODE_PATCHES = [
     *cloudpickle_internals.NAMES,
     *plum_internals.NAMES,
-    Patch("plum", "Function", always(reduce_dispatcher), "A `Transform` pickles as its rules.", _COPYREG, is_new=True),
-    Patch.new("fastai.data.block", "DataBlock.picklable", picklable, "Adds `block.picklable()`."),
+    Patch(
+        "plum",
+        "Function",
+        always(reduce_dispatcher),
+        "A `Transform` pickles as its rules.",
+        _COPYREG,
+        is_new=True,
+    ),
+    Patch.new(
+        "fastai.data.block",
+        "DataBlock.picklable",
+        picklable,
+        "Adds `block.picklable()`.",
+    ),
 ]
 
 # %% ../nbs/source/patches.ipynb #3f5c911e
 def _iterator_patches(module: str, cls: str) -> list[Patch]:
     return [
-        Patch(module, f"{cls}.__init__", iterator.patch_init, "Gives every loader our context."),
-        Patch(module, f"{cls}._reset", iterator.patch_reset, "After Ctrl-C, no batch of an earlier epoch is yielded."),
-        Patch(module, f"{cls}._next_data", iterator.patch_next, "After Ctrl-C, no lost batch is waited for."),
-        Patch(module, f"{cls}._try_get_data", iterator.patch_wait, "A stall names the item and the stack."),
+        Patch(
+            module,
+            f"{cls}.__init__",
+            iterator.patch_init,
+            "Gives every loader our context.",
+        ),
+        Patch(
+            module,
+            f"{cls}._reset",
+            iterator.patch_reset,
+            "After Ctrl-C, no batch of an earlier epoch is yielded.",
+        ),
+        Patch(
+            module,
+            f"{cls}._next_data",
+            iterator.patch_next,
+            "After Ctrl-C, no lost batch is waited for.",
+        ),
+        Patch(
+            module,
+            f"{cls}._try_get_data",
+            iterator.patch_wait,
+            "A stall names the item and the stack.",
+        ),
     ]
 
 # %% ../nbs/source/patches.ipynb #4a77502b
@@ -87,12 +175,38 @@ _WORKER_PATCHES = [
     *torch_internals.LOADER_NAMES,
     *fastai_internals.PATCH_NAMES,
     *_iterator_patches("torch", f"{LOADERS}.{WorkerIterator.__name__}"),
-    Patch("torch", f"{LOADERS}.{SerialIterator.__name__}.__init__", iterator.patch_serial_init, "For `same_batches`."),
-    Patch("torch", f"{LOADERS}.{SerialIterator.__name__}._next_data", iterator.patch_next, "For `replay_failure`."),
-    Patch.new("torch", f"{LOADERS}.DataLoader.__getstate__", iterator.state_without_iterator, "A used loader pickles."),
+    Patch(
+        "torch",
+        f"{LOADERS}.{SerialIterator.__name__}.__init__",
+        iterator.patch_serial_init,
+        "For `same_batches`.",
+    ),
+    Patch(
+        "torch",
+        f"{LOADERS}.{SerialIterator.__name__}._next_data",
+        iterator.patch_next,
+        "For `replay_failure`.",
+    ),
+    Patch.new(
+        "torch",
+        f"{LOADERS}.DataLoader.__getstate__",
+        iterator.state_without_iterator,
+        "A used loader pickles.",
+    ),
     Patch("torch", f"{LOADERS}.DataLoader.__iter__", patch_iter, "Heeds `no_workers`."),
-    Patch("torch", f"{LOADERS}.DataLoader.multiprocessing_context", context.patch_choice, "A name gets our context."),
-    Patch("torch", "Tensor", patch_collate, "Collates into reused buffers, as `num_workers=0` would.", COLLATE_TABLE),
+    Patch(
+        "torch",
+        f"{LOADERS}.DataLoader.multiprocessing_context",
+        context.patch_choice,
+        "A name gets our context.",
+    ),
+    Patch(
+        "torch",
+        "Tensor",
+        patch_collate,
+        "Collates into reused buffers, as `num_workers=0` would.",
+        COLLATE_TABLE,
+    ),
 ]
 _TORCHDATA = torch_internals.TORCHDATA_NAMES.module
 _TORCHDATA_PATCHES = [
@@ -105,79 +219,265 @@ _TORCHDATA_PATCHES = [
 _LOAD, _DATA = "fastai.data.load", "fastai.data.core"
 _LOADER_PATCHES = [
     *fastai_internals.LOADER_NAMES,
-    Patch(_LOAD, "DataLoader.__init__", loaders.patch_loader_init, "Keeps workers and their options on every system."),
+    Patch(
+        _LOAD,
+        "DataLoader.__init__",
+        loaders.patch_loader_init,
+        "Keeps workers and their options on every system.",
+    ),
     Patch(_LOAD, "DataLoader.new", loaders.patch_new, "Hands the worker options on."),
-    Patch(_LOAD, "_loaders", loaders.patch_iterators, "Names a failed item, and ends the workers with the loop."),
-    Patch(_DATA, "TfmdDL.__init__", loaders.patch_default_count, "Tells the default count from one that is given."),
-    Patch(_DATA, "TfmdLists.__init__", patch_lists_init, "The splits of a `shared_list` take little memory."),
+    Patch(
+        _LOAD,
+        "_loaders",
+        loaders.patch_iterators,
+        "Names a failed item, and ends the workers with the loop.",
+    ),
+    Patch(
+        _DATA,
+        "TfmdDL.__init__",
+        loaders.patch_default_count,
+        "Tells the default count from one that is given.",
+    ),
+    Patch(
+        _DATA,
+        "TfmdLists.__init__",
+        patch_lists_init,
+        "The splits of a `shared_list` take little memory.",
+    ),
     Patch(_DATA, "L._get", patch_get, "So do its subsets."),
-    Patch("fastcore.foundation", "is_array", patch_is_array, "fastai's datasets keep a `shared_list` as it is."),
-    Patch("fastai.distributed", "DistributedDL.__init__", loaders.patch_distributed_init, "Hands the options on."),
-    Patch.new(_LOAD, "DataLoader.num_workers", worker_count.loader_property, "Setting it loses no data."),
-    Patch.new(_DATA, "DataLoaders.num_workers", worker_count.loaders_property, "The same for every loader at once."),
-    Patch(_DATA, "DataLoaders.__init__", kept_workers.patch_loaders_init, "Its loaders share their kept workers."),
-    Patch.new(_LOAD, "DataLoader.persistent_workers", kept_workers.loader_property, "It can be set later."),
-    Patch.new(_DATA, "DataLoaders.persistent_workers", kept_workers.loaders_property, "The same for every loader."),
-    Patch("fastai.vision.data", "ImageDataLoaders.from_name_func", loaders.patch_from_name_func, "Takes lambdas."),
+    Patch(
+        "fastcore.foundation",
+        "is_array",
+        patch_is_array,
+        "fastai's datasets keep a `shared_list` as it is.",
+    ),
+    Patch(
+        "fastai.distributed",
+        "DistributedDL.__init__",
+        loaders.patch_distributed_init,
+        "Hands the options on.",
+    ),
+    Patch.new(
+        _LOAD,
+        "DataLoader.num_workers",
+        worker_count.loader_property,
+        "Setting it loses no data.",
+    ),
+    Patch.new(
+        _DATA,
+        "DataLoaders.num_workers",
+        worker_count.loaders_property,
+        "The same for every loader at once.",
+    ),
+    Patch(
+        _DATA,
+        "DataLoaders.__init__",
+        kept_workers.patch_loaders_init,
+        "Its loaders share their kept workers.",
+    ),
+    Patch.new(
+        _LOAD,
+        "DataLoader.persistent_workers",
+        kept_workers.loader_property,
+        "It can be set later.",
+    ),
+    Patch.new(
+        _DATA,
+        "DataLoaders.persistent_workers",
+        kept_workers.loaders_property,
+        "The same for every loader.",
+    ),
+    Patch(
+        "fastai.vision.data",
+        "ImageDataLoaders.from_name_func",
+        loaders.patch_from_name_func,
+        "Takes lambdas.",
+    ),
 ]
 
 # %% ../nbs/source/patches.ipynb #47de05b8
 _EXPORT_PATCHES = [
     *fastai_internals.LEARNER_NAMES,
-    Patch("fastai.learner", "Learner.export", always(export), "Writes atomically, and makes the file travel."),
-    Patch("fastai.learner", "load_learner.__code__", patch_load_learner, "Opens files from other systems and Pythons."),
+    Patch(
+        "fastai.learner",
+        "Learner.export",
+        always(export),
+        "Writes atomically, and makes the file travel.",
+    ),
+    Patch(
+        "fastai.learner",
+        "load_learner.__code__",
+        patch_load_learner,
+        "Opens files from other systems and Pythons.",
+    ),
 ]
 _TABULAR = "fastai.tabular.data"
 _PREDICTION_PATCHES = [
-    Patch("fastai.learner", "Learner.predict", patch_prediction, "A loaded export's error names changed libraries."),
+    Patch(
+        "fastai.learner",
+        "Learner.predict",
+        patch_prediction,
+        "A loaded export's error names changed libraries.",
+    ),
     Patch("fastai.learner", "Learner.get_preds", patch_prediction, "The same."),
     Patch(_DATA, "DataLoaders.test_dl", patch_prediction, "The same."),
-    Patch(_TABULAR, "TabularDataLoaders.test_dl", elapsed.patch_test_dl, "An export refuses dates in another unit."),
+    Patch(
+        _TABULAR,
+        "TabularDataLoaders.test_dl",
+        elapsed.patch_test_dl,
+        "An export refuses dates in another unit.",
+    ),
 ]
 _METHOD_PATCHES = [
-    Patch.new(module, f"{cls}.{method.__name__}", method, f"Adds `{name}.{method.__name__}()`.")
-    for module, cls, name in (("fastai.learner", "Learner", "learn"), (_DATA, "DataLoaders", "dls"))
+    Patch.new(
+        module,
+        f"{cls}.{method.__name__}",
+        method,
+        f"Adds `{name}.{method.__name__}()`.",
+    )
+    for module, cls, name in (
+        ("fastai.learner", "Learner", "learn"),
+        (_DATA, "DataLoaders", "dls"),
+    )
     for method in (check_pickle, profile_loader, find_bad_items)
 ]
 
 # %% ../nbs/source/patches.ipynb #458ffa96
 _PARALLEL, _TEXT = "fastcore.parallel", "fastai.text.core"
-_TOKENIZERS = ("parallel_tokenize", "_tokenize_files", "tokenize_texts", "tokenize_df", "tokenize_csv")
-_of_own_pool = functools.partial(Patch, _PARALLEL, only_with="ProcessPoolExecutor")  # From 2.3.34 it has none.
+_TOKENIZERS = (
+    "parallel_tokenize",
+    "_tokenize_files",
+    "tokenize_texts",
+    "tokenize_df",
+    "tokenize_csv",
+)
+_of_own_pool = functools.partial(
+    Patch, _PARALLEL, only_with="ProcessPoolExecutor"
+)  # From 2.3.34 it has none.
 _POOL_PATCHES = [
-    _of_own_pool("ProcessPoolExecutor.__init__", pools.patch_executor, "Pools take notebook definitions."),
-    _of_own_pool("ProcessPoolExecutor.submit", pools.patch_submit, "So does each call, and its result."),
-    Patch(_PARALLEL, "concurrent", pools.patch_concurrent, "The same where fastcore has no pool of its own."),
-    Patch(_PARALLEL, "parallelable", pools.patch_parallelable, "In Windows notebooks, a count gives a pool."),
-    _of_own_pool("ProcessPoolExecutor.map", pools.patch_map, "So does an option that needs one."),
-    Patch(_PARALLEL, "parallel.__kwdefaults__", pools.patch_defaults, "Marks the default count."),
+    _of_own_pool(
+        "ProcessPoolExecutor.__init__",
+        pools.patch_executor,
+        "Pools take notebook definitions.",
+    ),
+    _of_own_pool(
+        "ProcessPoolExecutor.submit",
+        pools.patch_submit,
+        "So does each call, and its result.",
+    ),
+    Patch(
+        _PARALLEL,
+        "concurrent",
+        pools.patch_concurrent,
+        "The same where fastcore has no pool of its own.",
+    ),
+    Patch(
+        _PARALLEL,
+        "parallelable",
+        pools.patch_parallelable,
+        "In Windows notebooks, a count gives a pool.",
+    ),
+    _of_own_pool(
+        "ProcessPoolExecutor.map", pools.patch_map, "So does an option that needs one."
+    ),
+    Patch(
+        _PARALLEL,
+        "parallel.__kwdefaults__",
+        pools.patch_defaults,
+        "Marks the default count.",
+    ),
 ]
-_of_tokenizer = functools.partial(Patch, _TEXT, only_with="_pg_call")  # Before fastai 2.8.8 it uses no pool.
+_of_tokenizer = functools.partial(
+    Patch, _TEXT, only_with="_pg_call"
+)  # Before fastai 2.8.8 it uses no pool.
 _TOKENIZER_PATCHES = [
-    _of_tokenizer("ProcessPoolExecutor", pools.supply_pool, "Supplies the pool that fastcore has lost.", is_new=True),
-    _of_tokenizer("parallelable", always(pools.pool_may_start), "In Windows notebooks, a count gives a pool."),
-    *(_of_tokenizer(f"{name}.__defaults__", pools.patch_defaults, "Marks the default count.") for name in _TOKENIZERS),
+    _of_tokenizer(
+        "ProcessPoolExecutor",
+        pools.supply_pool,
+        "Supplies the pool that fastcore has lost.",
+        is_new=True,
+    ),
+    _of_tokenizer(
+        "parallelable",
+        always(pools.pool_may_start),
+        "In Windows notebooks, a count gives a pool.",
+    ),
+    *(
+        _of_tokenizer(
+            f"{name}.__defaults__", pools.patch_defaults, "Marks the default count."
+        )
+        for name in _TOKENIZERS
+    ),
 ]
 
 # %% ../nbs/source/patches.ipynb #ed8a30a0
-_TENSORS = Group("tensors", "tensor subclasses that keep their class and attributes", _TENSOR_PATCHES)
+_TENSORS = Group(
+    "tensors", "tensor subclasses that keep their class and attributes", _TENSOR_PATCHES
+)
 _CODE = Group("code by value", "`picklable`, and transforms that pickle", _CODE_PATCHES)
-_WORKERS = Group(groups.WORKERS, "its workers and checks for torch's loaders", _WORKER_PATCHES, _TENSORS, _CODE)
-_POOLS = Group("pools", "notebook functions in fastcore's `parallel`", _POOL_PATCHES, _TENSORS, _CODE)
+_WORKERS = Group(
+    groups.WORKERS,
+    "its workers and checks for torch's loaders",
+    _WORKER_PATCHES,
+    _TENSORS,
+    _CODE,
+)
+_POOLS = Group(
+    "pools",
+    "notebook functions in fastcore's `parallel`",
+    _POOL_PATCHES,
+    _TENSORS,
+    _CODE,
+)
 GROUPS = [
     _TENSORS,
-    Group("torchvision's tensors", "copies of torchvision's tensors that keep attributes", [_TV_TENSOR], _TENSORS),
-    Group("tensor speed", "some speed in operations on fastai's tensors", [_SET_META], _TENSORS),
+    Group(
+        "torchvision's tensors",
+        "copies of torchvision's tensors that keep attributes",
+        [_TV_TENSOR],
+        _TENSORS,
+    ),
+    Group(
+        "tensor speed",
+        "some speed in operations on fastai's tensors",
+        [_SET_META],
+        _TENSORS,
+    ),
     _CODE,
     Group("dispatch speed", "some speed in transforms", _DISPATCH_PATCHES, _CODE),
     _WORKERS,
-    Group("torchdata", "its workers for torchdata's loader", _TORCHDATA_PATCHES, _WORKERS),
-    Group(groups.FASTAI_LOADERS, "its workers and checks for fastai's loaders", _LOADER_PATCHES, _WORKERS),
-    Group(groups.EXPORTS, "exports that travel between systems and Pythons", _EXPORT_PATCHES, _CODE),
-    Group("predictions", "the checks of a loaded export's predictions", _PREDICTION_PATCHES),
-    Group("methods", "the methods `check_pickle`, `profile_loader` and `find_bad_items`", _METHOD_PATCHES),
+    Group(
+        "torchdata", "its workers for torchdata's loader", _TORCHDATA_PATCHES, _WORKERS
+    ),
+    Group(
+        groups.FASTAI_LOADERS,
+        "its workers and checks for fastai's loaders",
+        _LOADER_PATCHES,
+        _WORKERS,
+    ),
+    Group(
+        groups.EXPORTS,
+        "exports that travel between systems and Pythons",
+        _EXPORT_PATCHES,
+        _CODE,
+    ),
+    Group(
+        "predictions",
+        "the checks of a loaded export's predictions",
+        _PREDICTION_PATCHES,
+    ),
+    Group(
+        "methods",
+        "the methods `check_pickle`, `profile_loader` and `find_bad_items`",
+        _METHOD_PATCHES,
+    ),
     _POOLS,
-    Group("tokenizers", "notebook tokenizers in fastai's pools", _TOKENIZER_PATCHES, _POOLS),
+    Group(
+        "tokenizers",
+        "notebook tokenizers in fastai's pools",
+        _TOKENIZER_PATCHES,
+        _POOLS,
+    ),
 ]
 
 # %% ../nbs/source/patches.ipynb #85fccc04
@@ -195,7 +495,9 @@ def _refuse_old_fastai() -> None:
             )
 
 # %% ../nbs/source/patches.ipynb #645eabdc
-def enable_mpfix(reuse_workers: bool = False, reseed: bool = True, same_batches: bool = False) -> None:
+def enable_mpfix(
+    reuse_workers: bool = False, reseed: bool = True, same_batches: bool = False
+) -> None:
     """Apply every patch, and set all three options.
 
     `reuse_workers=True` lets every loader keep its spawned workers between loops.
@@ -203,10 +505,16 @@ def enable_mpfix(reuse_workers: bool = False, reseed: bool = True, same_batches:
     `same_batches=True` makes a seeded run the same at any worker count, for which it must reseed them.
     """
     if same_batches and not reseed:
-        raise ValueError("same_batches=True seeds a dataset's generators for each batch, so it needs reseed=True")
+        raise ValueError(
+            "same_batches=True seeds a dataset's generators for each batch, so it needs reseed=True"
+        )
     _refuse_old_fastai()
     was_reusing = options.reuse_workers
-    options.reuse_workers, options.reseed, options.same_batches = reuse_workers, reseed, same_batches
+    options.reuse_workers, options.reseed, options.same_batches = (
+        reuse_workers,
+        reseed,
+        same_batches,
+    )
     was_enabled, options.is_enabled = options.is_enabled, True
     if was_reusing and not reuse_workers:
         stop_workers()

@@ -37,13 +37,19 @@ class Problem:
     path: str
     reason: str
     fix: str
-    culprit_id: int = field(default=0, compare=False, repr=False)  # Tells when two paths lead to one object.
+    culprit_id: int = field(
+        default=0, compare=False, repr=False
+    )  # Tells when two paths lead to one object.
     kind: Kind = field(default=Kind.OTHER, compare=False, repr=False)
 
     def culprit(self, by_identity: bool = True) -> tuple[object, ...]:
         "Equal for two problems that need one fix, as when the training and validation loaders share a handle."
         attribute = self.path.rpartition(".")[2]
-        return (self.culprit_id or self.path) if by_identity else None, attribute, self.reason
+        return (
+            (self.culprit_id or self.path) if by_identity else None,
+            attribute,
+            self.reason,
+        )
 
 # %% ../nbs/source/report.ipynb #cd6b3aef
 def in_units(size: float) -> str:
@@ -64,14 +70,20 @@ def html_table(titles: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     "A table whose cells are HTML already, or nothing if it has no rows."
     style = "text-align:left;vertical-align:top;overflow-wrap:anywhere"
     head = "".join(f'<th style="{style}">{title}</th>' for title in titles)
-    body = "".join("<tr>" + "".join(f'<td style="{style}">{cell}</td>' for cell in row) + "</tr>" for row in rows)
+    body = "".join(
+        "<tr>" + "".join(f'<td style="{style}">{cell}</td>' for cell in row) + "</tr>"
+        for row in rows
+    )
     table = f'<table style="width:100%;table-layout:fixed"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
     return table if body else ""
 
 # %% ../nbs/source/report.ipynb #02e0057c
 def html_list(sentences: Iterable[str]) -> str:
     "A list of plain texts, or nothing if there are none."
-    items = "".join(f'<li style="white-space:pre-wrap">{html.escape(each)}</li>' for each in sentences)
+    items = "".join(
+        f'<li style="white-space:pre-wrap">{html.escape(each)}</li>'
+        for each in sentences
+    )
     return f"<ul>{items}</ul>" if items else ""
 
 # %% ../nbs/source/report.ipynb #3093bbf3
@@ -104,8 +116,13 @@ class PickleReport:
         alike: dict[tuple[str, ...], list[Problem]] = {}
         for problem in self.problems:
             shape = re.sub(r"\[[^\[\]]*\]", "[]", problem.path)
-            alike.setdefault((shape, re.sub(r"\d+", "", problem.reason), problem.fix), []).append(problem)
-        return [(same[0], f"and {len(same) - 1:,} more like it" if same[1:] else "") for same in alike.values()]
+            alike.setdefault(
+                (shape, re.sub(r"\d+", "", problem.reason), problem.fix), []
+            ).append(problem)
+        return [
+            (same[0], f"and {len(same) - 1:,} more like it" if same[1:] else "")
+            for same in alike.values()
+        ]
 
     def __repr__(self) -> str:
         blocks = [self._headline()]
@@ -122,7 +139,11 @@ class PickleReport:
         for problem, more in self._groups():
             where = f"<code>{html.escape(problem.path)}</code>{more and f'<br><em>{more}</em>'}"
             rows.append([where, html.escape(problem.reason), html.escape(problem.fix)])
-        return html_page(self._headline(), html_table(("Where", "Why", "Fix"), rows), html_list(self.notes))
+        return html_page(
+            self._headline(),
+            html_table(("Where", "Why", "Fix"), rows),
+            html_list(self.notes),
+        )
 
 # %% ../nbs/source/report.ipynb #89443e0f
 class PickleCheckError(pickle.PicklingError):
@@ -133,7 +154,9 @@ class PickleCheckError(pickle.PicklingError):
         self.report = report
 
     def __str__(self) -> str:
-        return str(self.report)  # fastai rewrites the `args` of an error that passes through a callback.
+        return str(
+            self.report
+        )  # fastai rewrites the `args` of an error that passes through a callback.
 
     def __reduce__(self) -> tuple[type, tuple[PickleReport]]:
         return type(self), (self.report,)

@@ -35,12 +35,21 @@ from .core.origins import package_of
 from .core.undo import ABSENT, assign, own_value
 
 # %% ../nbs/source/shadows.ipynb #24b0d492
-_METHODS = frozenset(name for name in dir(Tensor) if not name.startswith("_") and callable(getattr(Tensor, name)))
+_METHODS = frozenset(
+    name
+    for name in dir(Tensor)
+    if not name.startswith("_") and callable(getattr(Tensor, name))
+)
 _PROPERTIES = frozenset({"shape", "dtype", "device", "ndim", "layout", "requires_grad"})
 # What each changed class had. `Tensor` is a key while the watch is on. It is not an `Undo`, which would keep every
 # subclass alive. Any thread may add to it: a race only makes the same change twice.
-_originals: weakref.WeakKeyDictionary[type, dict[str, object]] = weakref.WeakKeyDictionary()
-_set_attribute, _set_dict = object.__setattr__, vars(Tensor)["__dict__"].__set__  # Looked up once, for speed.
+_originals: weakref.WeakKeyDictionary[type, dict[str, object]] = (
+    weakref.WeakKeyDictionary()
+)
+_set_attribute, _set_dict = (
+    object.__setattr__,
+    vars(Tensor)["__dict__"].__set__,
+)  # Looked up once, for speed.
 
 # %% ../nbs/source/shadows.ipynb #7fd093d2
 @functools.lru_cache(maxsize=4096)
@@ -49,7 +58,9 @@ def _is_a_call(code: CodeType, offset: int) -> bool:
 
     Only such a call may get the method, since stock would fail there. Any other reader gets the user's own value.
     """
-    read, *later = [step for step in dis.get_instructions(code) if step.offset >= offset]
+    read, *later = [
+        step for step in dis.get_instructions(code) if step.offset >= offset
+    ]
     # Up to 3.11 a method is read by LOAD_METHOD. From 3.12 it is read by LOAD_ATTR, with the argument's lowest bit set.
     if read.opname == "LOAD_METHOD":
         return True
@@ -76,7 +87,11 @@ class _SharedName:
     "Stands where a method was, and serves both the method and the value that hides it."
 
     def __init__(self, name: str, class_value: object = ABSENT) -> None:
-        self.name, self.class_value, self.method = name, class_value, getattr(Tensor, name)
+        self.name, self.class_value, self.method = (
+            name,
+            class_value,
+            getattr(Tensor, name),
+        )
 
     def __get__(self, tensor: object, owner: type | None = None) -> object:
         if tensor is None:
@@ -85,7 +100,11 @@ class _SharedName:
             value = self.class_value.__get__(tensor, owner)
         else:
             value = tensor.__dict__.get(self.name, self.class_value)
-        method = self.method.__get__(tensor, owner) if hasattr(self.method, "__get__") else self.method
+        method = (
+            self.method.__get__(tensor, owner)
+            if hasattr(self.method, "__get__")
+            else self.method
+        )
         if value is ABSENT:
             return method
         if callable(value):
@@ -126,7 +145,10 @@ def _share(cls: type, name: str, value: object) -> None:
         # On Tensor itself, since fastai hands a tensor's attributes on to whatever class it is cast to.
         if not isinstance(vars(Tensor).get(name), _SharedName):
             _replace(Tensor, name, _SharedName(name))
-        if not isinstance(next(vars(base)[name] for base in cls.__mro__ if name in vars(base)), _SharedName):
+        if not isinstance(
+            next(vars(base)[name] for base in cls.__mro__ if name in vars(base)),
+            _SharedName,
+        ):
             unshadow_class(cls)
         _warn_once(cls, name)
 
@@ -138,7 +160,11 @@ def _watch_attribute(self: Tensor, name: str, value: object) -> None:
 
 # %% ../nbs/source/shadows.ipynb #4a1896be
 def _own_bases(cls: type) -> list[type]:
-    return [base for base in cls.__mro__ if package_of(base.__module__) not in ("torch", "builtins")]
+    return [
+        base
+        for base in cls.__mro__
+        if package_of(base.__module__) not in ("torch", "builtins")
+    ]
 
 # %% ../nbs/source/shadows.ipynb #fc9c0dda
 def unshadow_class(cls: type) -> None:
@@ -149,11 +175,26 @@ def unshadow_class(cls: type) -> None:
     for base in bases:
         for name in _METHODS.intersection(vars(base)):
             value = vars(base)[name]
-            if isinstance(value, property) or not (callable(value) or hasattr(value, "__get__")):
-                _replace(cls if not issubclass(base, Tensor) else base, name, _SharedName(name, value))
+            if isinstance(value, property) or not (
+                callable(value) or hasattr(value, "__get__")
+            ):
+                _replace(
+                    cls if not issubclass(base, Tensor) else base,
+                    name,
+                    _SharedName(name, value),
+                )
                 _warn_once(base, name)
-    setters = [vars(base)["__setattr__"] for base in cls.__mro__ if "__setattr__" in vars(base)]
-    wanted = next((setter for setter in setters if setter not in (_watch_attribute, object.__setattr__)), None)
+    setters = [
+        vars(base)["__setattr__"] for base in cls.__mro__ if "__setattr__" in vars(base)
+    ]
+    wanted = next(
+        (
+            setter
+            for setter in setters
+            if setter not in (_watch_attribute, object.__setattr__)
+        ),
+        None,
+    )
     if setters[0] is not (wanted or _watch_attribute):
         _replace(cls, "__setattr__", wanted or _watch_attribute)
 

@@ -26,7 +26,11 @@ from torch import Tensor
 from .core import torch_internals
 from .core.objects import held_by, levels
 from .core.origins import package_of
-from .core.torch_internals import make_subclass, typed_storage, without_subclasses
+from fastai_mpfix.core.torch_internals import (
+    make_subclass,
+    typed_storage,
+    without_subclasses,
+)
 from .shadows import unshadow
 
 # %% ../nbs/source/tensors.ipynb #c0160e76
@@ -39,7 +43,11 @@ def is_ordinary(cls: type) -> bool:
     if cls is Tensor:
         return True
     wraps = cls.__torch_dispatch__ is not Tensor.__torch_dispatch__  # type: ignore[attr-defined]
-    return not wraps and _author(cls, "__reduce_ex__") in ("torch", "torch._tensor", "fastai.torch_core")
+    return not wraps and _author(cls, "__reduce_ex__") in (
+        "torch",
+        "torch._tensor",
+        "fastai.torch_core",
+    )
 
 # %% ../nbs/source/tensors.ipynb #eab7cdae
 def get_state(tensor: Tensor) -> object:
@@ -69,7 +77,9 @@ def set_state(tensor: Tensor, state: object) -> None:
     unshadow(tensor)
 
 # %% ../nbs/source/tensors.ipynb #609b9fb3
-def rebuild_tensor(cls: type[Tensor], data: Tensor, requires_grad: bool, state: object = None) -> Tensor:
+def rebuild_tensor(
+    cls: type[Tensor], data: Tensor, requires_grad: bool, state: object = None
+) -> Tensor:
     "A leaf of class `cls` over the memory of `data`."
     tensor = make_subclass(cls, data, requires_grad)
     if state is not None:
@@ -88,10 +98,18 @@ def can_share_cuda() -> bool:
 
 # %% ../nbs/source/tensors.ipynb #b824b27b
 def _reduce_plain(data: Tensor, protocol: int) -> tuple[object, ...]:
-    if data.is_cuda and can_share_cuda():  # multiprocessing can share a CUDA tensor, but not a CUDA storage.
-        return torch_internals.rebuild_parameter, (data.detach(), data.requires_grad, OrderedDict())
+    if (
+        data.is_cuda and can_share_cuda()
+    ):  # multiprocessing can share a CUDA tensor, but not a CUDA storage.
+        return torch_internals.rebuild_parameter, (
+            data.detach(),
+            data.requires_grad,
+            OrderedDict(),
+        )
     rebuild, arguments = data.__reduce_ex__(protocol)
-    if isinstance(arguments[0], torch.UntypedStorage):  # As for uint16: the standard pickler cannot load one.
+    if isinstance(
+        arguments[0], torch.UntypedStorage
+    ):  # As for uint16: the standard pickler cannot load one.
         arguments = (typed_storage(arguments[0], torch.uint8), *arguments[1:])
     return rebuild, arguments
 
@@ -100,14 +118,20 @@ def reduce_tensor(tensor: Tensor, protocol: int) -> tuple[object, ...]:
     "The reduction of an ordinary subclass, or of a plain tensor that has attributes."
     cls, state = type(tensor), get_state(tensor)
     with without_subclasses():
-        data, requires_grad, is_leaf = torch.detach(tensor), tensor.requires_grad, tensor.is_leaf
+        data, requires_grad, is_leaf = (
+            torch.detach(tensor),
+            tensor.requires_grad,
+            tensor.is_leaf,
+        )
     ours = rebuild_tensor, (cls, _Plain(data), requires_grad)
     if state and _leads_back(state, tensor):
         return *ours, state, None, None, set_state
     if requires_grad and is_leaf and (cls is not Tensor or data.is_cuda):
         # torch casts after setting `requires_grad`, which makes a non-leaf. Set it afterwards, as an attribute. A plain
         # tensor is cast too if it is on CUDA, since it is then rebuilt as a `Parameter`.
-        if _has_own_setstate(cls) or package_of(_author(cls, "__torch_function__")) not in ("torch", "fastai"):
+        if _has_own_setstate(cls) or package_of(
+            _author(cls, "__torch_function__")
+        ) not in ("torch", "fastai"):
             return rebuild_tensor, (*ours[1], state)
         attributes, slots = state if isinstance(state, tuple) else (state, None)
         state = attributes, {**(slots or {}), "requires_grad": True}
@@ -128,14 +152,20 @@ class _Plain:
 
 # %% ../nbs/source/tensors.ipynb #85900888
 def _is_ours(tensor: Tensor) -> bool:
-    return bool(tensor.__dict__) if type(tensor) is Tensor else is_ordinary(type(tensor))
+    return (
+        bool(tensor.__dict__) if type(tensor) is Tensor else is_ordinary(type(tensor))
+    )
 
 # %% ../nbs/source/tensors.ipynb #e5218ebb
 def patch_reduce(original: Callable[..., object]) -> Callable[..., object]:
     "A `__reduce_ex__` that handles ordinary subclasses, and leaves the rest to `original`."
 
     def __reduce_ex__(self: Tensor, protocol: int) -> object:
-        return reduce_tensor(self, protocol) if _is_ours(self) else original(self, protocol)
+        return (
+            reduce_tensor(self, protocol)
+            if _is_ours(self)
+            else original(self, protocol)
+        )
 
     return __reduce_ex__
 
@@ -144,10 +174,20 @@ def copy_tensor(self: Tensor) -> Tensor:
     "What `copy.copy` gives: a new tensor over the same memory, with the same attributes."
     if not _is_ours(self):
         reducer = copyreg.dispatch_table.get(type(self))
-        return copy._reconstruct(self, None, *(reducer(self) if reducer else self.__reduce_ex__(4)))  # type: ignore[attr-defined]
+        return copy._reconstruct(
+            self, None, *(reducer(self) if reducer else self.__reduce_ex__(4))
+        )  # type: ignore[attr-defined]
     with without_subclasses():
-        data, requires_grad, is_leaf = torch.detach(self), self.requires_grad, self.is_leaf
-        twin = rebuild_tensor(type(self), data, requires_grad) if is_leaf else self.as_subclass(type(self))
+        data, requires_grad, is_leaf = (
+            torch.detach(self),
+            self.requires_grad,
+            self.is_leaf,
+        )
+        twin = (
+            rebuild_tensor(type(self), data, requires_grad)
+            if is_leaf
+            else self.as_subclass(type(self))
+        )
     twin.__dict__ = {}
     state = get_state(self)
     if state is not None:
@@ -164,10 +204,16 @@ def patch_deepcopy(original: Callable[..., Any]) -> Callable[..., object]:
         if id(self) in memo:
             return memo[id(self)]
         with without_subclasses():
-            data, requires_grad, is_leaf = torch.detach(self), self.requires_grad, self.is_leaf
+            data, requires_grad, is_leaf = (
+                torch.detach(self),
+                self.requires_grad,
+                self.is_leaf,
+            )
         if not is_leaf:
             return original(self, memo)
-        twin = memo[id(self)] = rebuild_tensor(type(self), copy.deepcopy(data, memo), requires_grad)
+        twin = memo[id(self)] = rebuild_tensor(
+            type(self), copy.deepcopy(data, memo), requires_grad
+        )
         with without_subclasses():
             twin.grad = copy.deepcopy(self.grad, memo)
         names = copyreg._slotnames(type(self))  # type: ignore[attr-defined]
@@ -178,6 +224,8 @@ def patch_deepcopy(original: Callable[..., Any]) -> Callable[..., object]:
     return __deepcopy__
 
 # %% ../nbs/source/tensors.ipynb #0b88a56e
-def patch_allowed_globals(original: Callable[[], dict[str, object]]) -> Callable[[], dict[str, object]]:
+def patch_allowed_globals(
+    original: Callable[[], dict[str, object]],
+) -> Callable[[], dict[str, object]]:
     "Let `weights_only` call `rebuild_tensor`. The subclass itself must still be allowed by the user."
     return lambda: original() | {"fastai_mpfix.tensors.rebuild_tensor": rebuild_tensor}

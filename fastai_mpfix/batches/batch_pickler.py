@@ -34,12 +34,23 @@ from torch import Tensor
 from .buffers import SMALL
 from ..core.memory.shared_memory import bytes_at
 from ..core.memory.tensor_memory import is_simple, storage_over, tensor_over
-from ..core.torch_internals import make_subclass, typed_storage, untyped_storage, without_subclasses
+from fastai_mpfix.core.torch_internals import (
+    make_subclass,
+    typed_storage,
+    untyped_storage,
+    without_subclasses,
+)
 from ..culprits.advice import in_a_batch
 from ..culprits.problems import find_problems, naming_culprits
 from ..culprits.tolerant import PROTOCOL
 from ..jobs.definitions import reduce_by_token
-from ..pickling.by_value import Call, DefinitionPickler, ReducerMethod, as_method, same_as
+from fastai_mpfix.pickling.by_value import (
+    Call,
+    DefinitionPickler,
+    ReducerMethod,
+    as_method,
+    same_as,
+)
 from ..pickling.mp_objects import is_shared_type, reduce_shared
 from ..report import Refused
 from ..tensors import get_state, is_ordinary, rebuild_tensor, set_state
@@ -55,7 +66,9 @@ class Extent(NamedTuple):
     end: int
     size: int
     item_size: int
-    shape: tuple[int, ...] = ()  # These two are given only if the tensor is not contiguous.
+    shape: tuple[
+        int, ...
+    ] = ()  # These two are given only if the tensor is not contiguous.
     strides: tuple[int, ...] = ()
 
     @classmethod
@@ -64,8 +77,18 @@ class Extent(NamedTuple):
         start, size, item_size = tensor.data_ptr(), tensor.nbytes, tensor.element_size()
         if tensor.is_contiguous():
             return cls(start, start + size, size, item_size)
-        last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride()))
-        return cls(start, start + (last + 1) * item_size, size, item_size, tuple(tensor.shape), tensor.stride())
+        last = sum(
+            (length - 1) * stride
+            for length, stride in zip(tensor.shape, tensor.stride())
+        )
+        return cls(
+            start,
+            start + (last + 1) * item_size,
+            size,
+            item_size,
+            tuple(tensor.shape),
+            tensor.stride(),
+        )
 
     def used_bytes(self) -> np.ndarray:
         "An array over the bytes that the tensor uses, which is valid for as long as the tensor is."
@@ -73,14 +96,19 @@ class Extent(NamedTuple):
         if not self.shape:
             return span
         strides = [stride * self.item_size for stride in self.strides]
-        return np.lib.stride_tricks.as_strided(span, (*self.shape, self.item_size), (*strides, 1))
+        return np.lib.stride_tricks.as_strided(
+            span, (*self.shape, self.item_size), (*strides, 1)
+        )
 
 # %% ../../nbs/source/batches/batch_pickler.ipynb #0919081d
 def _have_a_common_element(extents: list[Extent]) -> bool:
     "Where numpy cannot tell with this much work, it says that they have."
     pairs = itertools.combinations([each.used_bytes() for each in extents], 2)
     most_work: Any = 10_000  # numpy's annotation allows only its two special values.
-    return any(np.may_share_memory(first, second, max_work=most_work) for first, second in pairs)
+    return any(
+        np.may_share_memory(first, second, max_work=most_work)
+        for first, second in pairs
+    )
 
 
 def shared_blocks(extents: Iterable[Extent]) -> dict[Extent, range]:
@@ -109,18 +137,33 @@ BATCH_GOAL = "come back from a DataLoader worker"
 # %% ../../nbs/source/batches/batch_pickler.ipynb #99d0477e
 def _storage_call(address: int, size: int, owner: object) -> Call:
     "What loads as a storage with these bytes."
-    return Call(storage_over, pickle.PickleBuffer(bytes_at(address, size, owner).data) if size else b"")
+    return Call(
+        storage_over,
+        pickle.PickleBuffer(bytes_at(address, size, owner).data) if size else b"",
+    )
 
 # %% ../../nbs/source/batches/batch_pickler.ipynb #082436c8
 def _rebuild_tensor(cls: type[Tensor], requires_grad: bool, *layout: Any) -> Tensor:
     tensor = tensor_over(*layout)
-    return tensor if cls is Tensor and not requires_grad else make_subclass(cls, tensor, requires_grad)
+    return (
+        tensor
+        if cls is Tensor and not requires_grad
+        else make_subclass(cls, tensor, requires_grad)
+    )
 
 # %% ../../nbs/source/batches/batch_pickler.ipynb #fe40a360
 def _reduce_on_device(tensor: Tensor) -> object:
     "torch pickles a tensor's whole storage, so a few rows of a table on a GPU go as a copy of those rows."
-    is_strided = tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
-    if tensor.is_cpu or not is_strided or tensor.untyped_storage().nbytes() <= tensor.nbytes:
+    is_strided = (
+        tensor.layout is torch.strided
+        and not tensor.is_nested
+        and not tensor.is_quantized
+    )
+    if (
+        tensor.is_cpu
+        or not is_strided
+        or tensor.untyped_storage().nbytes() <= tensor.nbytes
+    ):
         return NotImplemented
     arguments = type(tensor), torch.detach(tensor).clone(), tensor.requires_grad
     return rebuild_tensor, arguments, get_state(tensor) or None, None, None, set_state
@@ -133,7 +176,9 @@ def _reduce_array(array: np.ndarray) -> object:
     """
     # Stock's pickle, up to protocol 4, closes up an array's strides and gives it this machine's byte order.
     is_dense = array.flags.c_contiguous or array.flags.f_contiguous
-    is_rearranged = pickle.DEFAULT_PROTOCOL < 5 and not (is_dense and array.dtype.isnative)
+    is_rearranged = pickle.DEFAULT_PROTOCOL < 5 and not (
+        is_dense and array.dtype.isnative
+    )
     if array.nbytes < SMALL or array.dtype.hasobject or is_rearranged:
         return array.__reduce__()  # This form has no buffer beside the pickle, and is the quickest for few bytes.
     reduction: Any = array.__reduce_ex__(PROTOCOL)
@@ -141,7 +186,9 @@ def _reduce_array(array: np.ndarray) -> object:
     return NotImplemented if state else (np.copy, (Call(make, *arguments),))
 
 # %% ../../nbs/source/batches/batch_pickler.ipynb #b998e961
-def _rebuild_error(cls: object, base: Any, arguments: tuple[object, ...]) -> BaseException:
+def _rebuild_error(
+    cls: object, base: Any, arguments: tuple[object, ...]
+) -> BaseException:
     error = base.__new__(cls, *arguments)
     base.__init__(error, *arguments)
     return error
@@ -161,16 +208,22 @@ class Layout(NamedTuple):
     "What one dump of a batch finds out for the next."
 
     blocks: dict[Extent, range]  # Tensors in one block keep sharing its memory.
-    shared: dict[int, Call | None]  # What loads as each storage in shared memory, by its address.
+    shared: dict[
+        int, Call | None
+    ]  # What loads as each storage in shared memory, by its address.
 
 
 class BatchPickler(DefinitionPickler):
     "Pickles for the parent, which has the classes already."
 
-    def __init__(self, *args: Any, layout: Layout | None = None, **options: Any) -> None:
+    def __init__(
+        self, *args: Any, layout: Layout | None = None, **options: Any
+    ) -> None:
         super().__init__(*args, **options)
         self.blocks, self._shared = Layout({}, {}) if layout is None else layout
-        self.extents: list[tuple[Extent, object]] = []  # Each with its owner, so that no address is used twice.
+        self.extents: list[
+            tuple[Extent, object]
+        ] = []  # Each with its owner, so that no address is used twice.
         self._block_storages: dict[range, Call] = {}
 
     def reducer_for(self, kind: type) -> ReducerMethod | None:
@@ -201,7 +254,9 @@ class BatchPickler(DefinitionPickler):
         address = storage.data_ptr()
         if address not in self._shared:
             self._shared[address] = None
-            with contextlib.suppress(OSError):  # `torch.load(mmap=True)` keeps no descriptor that could be passed on.
+            with contextlib.suppress(
+                OSError
+            ):  # `torch.load(mmap=True)` keeps no descriptor that could be passed on.
                 rebuild, arguments = reduce_shared(storage)
                 self._shared[address] = Call(rebuild, *arguments)
         return self._shared[address]
@@ -220,7 +275,11 @@ class BatchPickler(DefinitionPickler):
         span = extent.end - extent.start
         if span > extent.size:
             data = data.clone()  # This closes the gaps in a slice. An expanded tensor spans less, and goes as it is.
-        return _storage_call(data.data_ptr(), min(span, extent.size), data), 0, data.stride()
+        return (
+            _storage_call(data.data_ptr(), min(span, extent.size), data),
+            0,
+            data.stride(),
+        )
 
     def reduce_tensor(self, tensor: Tensor) -> object:
         "A tensor of any ordinary class, with its attributes."
@@ -232,14 +291,33 @@ class BatchPickler(DefinitionPickler):
                 fix = "call .detach() on it, or use torch.no_grad()"
                 raise Refused("gradients cannot flow back into a worker", fix)
         storage, offset, strides = self._place(data)
-        arguments = type(tensor), requires_grad, storage, data.dtype, offset, tuple(data.shape), strides
-        return _rebuild_tensor, arguments, get_state(tensor) or None, None, None, set_state
+        arguments = (
+            type(tensor),
+            requires_grad,
+            storage,
+            data.dtype,
+            offset,
+            tuple(data.shape),
+            strides,
+        )
+        return (
+            _rebuild_tensor,
+            arguments,
+            get_state(tensor) or None,
+            None,
+            None,
+            set_state,
+        )
 
     def reduce_storage(self, storage: Any) -> object:
         "A storage that is in the batch by itself, or inside a tensor that torch reduces."
         if type(storage) is torch.TypedStorage:
             is_on_cpu = untyped_storage(storage).device.type == "cpu"
-            return (typed_storage, (untyped_storage(storage), storage.dtype)) if is_on_cpu else NotImplemented
+            return (
+                (typed_storage, (untyped_storage(storage), storage.dtype))
+                if is_on_cpu
+                else NotImplemented
+            )
         if storage.device.type != "cpu":
             return NotImplemented
         if (shared := self._shared_storage(storage)) is not None:
@@ -269,7 +347,9 @@ def dumps(obj: object) -> bytes:
     return file.getvalue()
 
 # %% ../../nbs/source/batches/batch_pickler.ipynb #13e6c700
-def _dump_in_parts(batch: object, layout: Layout) -> tuple[bytes, list[np.ndarray], BatchPickler]:
+def _dump_in_parts(
+    batch: object, layout: Layout
+) -> tuple[bytes, list[np.ndarray], BatchPickler]:
     file, parts = io.BytesIO(), list[np.ndarray]()
 
     def stays_inside(buffer: pickle.PickleBuffer) -> bool:
@@ -285,14 +365,19 @@ def _dump_in_parts(batch: object, layout: Layout) -> tuple[bytes, list[np.ndarra
 # %% ../../nbs/source/batches/batch_pickler.ipynb #d9b1665a
 def dump_batch(batch: object) -> tuple[bytes, list[np.ndarray]]:
     "The pickle of `batch`, and the large parts that go beside it. Raises `PickleCheckError` if there can be none."
-    with naming_culprits(BATCH_GOAL, lambda: list(map(in_a_batch, find_problems(BatchPickler, "batch", batch)))):
+    with naming_culprits(
+        BATCH_GOAL,
+        lambda: list(map(in_a_batch, find_problems(BatchPickler, "batch", batch))),
+    ):
         layout = Layout({}, {})
         stream, parts, pickler = _dump_in_parts(batch, layout)
         if len(pickler.extents) > 1:
             layout.blocks.update(shared_blocks(extent for extent, _ in pickler.extents))
         if layout.blocks:  # Only a dump shows which tensors a batch holds. Few have views, and those pay for a second.
             stream, parts, _ = _dump_in_parts(batch, layout)
-    if len(stream) >= SMALL:  # A worker that writes little to its pipe never waits for the parent to read.
+    if (
+        len(stream) >= SMALL
+    ):  # A worker that writes little to its pipe never waits for the parent to read.
         return b"", [*parts, np.frombuffer(stream, np.uint8)]
     return stream, parts
 

@@ -26,13 +26,26 @@ import numpy as np
 import torch
 
 from ..core.locks import register_at_fork
-from ..core.memory.shared_memory import Handle, Segment, Window, address_of, aligned, map_segment
+from fastai_mpfix.core.memory.shared_memory import (
+    Handle,
+    Segment,
+    Window,
+    address_of,
+    aligned,
+    map_segment,
+)
 
 # %% ../../nbs/source/batches/buffers.ipynb #57dcebf2
 SMALL = 1 << 12  # Anything below this goes through the pipe.
 _HEADER = 64  # Its first byte is the buffer's state. Its length keeps the data aligned.
-_IDLE_JOBS = 1  # The byte of the header that counts the jobs since the buffer was last used.
-_FREE, _SENT, _RETIRED = 0, 1, 2  # A retired buffer is never written again, since a fork of the parent may read it.
+_IDLE_JOBS = (
+    1  # The byte of the header that counts the jobs since the buffer was last used.
+)
+_FREE, _SENT, _RETIRED = (
+    0,
+    1,
+    2,
+)  # A retired buffer is never written again, since a fork of the parent may read it.
 _MOST_BUFFERS, _MOST_LENT = 32, 16
 _WORTH_LENDING = 1 << 18
 _KEPT_FOR = 4  # Jobs in which a buffer was not needed.
@@ -88,13 +101,21 @@ class Outbox:
         self._unannounced.pop(number, None)
 
     def _idle(self) -> dict[int, np.ndarray]:
-        return {number: each for number, each in self.buffers.items() if each[0] != _SENT and number not in self._held}
+        return {
+            number: each
+            for number, each in self.buffers.items()
+            if each[0] != _SENT and number not in self._held
+        }
 
     def _add(self, size: int) -> int | None:
         "The number of a new buffer. It takes the place of those that are no longer of use."
         for number, buffer in self._idle().items():
             is_outgrown = size // 2 < buffer.size < size + _HEADER
-            if buffer[0] == _RETIRED or is_outgrown or len(self.buffers) >= _MOST_BUFFERS // 2:
+            if (
+                buffer[0] == _RETIRED
+                or is_outgrown
+                or len(self.buffers) >= _MOST_BUFFERS // 2
+            ):
                 self._drop(number)
         if len(self.buffers) >= _MOST_BUFFERS:
             return None
@@ -110,14 +131,20 @@ class Outbox:
         "`size` bytes of a buffer that nobody is using. `None` if there is no room, or for another thread or process."
         if self._user != (os.getpid(), threading.get_ident()):
             return None
-        sizes = {number: each.size - _HEADER for number, each in self._idle().items() if each[0] == _FREE}
+        sizes = {
+            number: each.size - _HEADER
+            for number, each in self._idle().items()
+            if each[0] == _FREE
+        }
         fitting = [number for number in sizes if size <= sizes[number] <= 8 * size]
         number = min(fitting, key=sizes.__getitem__) if fitting else self._add(size)
         if number is None:
             return None
         self._held.add(number)
         self.buffers[number][_IDLE_JOBS] = 0
-        return _lease(self.buffers[number], self._held.discard, number)[_HEADER : _HEADER + size]
+        return _lease(self.buffers[number], self._held.discard, number)[
+            _HEADER : _HEADER + size
+        ]
 
     def end_job(self) -> None:
         "Drop the buffers that recent jobs have not needed, and those that the parent was never told of."
@@ -150,21 +177,32 @@ class Outbox:
             if isinstance(place, Place):
                 self.buffers[place.buffer][0] = _SENT
         segments, self._unannounced = self._unannounced, {}
-        new = [NewBuffer(number, segment.size, segment.name) for number, segment in segments.items()]
+        new = [
+            NewBuffer(number, segment.size, segment.name)
+            for number, segment in segments.items()
+        ]
         return Manifest(places, new, list(self.buffers)), list(segments.values())
 
 # %% ../../nbs/source/batches/buffers.ipynb #77db9322
-_inboxes: "weakref.WeakSet[Inbox]" = weakref.WeakSet()  # Each is read by one thread at a time: see `Worker`.
+_inboxes: "weakref.WeakSet[Inbox]" = (
+    weakref.WeakSet()
+)  # Each is read by one thread at a time: see `Worker`.
 
 # %% ../../nbs/source/batches/buffers.ipynb #bd021094
 def _private_copy(part: Any) -> np.ndarray:
-    copy = torch.empty(len(part), dtype=torch.uint8, device="cpu").numpy()  # Aligned as torch's own tensors are.
+    copy = torch.empty(
+        len(part), dtype=torch.uint8, device="cpu"
+    ).numpy()  # Aligned as torch's own tensors are.
     copy[:] = np.frombuffer(part, np.uint8)
     return copy
 
 # %% ../../nbs/source/batches/buffers.ipynb #765c7bb0
-def _give_back(lent: dict[int, int], number: int, buffer: np.ndarray, process: int) -> None:
-    if process == os.getpid():  # A fork of the parent has no say over the worker's buffers.
+def _give_back(
+    lent: dict[int, int], number: int, buffer: np.ndarray, process: int
+) -> None:
+    if (
+        process == os.getpid()
+    ):  # A fork of the parent has no say over the worker's buffers.
         buffer[0] = lent.pop(number)
 
 # %% ../../nbs/source/batches/buffers.ipynb #0c9b8950
@@ -173,10 +211,14 @@ class Inbox:
 
     def __init__(self) -> None:
         self.buffers: dict[int, np.ndarray] = {}
-        self._lent: dict[int, int] = {}  # For each buffer that the user has, what to mark it when it comes back.
+        self._lent: dict[
+            int, int
+        ] = {}  # For each buffer that the user has, what to mark it when it comes back.
         _inboxes.add(self)
 
-    def collect(self, manifest: Manifest, descriptors: Iterable[int]) -> list[np.ndarray]:
+    def collect(
+        self, manifest: Manifest, descriptors: Iterable[int]
+    ) -> list[np.ndarray]:
         "The parts that `manifest` describes."
         arrivals = iter(descriptors)
         for number, size, name in manifest.new:
@@ -186,12 +228,18 @@ class Inbox:
                 os.close(handle)
         self.buffers = {number: self.buffers[number] for number in manifest.alive}
         leases = {}
-        for number in {place.buffer for place in manifest.places if isinstance(place, Place)}:
+        for number in {
+            place.buffer for place in manifest.places if isinstance(place, Place)
+        }:
             buffer = self.buffers[number]
-            if buffer[0] != _SENT:  # Windows makes a blank mapping for a name whose owner has died.
+            if (
+                buffer[0] != _SENT
+            ):  # Windows makes a blank mapping for a name whose owner has died.
                 raise EOFError("a worker's buffer is gone")
             self._lent[number] = _FREE
-            leases[number] = _lease(buffer, _give_back, self._lent, number, buffer, os.getpid())
+            leases[number] = _lease(
+                buffer, _give_back, self._lent, number, buffer, os.getpid()
+            )
         # A copy to an MPS device may still be reading after its tensor is gone, so macOS gets copies.
         may_lend = len(self._lent) <= _MOST_LENT and sys.platform != "darwin"
         parts = []
@@ -200,7 +248,11 @@ class Inbox:
                 parts.append(_private_copy(place))
                 continue
             part = leases[place.buffer][place.offset : place.offset + place.size]
-            parts.append(part if may_lend and place.size >= _WORTH_LENDING else _private_copy(part))
+            parts.append(
+                part
+                if may_lend and place.size >= _WORTH_LENDING
+                else _private_copy(part)
+            )
         return parts
 
 # %% ../../nbs/source/batches/buffers.ipynb #44557bc2

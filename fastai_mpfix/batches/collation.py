@@ -33,14 +33,19 @@ def _stacks_plainly(cls: Any) -> bool:
         return cls is Tensor
     hooks = ("__torch_function__", "set_meta", "as_subclass")
     below = cls.__mro__[: cls.__mro__.index(base)]
-    return not cls.debug and not any(name in vars(own) for own in below for name in hooks)
+    return not cls.debug and not any(
+        name in vars(own) for own in below for name in hooks
+    )
 
 # %% ../../nbs/source/batches/collation.ipynb #e358d2de
 def _stack_into(outbox: Outbox, items: Sequence[Tensor]) -> Tensor | None:
     "`torch.stack(items)`, in a buffer of `outbox` if it is large. `None` if the items need torch's general route."
     first, cls = items[0], type(items[0])
     dtype = first.dtype
-    is_alike = all(type(item) is cls and item.dtype is dtype and not item.requires_grad for item in items)
+    is_alike = all(
+        type(item) is cls and item.dtype is dtype and not item.requires_grad
+        for item in items
+    )
     if not (is_alike and is_simple(first) and _stacks_plainly(cls)):
         return None
     size, shape = len(items) * first.nbytes, (len(items), *first.shape)
@@ -64,10 +69,20 @@ def patch_collate(original: Callable[..., object]) -> Callable[..., object]:
         unshadow(first)
         refuse_hidden_properties(type(first))
         with without_subclasses():
-            is_ours = outbox is not None and first.layout is torch.strided and not first.is_nested
-            stacked = _stack_into(outbox, batch) if outbox is not None and is_ours else None
+            is_ours = (
+                outbox is not None
+                and first.layout is torch.strided
+                and not first.is_nested
+            )
+            stacked = (
+                _stack_into(outbox, batch) if outbox is not None and is_ours else None
+            )
         if stacked is not None:
             return stacked
-        return torch.stack(batch) if is_ours else original(batch, collate_fn_map=collate_fn_map)
+        return (
+            torch.stack(batch)
+            if is_ours
+            else original(batch, collate_fn_map=collate_fn_map)
+        )
 
     return collate_tensors

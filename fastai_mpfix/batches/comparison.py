@@ -30,7 +30,9 @@ from ..core.undo import ABSENT
 # %% ../../nbs/source/batches/comparison.ipynb #480581ce
 def leaves(batch: object, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
     "The path and the value of each part of `batch` that is an array or a plain value. Pillow's images count as arrays."
-    is_array = isinstance(batch, (torch.Tensor, numbers.Number)) or hasattr(type(batch), "__array_interface__")
+    is_array = isinstance(batch, (torch.Tensor, numbers.Number)) or hasattr(
+        type(batch), "__array_interface__"
+    )
     if is_array or type(batch) in IMMUTABLE or isinstance(batch, enum.Enum):
         yield path, batch
     elif depth > 20:
@@ -38,7 +40,11 @@ def leaves(batch: object, path: str = "", depth: int = 0) -> Iterator[tuple[str,
     elif isinstance(batch, Mapping):
         for key, value in batch.items():
             yield from leaves(value, f"{path}[{key!r}]", depth + 1)
-    elif isinstance(batch, (list, tuple)) and batch and all(type(each) in (str, bytes) for each in batch):
+    elif (
+        isinstance(batch, (list, tuple))
+        and batch
+        and all(type(each) in (str, bytes) for each in batch)
+    ):
         yield path, list(batch)  # This is how a field of text is collated.
     elif isinstance(batch, (list, tuple)):
         for position, value in enumerate(batch):
@@ -55,8 +61,12 @@ def _comparable(leaf: object) -> object:
             if not is_simple(leaf):
                 return None
             plain = torch.detach(leaf)
-        return plain.to(torch.float32 if plain.dtype is torch.bfloat16 else plain.dtype, copy=True).numpy()
-    if not isinstance(leaf, numbers.Number) and not hasattr(leaf, "__array_interface__"):
+        return plain.to(
+            torch.float32 if plain.dtype is torch.bfloat16 else plain.dtype, copy=True
+        ).numpy()
+    if not isinstance(leaf, numbers.Number) and not hasattr(
+        leaf, "__array_interface__"
+    ):
         return leaf
     array = np.array(leaf)
     return None if array.dtype.hasobject else array
@@ -72,19 +82,41 @@ def _is_same(first: object, second: object) -> bool:
         return type(first) is type(second) and first == second
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
-    if first.dtype.kind in "fc":  # A worker computes on one thread, and may round otherwise.
+    if (
+        first.dtype.kind in "fc"
+    ):  # A worker computes on one thread, and may round otherwise.
         return np.allclose(first, second, rtol=1e-4, atol=1e-6, equal_nan=True)
     return first.tobytes() == second.tobytes()
 
 # %% ../../nbs/source/batches/comparison.ipynb #587bcf4c
 def _is_only_the_process(here: object, there: object, worker: int | None) -> bool:
     "Whether two fields differ only in that one has this process's id where the other has the `worker`'s."
-    if isinstance(here, np.ndarray) and isinstance(there, np.ndarray) and there.dtype.kind in "iuf":
-        return _is_same(here, np.where(there == worker, os.getpid(), there).astype(there.dtype))
-    return type(here) is type(there) and str(here) == str(there).replace(str(worker), str(os.getpid()))
+    if (
+        isinstance(here, np.ndarray)
+        and isinstance(there, np.ndarray)
+        and there.dtype.kind in "iuf"
+    ):
+        return _is_same(
+            here, np.where(there == worker, os.getpid(), there).astype(there.dtype)
+        )
+    return type(here) is type(there) and str(here) == str(there).replace(
+        str(worker), str(os.getpid())
+    )
 
 # %% ../../nbs/source/batches/comparison.ipynb #4ff5fa54
-def differences(here: dict[str, object], there: dict[str, object], worker: int | None = None) -> list[str]:
+def differences(
+    here: dict[str, object], there: dict[str, object], worker: int | None = None
+) -> list[str]:
     "The paths at which two dicts of `fields` differ. If a `worker` made the second, its process id is no difference."
-    paths = [path for path in here | there if not _is_same(here.get(path, ABSENT), there.get(path, ABSENT))]
-    return [path for path in paths if not (worker and _is_only_the_process(here.get(path), there.get(path), worker))]
+    paths = [
+        path
+        for path in here | there
+        if not _is_same(here.get(path, ABSENT), there.get(path, ABSENT))
+    ]
+    return [
+        path
+        for path in paths
+        if not (
+            worker and _is_only_the_process(here.get(path), there.get(path), worker)
+        )
+    ]

@@ -35,16 +35,28 @@ from .batch_pickler import dumps
 from .comparison import leaves
 from ..core.fastai_internals import transform_name
 from ..core.functions import values_of_kind
-from ..core.origins import frames_of, namespace, package_of, type_if_imported, user_frames
+from fastai_mpfix.core.origins import (
+    frames_of,
+    namespace,
+    package_of,
+    type_if_imported,
+    user_frames,
+)
 from ..core.torch_internals import ExceptionWrapper, without_subclasses
 
 # %% ../../nbs/source/batches/errors.ipynb #0f5b5a8a
 def shape_of(item: object) -> str:
     "The shapes of the arrays in `item`, as a person would read them. For an item that has none, its length or class."
     with without_subclasses():
-        arrays = [leaf for _, leaf in leaves(item) if isinstance(leaf, (torch.Tensor, np.ndarray))]
+        arrays = [
+            leaf
+            for _, leaf in leaves(item)
+            if isinstance(leaf, (torch.Tensor, np.ndarray))
+        ]
         shapes = " and ".join(str(tuple(array.shape)) for array in arrays)
-    return shapes or (f"({len(item)},)" if isinstance(item, (list, tuple)) else type(item).__name__)
+    return shapes or (
+        f"({len(item)},)" if isinstance(item, (list, tuple)) else type(item).__name__
+    )
 
 # %% ../../nbs/source/batches/errors.ipynb #c7dda0bb
 class Clues(NamedTuple):
@@ -52,19 +64,31 @@ class Clues(NamedTuple):
 
     transform: str  # The short name of the innermost fastai `Transform`.
     shapes: list[str]  # Of each item of the batch, if the error is about sizes.
-    names: frozenset[str]  # The variables and attributes that the user's failing functions mention.
+    names: frozenset[
+        str
+    ]  # The variables and attributes that the user's failing functions mention.
 
     @classmethod
     def of(cls, error: BaseException) -> "Clues":
         "torch's collation, and the package's around it, call their list of items `batch`. The innermost has one field."
         frames = frames_of(error)
         owners = [frame.f_locals.get("self") for frame in frames]
-        transforms = values_of_kind(owners, type_if_imported("fasttransform", "Transform"))
-        batches = values_of_kind([frame.f_locals.get("batch") for frame in frames], (list, tuple))
+        transforms = values_of_kind(
+            owners, type_if_imported("fasttransform", "Transform")
+        )
+        batches = values_of_kind(
+            [frame.f_locals.get("batch") for frame in frames], (list, tuple)
+        )
         items = batches[-1] if batches and re.search("size|shape", str(error)) else []
         codes = [frame.f_code for frame in user_frames(frames)]
-        names = frozenset(name for code in codes for name in (*code.co_names, *code.co_freevars))
-        return cls(transform_name(transforms[-1]) if transforms else "", list(map(shape_of, items)), names)
+        names = frozenset(
+            name for code in codes for name in (*code.co_names, *code.co_freevars)
+        )
+        return cls(
+            transform_name(transforms[-1]) if transforms else "",
+            list(map(shape_of, items)),
+            names,
+        )
 
 # %% ../../nbs/source/batches/errors.ipynb #0989cae3
 _NO_DEBUGGER = (
@@ -102,7 +126,10 @@ def with_cell_names(text: str) -> str:
 def stop_notice(error: StopIteration) -> str:
     "The warning for an item that has ended its epoch. There is none for fastai's `stop()`, which is meant to."
     *_, (frame, line) = traceback.walk_tb(error.__traceback__)
-    if (package_of(frame.f_globals.get("__name__")), frame.f_code.co_name) == ("fastcore", "stop"):
+    if (package_of(frame.f_globals.get("__name__")), frame.f_code.co_name) == (
+        "fastcore",
+        "stop",
+    ):
         return ""
     where = f'File "{frame.f_code.co_filename}", line {line}'
     fix = "If that is not meant, look for a next() on a spent iterator."
@@ -112,23 +139,37 @@ def stop_notice(error: StopIteration) -> str:
 class WorkerError(ExceptionWrapper):
     "The exception being handled, in a form that always reaches the parent. torch's iterator calls `reraise`."
 
-    def __init__(self, exc_info: Any = None, where: str = "in a DataLoader worker process") -> None:
+    def __init__(
+        self, exc_info: Any = None, where: str = "in a DataLoader worker process"
+    ) -> None:
         error: Any = (exc_info or sys.exc_info())[1]
         self.where, self.summary = where, f"{type(error).__name__}: {error}"
         self.exc_msg = "".join(traceback.format_exception(error))
         self.clues = Clues.of(error)
-        self.position: Any = None  # Where in its loop the worker was, if a loader's worker sets it.
-        self.samples: list[object] = []  # The indices of the batch so far, where only the worker knows them.
+        self.position: Any = (
+            None  # Where in its loop the worker was, if a loader's worker sets it.
+        )
+        self.samples: list[
+            object
+        ] = []  # The indices of the batch so far, where only the worker knows them.
         self.stop = stop_notice(error) if isinstance(error, StopIteration) else None
-        self.explain: Callable[[Exception], Exception] | None = None  # The parent's last word, as it is raised.
+        self.explain: Callable[[Exception], Exception] | None = (
+            None  # The parent's last word, as it is raised.
+        )
         if isinstance(error, BdbQuit):
             error = RuntimeError(_NO_DEBUGGER)
         elif isinstance(error, StopIteration) or not isinstance(error, Exception):
-            error = RuntimeError(f"A worker raised {error!r}, which would have ended the loop in silence.")
+            error = RuntimeError(
+                f"A worker raised {error!r}, which would have ended the loop in silence."
+            )
         if or_its_repr(error) is not error:
             error.args = tuple(map(or_its_repr, error.args))
-            vars(error).update({name: or_its_repr(value) for name, value in vars(error).items()})
-        self.pickled = dumps(error if or_its_repr(error) is error else RuntimeError(self.summary))
+            vars(error).update(
+                {name: or_its_repr(value) for name, value in vars(error).items()}
+            )
+        self.pickled = dumps(
+            error if or_its_repr(error) is error else RuntimeError(self.summary)
+        )
 
     def error(self) -> Exception:
         "The exception, ready to raise."
@@ -136,7 +177,9 @@ class WorkerError(ExceptionWrapper):
             error = pickle.loads(self.pickled)
         except Exception:  # Its own `__reduce__` is faulty. The summary and the traceback still say what happened.
             error = RuntimeError(self.summary)
-        error.__cause__ = WorkerTraceback(f"Caught {self.where}.\n{with_cell_names(self.exc_msg)}".rstrip())
+        error.__cause__ = WorkerTraceback(
+            f"Caught {self.where}.\n{with_cell_names(self.exc_msg)}".rstrip()
+        )
         return error
 
     def reraise(self) -> object:

@@ -73,13 +73,28 @@ def _cause(error: BaseException) -> str:
 # %% ../../nbs/source/checks/bad_items.ipynb #ec093e41
 def _holds_non_finite(batch: Any) -> bool:
     "The least and the greatest number show both NaN and infinity, and finding them copies nothing."
-    if isinstance(batch, type_if_imported("fastai.tabular.core", "Tabular")):  # It becomes tensors in `after_batch`.
+    if isinstance(
+        batch, type_if_imported("fastai.tabular.core", "Tabular")
+    ):  # It becomes tensors in `after_batch`.
         batch = batch.items[batch.all_col_names].select_dtypes("floating").to_numpy()
     with without_subclasses():
-        values = [np.asarray(leaf) if isinstance(leaf, float) else leaf for _, leaf in leaves(batch)]
-        floats = [each for each in values if "float" in str(getattr(each, "dtype", "")) and 0 not in each.shape]
-        dense = [each for each in floats if getattr(each, "layout", torch.strided) is torch.strided]
-        return not all(math.isfinite(each.min()) and math.isfinite(each.max()) for each in dense)
+        values = [
+            np.asarray(leaf) if isinstance(leaf, float) else leaf
+            for _, leaf in leaves(batch)
+        ]
+        floats = [
+            each
+            for each in values
+            if "float" in str(getattr(each, "dtype", "")) and 0 not in each.shape
+        ]
+        dense = [
+            each
+            for each in floats
+            if getattr(each, "layout", torch.strided) is torch.strided
+        ]
+        return not all(
+            math.isfinite(each.min()) and math.isfinite(each.max()) for each in dense
+        )
 
 # %% ../../nbs/source/checks/bad_items.ipynb #e84b8458
 class Inspector:
@@ -92,7 +107,13 @@ class Inspector:
         "The `worker_init_fn`. The user's own, and their items, must find their dataset in `get_worker_info`."
         info: Any = torch.utils.data.get_worker_info()
         dataset = self.parts.dataset
-        pretend_to_be_worker(Undo(), id=info.id, num_workers=info.num_workers, seed=info.seed, dataset=dataset)
+        pretend_to_be_worker(
+            Undo(),
+            id=info.id,
+            num_workers=info.num_workers,
+            seed=info.seed,
+            dataset=dataset,
+        )
         if self.parts.worker_init_fn is not None:
             self.parts.worker_init_fn(worker_id)
 
@@ -125,7 +146,10 @@ class Inspector:
         items = [item for _, item in loaded if item is not None]
         if not items or not self._fault(items):
             return [verdict for verdict, _ in loaded], True
-        return [each if item is None else each._replace(cause=self._fault([item])) for each, item in loaded], False
+        return [
+            each if item is None else each._replace(cause=self._fault([item]))
+            for each, item in loaded
+        ], False
 
 # %% ../../nbs/source/checks/bad_items.ipynb #c035b35f
 _NAMES_SHOWN = 20
@@ -135,7 +159,9 @@ _NAMES_SHOWN = 20
 class BadItems:
     "What `find_bad_items` found. The three lists are in one order. It prints as a table, grouped by cause."
 
-    items: list[Any] = field(default_factory=list)  # The user's own paths or rows, or else indices.
+    items: list[Any] = field(
+        default_factory=list
+    )  # The user's own paths or rows, or else indices.
     causes: list[str] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
     checked: int = 0
@@ -148,17 +174,31 @@ class BadItems:
         "Causes that differ only in a number or a quoted name are one."
         groups: dict[str, list[tuple[str, str]]] = {}
         for cause, name in zip(self.causes, self.names):
-            groups.setdefault(re.sub(r"'.*?'|\d+", "...", cause), []).append((cause, name))
+            groups.setdefault(re.sub(r"'.*?'|\d+", "...", cause), []).append(
+                (cause, name)
+            )
         for pattern, members in groups.items():
             causes, names = zip(*members)
-            more = [f"and {len(names) - _NAMES_SHOWN:,} more"] * (len(names) > _NAMES_SHOWN)
-            yield causes[0] if len(set(causes)) == 1 else pattern, [*names[:_NAMES_SHOWN], *more]
+            more = [f"and {len(names) - _NAMES_SHOWN:,} more"] * (
+                len(names) > _NAMES_SHOWN
+            )
+            yield (
+                causes[0] if len(set(causes)) == 1 else pattern,
+                [*names[:_NAMES_SHOWN], *more],
+            )
 
     def __repr__(self) -> str:
-        return "\n\n".join([self._headline(), *("\n  ".join([cause, *names]) for cause, names in self._groups())])
+        return "\n\n".join(
+            [
+                self._headline(),
+                *("\n  ".join([cause, *names]) for cause, names in self._groups()),
+            ]
+        )
 
     def _repr_html_(self) -> str:
-        rows = [(html.escape(cause), html_list(names)) for cause, names in self._groups()]
+        rows = [
+            (html.escape(cause), html_list(names)) for cause, names in self._groups()
+        ]
         return html_page(self._headline(), html_table(("Cause", "Items"), rows))
 
 # %% ../../nbs/source/checks/bad_items.ipynb #f7f41d69
@@ -170,46 +210,74 @@ class _Scan:
         self.workers = 0 if workers_are_off() else view.loader.num_workers
         self.causes: dict[int, str] = {}  # This and the next are by sample.
         self.shapes: dict[int, str] = {}
-        self.mixed_shapes: set[str] = set()  # Those that have been collated with another.
+        self.mixed_shapes: set[str] = (
+            set()
+        )  # Those that have been collated with another.
 
     def _here(self, waiting: deque[list[int]]) -> Iterator[Any]:
         with on_a_copy(self.view) as (view, _):
             inspector = Inspector(view)
-            yield from (inspector.judge([inspector[sample] for sample in batch]) for batch in list(waiting))
+            yield from (
+                inspector.judge([inspector[sample] for sample in batch])
+                for batch in list(waiting)
+            )
 
     def _in_workers(self, waiting: deque[list[int]]) -> Iterator[Any]:
         "It ends early if a worker dies, or if workers that nobody asked for cannot be had."
         inspector, batches = Inspector(self.view), list(waiting)
-        plan = Plan(is_trial=True, unsent=self.view.unsent, crew=crew_of(self.view.loader))
+        plan = Plan(
+            is_trial=True, unsent=self.view.unsent, crew=crew_of(self.view.loader)
+        )
         method = context_of(self.view.loader).get_start_method()
-        options: Any = {"num_workers": self.workers, "multiprocessing_context": worker_context(method)}
+        options: Any = {
+            "num_workers": self.workers,
+            "multiprocessing_context": worker_context(method),
+        }
         options |= {"collate_fn": inspector.judge, "worker_init_fn": inspector.set_up}
         try:
-            with planned_iterator(DataLoader(inspector, batch_sampler=batches, **options), plan) as results:  # type: ignore[arg-type]
+            with planned_iterator(
+                DataLoader(inspector, batch_sampler=batches, **options), plan
+            ) as results:  # type: ignore[arg-type]
                 yield from results
         except PickleCheckError:
             if not spawns_unasked(self.view.loader):
-                raise PickleCheckError(diagnose_loader(self.view, method, self.name)[0]) from None
+                raise PickleCheckError(
+                    diagnose_loader(self.view, method, self.name)[0]
+                ) from None
             self.workers = 0
         except RuntimeError as error:
             if plan.death is None or plan.death.stage < Stage.ITEM:
                 raise
             batch = batches[plan.death.batch]
-            for sample in [plan.death.number] if plan.death.stage is Stage.ITEM else list(batch):
-                self.causes[sample] = f"it kills its worker: {str(error).partition(': ')[2].partition('. ')[0]}"
+            for sample in (
+                [plan.death.number] if plan.death.stage is Stage.ITEM else list(batch)
+            ):
+                self.causes[sample] = (
+                    f"it kills its worker: {str(error).partition(': ')[2].partition('. ')[0]}"
+                )
                 batch.remove(sample)
 
     def _judge(self, batches: list[list[int]]) -> Iterator[None]:
         "Note the verdicts of `batches`, and yield after each."
         waiting = deque(batches)
         while waiting:
-            with contextlib.closing(self._in_workers(waiting) if self.workers else self._here(waiting)) as results:  # type: ignore[type-var]
+            with contextlib.closing(
+                self._in_workers(waiting) if self.workers else self._here(waiting)
+            ) as results:  # type: ignore[type-var]
                 for verdicts, is_sound in results:
                     waiting.popleft()
                     self.causes |= {each.sample: each.cause for each in verdicts}
-                    shapes = {each.sample: sys.intern(each.shape) for each in verdicts if each.shape and not each.cause}
+                    shapes = {
+                        each.sample: sys.intern(each.shape)
+                        for each in verdicts
+                        if each.shape and not each.cause
+                    }
                     self.shapes |= shapes if self.view.batch_size > 1 else {}
-                    self.mixed_shapes.update(shapes.values() if is_sound and len(set(shapes.values())) > 1 else ())
+                    self.mixed_shapes.update(
+                        shapes.values()
+                        if is_sound and len(set(shapes.values())) > 1
+                        else ()
+                    )
                     yield
 
     def _odd_shapes(self) -> tuple[str, set[str]]:
@@ -221,13 +289,21 @@ class _Scan:
         "Go through all items, and then try each odd shape beside the usual one."
         from fastprogress import progress_bar  # It takes a second to import.
 
-        samples = range(getattr(self.view.own_loader, "n", None) or len(self.view.item_makers[0]))
+        samples = range(
+            getattr(self.view.own_loader, "n", None) or len(self.view.item_makers[0])
+        )
         size = self.view.batch_size
         batches = [list(samples[start : start + size]) for start in samples[::size]]
         with contextlib.closing(self._judge(batches)) as steps:  # type: ignore[type-var]
             deque(progress_bar(steps, total=len(batches), leave=False), maxlen=0)
-        (usual, odd), examples = self._odd_shapes(), {shape: sample for sample, shape in self.shapes.items()}
-        deque(self._judge([[examples[usual], examples[shape]] for shape in sorted(odd)]), maxlen=0)
+        (usual, odd), examples = (
+            self._odd_shapes(),
+            {shape: sample for sample, shape in self.shapes.items()},
+        )
+        deque(
+            self._judge([[examples[usual], examples[shape]] for shape in sorted(odd)]),
+            maxlen=0,
+        )
 
     def report(self, found: BadItems) -> None:
         "Add what has been found so far."
@@ -249,9 +325,14 @@ def find_bad_items(obj: object) -> BadItems:
     scan changes nothing, and Ctrl-C ends it with what it has found.
     """
     require(FASTAI_LOADERS)
-    scans, found = [_Scan(view, name) for name, view in loaders_in(obj, usual_name(obj))], BadItems()
+    scans, found = (
+        [_Scan(view, name) for name, view in loaders_in(obj, usual_name(obj))],
+        BadItems(),
+    )
     if not scans or any(scan.view.is_stream for scan in scans):
-        raise TypeError(f"find_bad_items takes a Learner or loaders whose items have an index, not {obj!r:.80}")
+        raise TypeError(
+            f"find_bad_items takes a Learner or loaders whose items have an index, not {obj!r:.80}"
+        )
     try:
         with for_a_check(scan.view.loader for scan in scans):
             for scan in scans:

@@ -27,8 +27,13 @@ def on_a_copy(view: TorchView) -> Iterator[tuple[TorchView, bool]]:
 
     Its code is the user's own, and may change their globals or draw from their generators. Those are put back.
     """
-    crew_of(view.loader)  # The copy shares it, and so can use the loader's kept workers.
+    crew_of(
+        view.loader
+    )  # The copy shares it, and so can use the loader's kept workers.
     copier = Copier()
     twin = view_of(copier.copy(view.loader))
-    with variables_kept(twin.state_roots), random_state_kept(find_generators(twin.drawers)):
+    with (
+        variables_kept(twin.state_roots),
+        random_state_kept(find_generators(twin.drawers)),
+    ):
         yield twin, copier.is_whole

@@ -51,17 +51,36 @@ from ..loaders.loop.iterator import loop_of, planned_iterator
 from ..loaders.loop.loop import diagnose_loader, workers_goal
 from ..loaders.loop.plan import Plan
 from ..loaders.views.torch_view import TorchView
-from ..report import Kind, PickleCheckError, PickleReport, Problem, describe_error
+from fastai_mpfix.report import (
+    Kind,
+    PickleCheckError,
+    PickleReport,
+    Problem,
+    describe_error,
+)
 
 # %% ../../nbs/source/checks/loader_checks.ipynb #3055bb31
 def could_be_used_up(view: TorchView) -> bool:
     "Whether the loader streams from a queue, pipe or socket, which a worker's copy would read from for good."
-    sources = [("multiprocessing.queues", "Queue"), ("multiprocessing.queues", "SimpleQueue"), ("socket", "socket")]
-    sources += [("multiprocessing.connection", "_ConnectionBase"), ("multiprocessing.managers", "BaseProxy")]
-    kinds = (io.BufferedReader, io.TextIOWrapper, *(type_if_imported(*source) for source in sources))
+    sources = [
+        ("multiprocessing.queues", "Queue"),
+        ("multiprocessing.queues", "SimpleQueue"),
+        ("socket", "socket"),
+    ]
+    sources += [
+        ("multiprocessing.connection", "_ConnectionBase"),
+        ("multiprocessing.managers", "BaseProxy"),
+    ]
+    kinds = (
+        io.BufferedReader,
+        io.TextIOWrapper,
+        *(type_if_imported(*source) for source in sources),
+    )
 
     def is_consumed(source: object) -> bool:
-        return not isinstance(source, io.IOBase) or (not source.closed and source.readable() and not source.seekable())
+        return not isinstance(source, io.IOBase) or (
+            not source.closed and source.readable() and not source.seekable()
+        )
 
     return view.is_stream and bool(find_held(view.item_makers, kinds, is_consumed))
 
@@ -69,17 +88,32 @@ def could_be_used_up(view: TorchView) -> bool:
 class TrialLoop:
     "The first batches of a loader, which can be had through workers and here, with equal draws."
 
-    def __init__(self, view: TorchView, method: str, watches_state: bool = False) -> None:
+    def __init__(
+        self, view: TorchView, method: str, watches_state: bool = False
+    ) -> None:
         self.view = view
         self.seed = LoopSeed(seed=0, rank=0, labels=Generators(view.drawers).labels())
-        self.plan = Plan(self.seed, is_trial=True, watches_state=watches_state, crew=crew_of(view.loader))
-        self.first_worker: Any = None  # The id of the process that made the first batch.
-        needs_one = spawns_unasked(view.loader) and not view.is_stream  # The loader itself may never start any.
+        self.plan = Plan(
+            self.seed,
+            is_trial=True,
+            watches_state=watches_state,
+            crew=crew_of(view.loader),
+        )
+        self.first_worker: Any = (
+            None  # The id of the process that made the first batch.
+        )
+        needs_one = (
+            spawns_unasked(view.loader) and not view.is_stream
+        )  # The loader itself may never start any.
         self.workers = 1 if needs_one else max(view.loader.num_workers, 1)
         with random_state_kept():
             context = worker_context(method)
             # `None` if taking any batch could use up the loader's data.
-            self.loader: Any = None if could_be_used_up(view) else view.trial_loader(self.workers, context, self.seed)
+            self.loader: Any = (
+                None
+                if could_be_used_up(view)
+                else view.trial_loader(self.workers, context, self.seed)
+            )
 
     def from_workers(self, count: int) -> list[object]:
         "Up to `count` batches, through real workers."
@@ -89,22 +123,33 @@ class TrialLoop:
 
     def fields_here(self, as_a_worker: bool = False) -> dict[str, object] | None:
         "The fields of the first batch, loaded in this process on a copy. `None` if no whole copy can be made."
-        with on_a_copy(self.view) as (view, is_whole), warnings.catch_warnings(), Undo() as undo:
+        with (
+            on_a_copy(self.view) as (view, is_whole),
+            warnings.catch_warnings(),
+            Undo() as undo,
+        ):
             if not is_whole:
                 return None
             warnings.simplefilter("ignore")  # The loop itself will give them.
             loader: Any = view.with_own_parts(self.loader)
             if as_a_worker:
-                pretend_to_be_worker(undo, id=0, num_workers=self.workers, seed=0, dataset=loader.dataset)
+                pretend_to_be_worker(
+                    undo, id=0, num_workers=self.workers, seed=0, dataset=loader.dataset
+                )
             generators = Generators(view.drawers)
             undo.enter_context(random_state_kept(generators.held))
-            generators.seed_batch(self.seed, -1)  # The draws with which a worker begins the epoch.
+            generators.seed_batch(
+                self.seed, -1
+            )  # The draws with which a worker begins the epoch.
             batches = view.batches_here(loader)
             generators.seed_batch(self.seed, 0)
             return fields(next(batches))
 
 # %% ../../nbs/source/checks/loader_checks.ipynb #8e52354b
-_MOST_REPEATS, _REPEAT_SECONDS = 10, 1  # So that a coin which is tossed with no seed is not taken for a difference.
+_MOST_REPEATS, _REPEAT_SECONDS = (
+    10,
+    1,
+)  # So that a coin which is tossed with no seed is not taken for a difference.
 
 # %% ../../nbs/source/checks/loader_checks.ipynb #75a2ae6b
 class Trial(NamedTuple):
@@ -116,7 +161,9 @@ class Trial(NamedTuple):
     error: Exception | None = None  # The dataset's own, if it raised one.
 
 # %% ../../nbs/source/checks/loader_checks.ipynb #f3b20983
-def _from_the_loader(error: PickleCheckError, view: TorchView, name: str, method: str) -> PickleReport:
+def _from_the_loader(
+    error: PickleCheckError, view: TorchView, name: str, method: str
+) -> PickleReport:
     "The report of `error`, with paths from `name`."
     problems = error.report.problems
     kinds = {each.kind for each in problems}
@@ -125,18 +172,34 @@ def _from_the_loader(error: PickleCheckError, view: TorchView, name: str, method
     if Kind.BATCH not in kinds:  # The loader did not reach a worker.
         return diagnose_loader(view, method, name, crew_of(view.loader))[0]
     first = f"next(iter({name}))"
-    renamed = [replace(each, path=each.path.replace("batch", first, 1)) for each in problems]
+    renamed = [
+        replace(each, path=each.path.replace("batch", first, 1)) for each in problems
+    ]
     return replace(error.report, problems=renamed)
 
 # %% ../../nbs/source/checks/loader_checks.ipynb #0f23c398
-def try_loader(view: TorchView, name: str, method: str, watches_state: bool = False) -> Trial:
+def try_loader(
+    view: TorchView, name: str, method: str, watches_state: bool = False
+) -> Trial:
     "Fetch a batch through real workers; from a stream, one from each worker and one more."
-    workers, passed, loop = view.loader.num_workers, PickleReport(goal=workers_goal(method)), None
+    workers, passed, loop = (
+        view.loader.num_workers,
+        PickleReport(goal=workers_goal(method)),
+        None,
+    )
     try:
         loop = TrialLoop(view, method, watches_state)
         if loop.loader is None:
-            return Trial(passed if method == "fork" else diagnose_loader(view, method, name, crew_of(view.loader))[0])
-        return Trial(passed, loop, loop.from_workers(workers + 1 if view.is_stream and workers > 1 else 1))
+            return Trial(
+                passed
+                if method == "fork"
+                else diagnose_loader(view, method, name, crew_of(view.loader))[0]
+            )
+        return Trial(
+            passed,
+            loop,
+            loop.from_workers(workers + 1 if view.is_stream and workers > 1 else 1),
+        )
     except PickleCheckError as error:
         return Trial(_from_the_loader(error, view, name, method))
     except Exception as error:
@@ -154,8 +217,12 @@ def _load_here(loop: TrialLoop, as_a_worker: bool = False) -> dict[str, object] 
 def check_failure(view: TorchView, name: str, trial: Trial) -> PickleReport:
     "Whether a batch that fails in a worker loads here. If it fails in both, the fault is the data's, and not reported."
     report = PickleReport(goal="be loaded in a worker")
-    is_crash = trial.error is not None and not isinstance(trial.error.__cause__, WorkerTraceback)
-    if trial.error is None or trial.loop is None or view.is_stream or is_crash:  # A crash could end this process too.
+    is_crash = trial.error is not None and not isinstance(
+        trial.error.__cause__, WorkerTraceback
+    )
+    if (
+        trial.error is None or trial.loop is None or view.is_stream or is_crash
+    ):  # A crash could end this process too.
         return report
     if _load_here(trial.loop) is not None:
         reason = f"its first batch loads in this process, but in a worker it raises {describe_error(trial.error)}"
@@ -180,12 +247,23 @@ def _steady(paths: list[str], here: dict[str, object], loop: TrialLoop) -> list[
 # %% ../../nbs/source/checks/loader_checks.ipynb #adaa1738
 def check_differences(view: TorchView, name: str, trial: Trial) -> PickleReport:
     "Whether a worker's first batch is what this process makes of the same items, with the same draws."
-    report, loop = PickleReport(goal="be the same in a worker as in this process"), trial.loop
-    here = _load_here(loop) if loop is not None and trial.batches and not view.is_stream else None
+    report, loop = (
+        PickleReport(goal="be the same in a worker as in this process"),
+        trial.loop,
+    )
+    here = (
+        _load_here(loop)
+        if loop is not None and trial.batches and not view.is_stream
+        else None
+    )
     if here is None or loop is None:
         return report
-    paths = _steady(differences(here, fields(trial.batches[0]), loop.first_worker), here, loop)
-    if paths and view.without_set_up(loop.loader):  # What a `worker_init_fn` changes is meant to change.
+    paths = _steady(
+        differences(here, fields(trial.batches[0]), loop.first_worker), here, loop
+    )
+    if paths and view.without_set_up(
+        loop.loader
+    ):  # What a `worker_init_fn` changes is meant to change.
         loop.plan.crew = None  # The crew's workers have run it.
         try:
             without = differences(here, fields(loop.from_workers(1)[0]))
@@ -197,17 +275,24 @@ def check_differences(view: TorchView, name: str, trial: Trial) -> PickleReport:
         "look for hash() of a string or the order of a set, which differ by process (use zlib.crc32 or sorted), for an "
         "object whose pickle drops data, or for set-up that belongs in on_worker_start"
     )
-    report.problems += [Problem(f"next(iter({name})){path}", reason, fix) for path in paths]
+    report.problems += [
+        Problem(f"next(iter({name})){path}", reason, fix) for path in paths
+    ]
     return report
 
 # %% ../../nbs/source/checks/loader_checks.ipynb #511bc0c1
 def check_stream(view: TorchView, name: str, batches: Sequence[object]) -> PickleReport:
     "From the first `batches` of a stream, which come from each worker in turn: whether the workers are copies."
-    workers, report = view.loader.num_workers, PickleReport(goal="be divided among workers")
+    workers, report = (
+        view.loader.num_workers,
+        PickleReport(goal="be divided among workers"),
+    )
     if not view.is_stream or workers < 2 or len(batches) < 2:
         return report
     marks = [dumps(batch) for batch in batches]
-    is_constant = marks[workers : workers + 1] == marks[:1]  # The first worker's second batch is like its first.
+    is_constant = (
+        marks[workers : workers + 1] == marks[:1]
+    )  # The first worker's second batch is like its first.
     if marks[0] == marks[1] and not is_constant:
         reason = "every worker replays the same stream of this iterable dataset, so each item comes once per worker"
         fix = "in __iter__, let each worker take its own share, using torch.utils.data.get_worker_info()"
@@ -217,12 +302,22 @@ def check_stream(view: TorchView, name: str, batches: Sequence[object]) -> Pickl
 # %% ../../nbs/source/checks/loader_checks.ipynb #33adcff7
 def check_devices(view: TorchView, name: str) -> PickleReport:
     "Whether a worker would touch a tensor that is not on the CPU."
-    tensors = find_held(view.item_makers, (torch.Tensor,), lambda tensor: not tensor.is_cpu)
-    pickler = tolerant(JobPickler)(io.BytesIO(), dry_run=True, overrides={torch.Tensor: as_stub}, omit=view.unsent)
+    tensors = find_held(
+        view.item_makers, (torch.Tensor,), lambda tensor: not tensor.is_cpu
+    )
+    pickler = tolerant(JobPickler)(
+        io.BytesIO(), dry_run=True, overrides={torch.Tensor: as_stub}, omit=view.unsent
+    )
     places = locate(pickler, view.roots(name), map(id, tensors))
     fix = "keep it on the CPU with .cpu(), and do GPU work in batch_tfms or the model"
     problems = []
     for tensor in tensors:
         path = places[id(tensor)].path if id(tensor) in places else name
-        problems.append(Problem(path, f"a worker would touch this {tensor.device.type} (GPU) tensor", fix))
+        problems.append(
+            Problem(
+                path,
+                f"a worker would touch this {tensor.device.type} (GPU) tensor",
+                fix,
+            )
+        )
     return PickleReport(problems, "be used safely in a worker")

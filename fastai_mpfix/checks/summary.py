@@ -50,7 +50,9 @@ _SAMPLE, _LONG, _WORTH_NAMING = 20, 100, 10_000
 def _rough_size(obj: Any) -> int:
     "Good enough to pick the few objects whose `_size` is worth finding."
     if type(obj) in _ARRAYS:
-        return obj.nbytes if getattr(obj, "layout", torch.strided) is torch.strided else 0
+        return (
+            obj.nbytes if getattr(obj, "layout", torch.strided) is torch.strided else 0
+        )
     if type(obj) in _TEXTS:
         return len(obj)
     return 20 * len(obj) if type(obj) in _CONTAINERS and len(obj) >= _LONG else 0
@@ -64,7 +66,9 @@ def _size(obj: Any) -> int:
     count = obj.size if is_object_array else len(obj)
     items = obj.items() if type(obj) is dict else getattr(obj, "flat", obj)
     file = io.BytesIO()
-    tolerant(JobPickler)(file, dry_run=True).dump(list(itertools.islice(items, _SAMPLE)))
+    tolerant(JobPickler)(file, dry_run=True).dump(
+        list(itertools.islice(items, _SAMPLE))
+    )
     return file.tell() * count // _SAMPLE
 
 # %% ../../nbs/source/checks/summary.ipynb #1f819a06
@@ -72,67 +76,110 @@ def _largest(sizes: dict[int, int], places: dict[int, Place]) -> list[str]:
     by_path: dict[str, int] = {}
     for key in sizes.keys() & places.keys():
         # The nearest object that has a name, such as the DataFrame around a block of values.
-        path = next(above for above in reversed(places[key].trail()) if above.names is None).path
+        path = next(
+            above for above in reversed(places[key].trail()) if above.names is None
+        ).path
         by_path[path] = max(sizes[key], by_path.get(path, 0))
     paths = sorted(by_path, key=by_path.__getitem__, reverse=True)[:_SHOWN]
     return [f"{path} ({in_units(by_path[path])})" for path in paths]
 
 # %% ../../nbs/source/checks/summary.ipynb #57e357c3
-def describe_job(packing: Packing, roots: dict[str, object], reseeded: list[object]) -> list[str]:
+def describe_job(
+    packing: Packing, roots: dict[str, object], reseeded: list[object]
+) -> list[str]:
     "Sentences on a tolerant `packing`, with paths from `roots`."
     pickler, needs = packing.pickler, packing.pickler.needs
-    held = [obj for _, obj in pickler.memo.copy().values()] + [items.source for items in needs.items.values()]
-    sizes = {id(obj): _size(obj) for obj in sorted(filter(_rough_size, held), key=_rough_size)[-4 * _SHOWN :]}
+    held = [obj for _, obj in pickler.memo.copy().values()] + [
+        items.source for items in needs.items.values()
+    ]
+    sizes = {
+        id(obj): _size(obj)
+        for obj in sorted(filter(_rough_size, held), key=_rough_size)[-4 * _SHOWN :]
+    }
     sizes = {key: size for key, size in sizes.items() if size >= _WORTH_NAMING}
-    outcomes = [*needs.outcomes, *((generator, Outcome.RESEEDED) for generator in reseeded)]
-    by_outcome = {outcome: [obj for obj, own in outcomes if own is outcome] for outcome in Outcome}
-    places = locate(pickler, roots, [*sizes, *(id(obj) for each in by_outcome.values() for obj in each[:_SHOWN])])
+    outcomes = [
+        *needs.outcomes,
+        *((generator, Outcome.RESEEDED) for generator in reseeded),
+    ]
+    by_outcome = {
+        outcome: [obj for obj, own in outcomes if own is outcome] for outcome in Outcome
+    }
+    places = locate(
+        pickler,
+        roots,
+        [*sizes, *(id(obj) for each in by_outcome.values() for obj in each[:_SHOWN])],
+    )
 
-    sent = len(packing.stream) + sum(_size(items.source) for items in needs.items.values())
+    sent = len(packing.stream) + sum(
+        _size(items.source) for items in needs.items.values()
+    )
     shared = sum(buffer.size for buffer in needs.buffers)
     sentence = f"{next(iter(roots)).removesuffix('.dataset')}: {in_units(sent)} is sent to each worker"
-    notes = [f"{sentence}, and {in_units(shared)} is shared." if shared else f"{sentence}."]
+    notes = [
+        f"{sentence}, and {in_units(shared)} is shared." if shared else f"{sentence}."
+    ]
     largest = _largest(sizes, places)
     if largest:
         notes.append(f"Largest: {', '.join(largest)}.")
     for outcome, objects in by_outcome.items():
         paths = [places[id(obj)].path for obj in objects[:_SHOWN] if id(obj) in places]
-        more = f" and {len(objects) - len(paths):,} more" if len(objects) > _SHOWN else ""
+        more = (
+            f" and {len(objects) - len(paths):,} more" if len(objects) > _SHOWN else ""
+        )
         if paths:
             notes.append(f"{outcome.value} in each worker: {', '.join(paths)}{more}.")
     return notes
 
 # %% ../../nbs/source/checks/summary.ipynb #30a09d0d
 _MANY_ITEMS, _MOST_COPIED, _PAGE = 10_000, 1e9, 4096
-_FASTAI_S_OWN = re.compile(rf"\.(splits|{EPOCH_INDICES})\b")  # The user cannot replace these lists.
+_FASTAI_S_OWN = re.compile(
+    rf"\.(splits|{EPOCH_INDICES})\b"
+)  # The user cannot replace these lists.
 
 # %% ../../nbs/source/checks/summary.ipynb #df7a3212
 def _memory_of(items: list[object]) -> int:
     "Of `items` and what they hold. An object counts for a page at most, since large buffers stay shared."
-    nearest = itertools.islice(levels(items, lambda objects: held_by(objects)[: 100 * len(items)]), 5)
+    nearest = itertools.islice(
+        levels(items, lambda objects: held_by(objects)[: 100 * len(items)]), 5
+    )
     found = {id(obj): obj for level in nearest for obj in level}
     return sum(min(sys.getsizeof(obj), _PAGE) for obj in found.values())
 
 # %% ../../nbs/source/checks/summary.ipynb #f817a523
 def _copied_bytes(obj: Any) -> int:
     "What one worker's copy of a long container takes. Halving the sample cancels what the items have in common."
-    is_container = type(obj) in (list, tuple, dict) or (type(obj) is np.ndarray and obj.dtype == object and obj.ndim)
+    is_container = type(obj) in (list, tuple, dict) or (
+        type(obj) is np.ndarray and obj.dtype == object and obj.ndim
+    )
     if not is_container or len(obj) < _MANY_ITEMS:
         return 0
-    sample = list(itertools.islice(obj.items() if type(obj) is dict else obj, 0, None, len(obj) // 200))[:200]
+    sample = list(
+        itertools.islice(
+            obj.items() if type(obj) is dict else obj, 0, None, len(obj) // 200
+        )
+    )[:200]
     return (_memory_of(sample) - _memory_of(sample[::2])) * len(obj) // 100
 
 # %% ../../nbs/source/checks/summary.ipynb #61b45db7
 def describe_copies(view: TorchView, name: str, workers: int) -> list[str]:
     "A sentence on the largest container, if the copies would take over 1 GB in all or a quarter of the free memory."
     objects = user_objects(view.roots(name).items(), view.unsent) if workers else ()
-    sized = [(workers * _copied_bytes(obj), path, obj) for path, obj in objects if not _FASTAI_S_OWN.search(path)]
+    sized = [
+        (workers * _copied_bytes(obj), path, obj)
+        for path, obj in objects
+        if not _FASTAI_S_OWN.search(path)
+    ]
     size, path, obj = max(sized, key=operator.itemgetter(0), default=(0, "", None))
     if size <= max(min(_MOST_COPIED, free_memory() / 4), 0):
         return []
     line = f"{path} = shared_list({path})"
     if obj is getattr(view, "items", None):
-        path, line = f"{name}.items", "items = shared_list(items), before you make the loaders,"
+        path, line = (
+            f"{name}.items",
+            "items = shared_list(items), before you make the loaders,",
+        )
     elif type(obj) is dict:
         line = f"its values as shared_list({path}.values()), and find them by position,"
-    return [f"{workers} workers' copies of `{path}` take up to {in_units(size)}. Write {line} to keep one copy."]
+    return [
+        f"{workers} workers' copies of `{path}` take up to {in_units(size)}. Write {line} to keep one copy."
+    ]

@@ -18,7 +18,11 @@ import pickle
 from collections.abc import Iterator
 from typing import Any
 
-from .loader_checks import check_differences, check_failure, try_loader
+from fastai_mpfix.checks.loader_checks import (
+    check_differences,
+    check_failure,
+    try_loader,
+)
 from .summary import describe_job
 from ..core.groups import EXPORTS, FASTAI_LOADERS, require
 from ..core.origins import type_if_imported
@@ -37,7 +41,11 @@ from ..loaders.views.torch_view import TorchView
 from ..loaders.views.view import is_left_to_stock, is_loader, view_of
 from ..report import PickleReport, Problem, describe_error
 from ..workers.options import options
-from ..workers.remote_load import diagnose_job, diagnose_pickle, spawning_method
+from fastai_mpfix.workers.remote_load import (
+    diagnose_job,
+    diagnose_pickle,
+    spawning_method,
+)
 
 # %% ../../nbs/source/checks/targets.ipynb #6bd7f7c4
 def is_learner(obj: object) -> bool:
@@ -51,7 +59,11 @@ def _is_loaders(obj: object) -> bool:
 # %% ../../nbs/source/checks/targets.ipynb #04353bd6
 def usual_name(obj: object) -> str:
     "What the user's code calls `obj`, or else what such an object is usually called."
-    for is_such, name in ((is_learner, "learn"), (_is_loaders, "dls"), (is_loader, "dl")):
+    for is_such, name in (
+        (is_learner, "learn"),
+        (_is_loaders, "dls"),
+        (is_loader, "dl"),
+    ):
         if is_such(obj):
             return name_of(obj, name)
     return name_of(obj, "obj")
@@ -76,13 +88,17 @@ def merged(reports: list[PickleReport], goal: str) -> PickleReport:
     for each in (problem for report in reports for problem in report.problems):
         problems.setdefault(each.culprit(), each)
     notes = [note for each in reports for note in each.notes]
-    return PickleReport(list(problems.values()), goals.pop() if len(goals) == 1 else goal, notes)
+    return PickleReport(
+        list(problems.values()), goals.pop() if len(goals) == 1 else goal, notes
+    )
 
 # %% ../../nbs/source/checks/targets.ipynb #b266539a
 def _check_first_batch(view: TorchView, name: str, method: str) -> PickleReport:
     trial = try_loader(view, name, method)
     if trial.error is None:
-        return merged([trial.report, check_differences(view, name, trial)], trial.report.goal)
+        return merged(
+            [trial.report, check_differences(view, name, trial)], trial.report.goal
+        )
     report = check_failure(view, name, trial)
     if report.ok:
         reason = f"loading its first batch raised {describe_error(trial.error)}"
@@ -97,7 +113,11 @@ def _check_loader(view: TorchView, name: str) -> PickleReport:
     if report.ok:
         report = _check_first_batch(view, name, method)
     if packing.pickler.fatal_error is None:
-        report.notes = describe_job(packing, view.roots(name), view.generators_to_reseed() if options.reseed else [])
+        report.notes = describe_job(
+            packing,
+            view.roots(name),
+            view.generators_to_reseed() if options.reseed else [],
+        )
     return report
 
 # %% ../../nbs/source/checks/targets.ipynb #464beab2
@@ -108,10 +128,17 @@ def _check_workers(obj: object, name: str) -> PickleReport:
         loaders = list(loaders_in(obj, name))
         if loaders:
             with for_a_check(view.loader for _, view in loaders):
-                return merged([_check_loader(view, path) for path, view in loaders], workers_goal(method))
+                return merged(
+                    [_check_loader(view, path) for path, view in loaders],
+                    workers_goal(method),
+                )
         problems, packing = diagnose_job(obj, {name: obj}, method, {})
         reseeded = find_generators([obj]) if options.reseed else []
-        notes = [] if packing.pickler.fatal_error else describe_job(packing, {name: obj}, reseeded)
+        notes = (
+            []
+            if packing.pickler.fatal_error
+            else describe_job(packing, {name: obj}, reseeded)
+        )
         return PickleReport(problems, workers_goal(method), notes)
     finally:
         large_data.clear()
@@ -131,13 +158,21 @@ def _check_standard(obj: object, name: str) -> PickleReport:
     file = io.BytesIO()
     pickler = tolerant(pickle.Pickler)(file, PROTOCOL)
     pickler.dump(obj)
-    problems = diagnose_pickle(pickler, file, {name: obj}, replay=replayed_names() is not None)
+    problems = diagnose_pickle(
+        pickler, file, {name: obj}, replay=replayed_names() is not None
+    )
     return PickleReport(problems, "reach another process with the standard pickler")
 
 # %% ../../nbs/source/checks/targets.ipynb #f751e694
 def check_pickle(obj: object, target: str = "workers") -> PickleReport:
     "Report all in `obj` that cannot reach spawned `'workers'`, go into an `'export'`, or pass through `'pickle'`."
-    checks = {"workers": _check_workers, "export": _check_export, "pickle": _check_standard}
+    checks = {
+        "workers": _check_workers,
+        "export": _check_export,
+        "pickle": _check_standard,
+    }
     if target not in checks:
-        raise ValueError(f"target must be 'workers', 'export' or 'pickle', not {target!r}")
+        raise ValueError(
+            f"target must be 'workers', 'export' or 'pickle', not {target!r}"
+        )
     return checks[target](obj, usual_name(obj))

@@ -24,8 +24,14 @@ from .patching import PrivateNames
 # %% ../../nbs/source/core/cloudpickle_internals.ipynb #10d614cc
 NAMES = PrivateNames("cloudpickle")
 # The helpers that cloudpickle's files call. An unpickler recognises them by identity.
-BUILTIN_TYPE, MAKE_FUNCTION = NAMES.get("cloudpickle._builtin_type"), NAMES.get("cloudpickle._make_function")
-MAKE_CLASS, MAKE_ENUM = NAMES.get("cloudpickle._make_skeleton_class"), NAMES.get("cloudpickle._make_skeleton_enum")
+BUILTIN_TYPE, MAKE_FUNCTION = (
+    NAMES.get("cloudpickle._builtin_type"),
+    NAMES.get("cloudpickle._make_function"),
+)
+MAKE_CLASS, MAKE_ENUM = (
+    NAMES.get("cloudpickle._make_skeleton_class"),
+    NAMES.get("cloudpickle._make_skeleton_enum"),
+)
 FILL_CLASS = NAMES.get("cloudpickle._class_setstate")
 _reduce_class = NAMES.get("cloudpickle._dynamic_class_reduce")
 _known_classes = NAMES.get("cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID")
@@ -50,12 +56,23 @@ class Definition:
 
     def reduction(self) -> tuple[Any, ...]:
         "The form that pickle takes."
-        return self.make, self.arguments, (self.attributes, self.slots), None, None, self.fill
+        return (
+            self.make,
+            self.arguments,
+            (self.attributes, self.slots),
+            None,
+            None,
+            self.fill,
+        )
 
 # %% ../../nbs/source/core/cloudpickle_internals.ipynb #ec788ddd
-def function_by_value(pickler: cloudpickle.Pickler, function: FunctionType) -> Definition:
+def function_by_value(
+    pickler: cloudpickle.Pickler, function: FunctionType
+) -> Definition:
     "The `arguments` start with the code and the dict of globals. The globals that it uses are `slots['__globals__']`."
-    make, arguments, (attributes, slots), _, _, fill = pickler._dynamic_function_reduce(function)
+    make, arguments, (attributes, slots), _, _, fill = pickler._dynamic_function_reduce(
+        function
+    )
     return Definition(make, arguments, attributes, slots, fill)
 
 # %% ../../nbs/source/core/cloudpickle_internals.ipynb #b70d5a1e

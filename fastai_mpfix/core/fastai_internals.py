@@ -23,13 +23,25 @@ from .torch_internals import Loader
 
 # %% ../../nbs/source/core/fastai_internals.ipynb #907ae876
 EPOCH_INDICES = "_DataLoader__idxs"  # Where a loader keeps the result of `get_idxs()` for the running epoch.
-SAVED_METHOD_PREFIX = "_orig_"  # `@patch` keeps the method that it replaces under this prefix.
+SAVED_METHOD_PREFIX = (
+    "_orig_"  # `@patch` keeps the method that it replaces under this prefix.
+)
 CLASS_DOCS = "_docs"  # What fastcore's `@docs` reads from a class.
 _STAND_IN = "fake_l"
 
 # %% ../../nbs/source/core/fastai_internals.ipynb #44d2493e
-LOADER_NAMES, LEARNER_NAMES, PATCH_NAMES = map(PrivateNames, ("fastai.data.load", "fastai.learner", "fastcore.basics"))
-LOADER_NAMES.need("DataLoader", _STAND_IN, EPOCH_INDICES, "do_item", "do_batch", "chunkify", "create_batches")
+LOADER_NAMES, LEARNER_NAMES, PATCH_NAMES = map(
+    PrivateNames, ("fastai.data.load", "fastai.learner", "fastcore.basics")
+)
+LOADER_NAMES.need(
+    "DataLoader",
+    _STAND_IN,
+    EPOCH_INDICES,
+    "do_item",
+    "do_batch",
+    "chunkify",
+    "create_batches",
+)
 LOADER_NAMES.need("_FakeLoader", "d")
 LEARNER_NAMES.need("Learner._end_cleanup")
 PATCH_NAMES.need("_clsmethod", "f")
@@ -62,7 +74,9 @@ class StandIn(Loader, Protocol):
     d: FastaiLoader
     chosen_context: object  # The user's `multiprocessing_context`, or the name of its method if it is ours.
     default_count: int | None  # The count of workers, if the user did not choose it.
-    stock_counts: tuple[int, int]  # The count, and the one that the loader would have without this package.
+    stock_counts: tuple[
+        int, int
+    ]  # The count, and the one that the loader would have without this package.
 
 # %% ../../nbs/source/core/fastai_internals.ipynb #25d88fd6
 def is_fastai_loader(obj: object) -> TypeGuard[FastaiLoader]:
@@ -87,7 +101,11 @@ def stand_in_of(dl: FastaiLoader) -> StandIn:
 # %% ../../nbs/source/core/fastai_internals.ipynb #2fc21b12
 def stand_ins_of(dls: object) -> list[StandIn]:
     "The stand-in of each fastai loader of `dls`."
-    return [stand_in_of(dl) for dl in getattr(dls, "loaders", []) if is_fastai_loader(dl) and has_stand_in(dl)]
+    return [
+        stand_in_of(dl)
+        for dl in getattr(dls, "loaders", [])
+        if is_fastai_loader(dl) and has_stand_in(dl)
+    ]
 
 
 def loader_behind(stand_in: StandIn) -> FastaiLoader:

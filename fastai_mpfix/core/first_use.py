@@ -20,13 +20,28 @@ from typing import Any
 from .origins import type_if_imported
 
 # %% ../../nbs/source/core/first_use.ipynb #6b7a746d
-_INNER_FILES = ("buffer", "raw", "fileobj", "_fp")  # Of text, of a buffer, of gzip, and of bz2 and lzma.
-_READS = ("read", "readall", "readinto")  # All that a layer asks of the file under it, and what `readline` uses.
+_INNER_FILES = (
+    "buffer",
+    "raw",
+    "fileobj",
+    "_fp",
+)  # Of text, of a buffer, of gzip, and of bz2 and lzma.
+_READS = (
+    "read",
+    "readall",
+    "readinto",
+)  # All that a layer asks of the file under it, and what `readline` uses.
 
 # %% ../../nbs/source/core/first_use.ipynb #4ccbcb18
 def file_kinds() -> tuple[type, ...]:
     "The classes of file objects whose layers are known."
-    plain = io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO
+    plain = (
+        io.TextIOWrapper,
+        io.BufferedReader,
+        io.BufferedWriter,
+        io.BufferedRandom,
+        io.FileIO,
+    )
     compressed = ("gzip", "GzipFile"), ("bz2", "BZ2File"), ("lzma", "LZMAFile")
     return *plain, *(type_if_imported(module, name) for module, name in compressed)
 
@@ -49,7 +64,9 @@ def raw_file(file: Any) -> io.FileIO | None:
     return raw if isinstance(raw, io.FileIO) and not raw.closed else None
 
 # %% ../../nbs/source/core/first_use.ipynb #add68344
-def before_first_call(methods: list[tuple[Any, str]], action: Callable[[str, tuple], object]) -> None:
+def before_first_call(
+    methods: list[tuple[Any, str]], action: Callable[[str, tuple], object]
+) -> None:
     "Run `action(name, arguments)` before the first call of any of these `methods`, each an object and a name."
     methods = [(owner, name) for owner, name in methods if name not in vars(owner)]
 
@@ -64,7 +81,10 @@ def before_first_call(methods: list[tuple[Any, str]], action: Callable[[str, tup
 
 # %% ../../nbs/source/core/first_use.ipynb #5dafaf41
 def watch_first_use(
-    file: Any, on_seek: Callable[[], object], on_reading_on: Callable[[], object], tell_counts: bool
+    file: Any,
+    on_seek: Callable[[], object],
+    on_reading_on: Callable[[], object],
+    tell_counts: bool,
 ) -> None:
     """Call one of the two functions, before the first use of `file` that depends on its position or sets it.
 
@@ -72,7 +92,9 @@ def watch_first_use(
     """
     layers = layers_of(file)
     raw = layers[-1]
-    methods = [(layer, "seek") for layer in layers] + [(raw, name) for name in (*_READS, "write")]
+    methods = [(layer, "seek") for layer in layers] + [
+        (raw, name) for name in (*_READS, "write")
+    ]
     if tell_counts:
         methods.append((raw, "tell"))
 

@@ -44,22 +44,38 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 def names_in(code: CodeType, *operations: str) -> tuple[str, ...]:
     "The names that `code` uses, in order: all of them, or those used by the given bytecode operations."
     if not operations:
-        return tuple(dict.fromkeys(name for inner in nested_code(code) for name in inner.co_names))
-    steps = (step for inner in nested_code(code) for step in dis.get_instructions(inner))
-    return tuple(dict.fromkeys(step.argval for step in steps if step.opname in operations))
+        return tuple(
+            dict.fromkeys(
+                name for inner in nested_code(code) for name in inner.co_names
+            )
+        )
+    steps = (
+        step for inner in nested_code(code) for step in dis.get_instructions(inner)
+    )
+    return tuple(
+        dict.fromkeys(step.argval for step in steps if step.opname in operations)
+    )
 
 # %% ../../nbs/source/core/functions.ipynb #b3d643e1
 def globals_of(function: FunctionType) -> dict[str, Any]:
     "The global variables that `function` uses."
-    names = names_in(function.__code__, "LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
-    return {name: function.__globals__[name] for name in names if name in function.__globals__}
+    names = names_in(
+        function.__code__, "LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"
+    )
+    return {
+        name: function.__globals__[name]
+        for name in names
+        if name in function.__globals__
+    }
 
 # %% ../../nbs/source/core/functions.ipynb #862c5575
 def captured_by(function: FunctionType) -> dict[str, Any]:
     "The variables that `function` took from the functions around it."
     values = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-        with contextlib.suppress(ValueError):  # The enclosing function has not assigned it yet.
+        with contextlib.suppress(
+            ValueError
+        ):  # The enclosing function has not assigned it yet.
             values[name] = cell.cell_contents
     return values
 
@@ -67,7 +83,9 @@ def captured_by(function: FunctionType) -> dict[str, Any]:
 def set_variable(function: Any, name: str, value: object) -> None:
     "Put `value` where `function` reads the variable `name`: in a cell of its closure, or in its own globals."
     if name in function.__code__.co_freevars:
-        function.__closure__[function.__code__.co_freevars.index(name)].cell_contents = value
+        function.__closure__[
+            function.__code__.co_freevars.index(name)
+        ].cell_contents = value
     elif name.isidentifier():
         assign(function.__globals__, name, value)
 
@@ -82,7 +100,11 @@ def functions_in(value: Any) -> list[FunctionType]:
         parts = [value.__func__]
     elif kind is property:
         parts = [value.fget, value.fset]
-    elif kind in (functools.partial, functools.partialmethod, functools.cached_property):
+    elif kind in (
+        functools.partial,
+        functools.partialmethod,
+        functools.cached_property,
+    ):
         parts = [value.func]
     elif kind is CACHED_FUNCTION:
         parts = [value.__wrapped__]
@@ -93,19 +115,32 @@ def functions_in(value: Any) -> list[FunctionType]:
     return [function for part in parts for function in functions_in(part)]
 
 # %% ../../nbs/source/core/functions.ipynb #e8433176
-def values_of_kind(values: Iterable[object], kinds: type | tuple[type, ...]) -> list[Any]:
+def values_of_kind(
+    values: Iterable[object], kinds: type | tuple[type, ...]
+) -> list[Any]:
     "Those of `values` that are of these `kinds`. No Python code runs for each, and a star import brings thousands."
     listed = list(values)
-    return list(itertools.compress(listed, map(issubclass, map(type, listed), itertools.repeat(kinds))))
+    return list(
+        itertools.compress(
+            listed, map(issubclass, map(type, listed), itertools.repeat(kinds))
+        )
+    )
 
 # %% ../../nbs/source/core/functions.ipynb #7a9a6687
 def own_classes(module: ModuleType) -> list[type]:
     "The classes that `module` defines at its top level, and those that they define in their bodies."
-    classes = [cls for cls in values_of_kind(namespace(module).values(), type) if cls.__module__ == module.__name__]
+    classes = [
+        cls
+        for cls in values_of_kind(namespace(module).values(), type)
+        if cls.__module__ == module.__name__
+    ]
     classes = list({id(cls): cls for cls in classes}.values())
     for outer in classes:
         for name, value in list(vars(outer).items()):
-            if issubclass(type(value), type) and value.__qualname__ == f"{outer.__qualname__}.{name}":
+            if (
+                issubclass(type(value), type)
+                and value.__qualname__ == f"{outer.__qualname__}.{name}"
+            ):
                 classes.append(value)
     return classes
 
@@ -121,15 +156,21 @@ def variables_in(owner: ModuleType | type) -> Mapping[str, object]:
 # %% ../../nbs/source/core/functions.ipynb #9c4ea2be
 def holds_the_same(before: Mapping[str, object], now: Mapping[str, object]) -> bool:
     "Whether two namespaces hold the very same objects by the same names. It takes about a microsecond for fifty."
-    return list(before) == list(now) and all(map(operator.is_, before.values(), now.values()))
+    return list(before) == list(now) and all(
+        map(operator.is_, before.values(), now.values())
+    )
 
 # %% ../../nbs/source/core/functions.ipynb #32a0f5e9
-def changed_variables(before: dict[str, object], now: Mapping[str, object]) -> list[str]:
+def changed_variables(
+    before: dict[str, object], now: Mapping[str, object]
+) -> list[str]:
     "The names that now mean another object, or none."
     if holds_the_same(before, now):
         return []
     values_now = map(now.get, before, itertools.repeat(ABSENT))
-    replaced = itertools.compress(before, map(operator.is_not, before.values(), values_now))
+    replaced = itertools.compress(
+        before, map(operator.is_not, before.values(), values_now)
+    )
     return [*replaced, *(now.keys() - before.keys())]
 
 # %% ../../nbs/source/core/functions.ipynb #45f8bedb
@@ -140,12 +181,16 @@ def until_changed(search: Callable[[_Owner], _Found]) -> Callable[[_Owner], _Fou
     only repeat a search.
     """
     results: dict[int, tuple[_Owner, Mapping[str, object], _Found]] = {}
-    atexit.register(results.clear)  # Or the `__del__` of a module's objects might never run.
+    atexit.register(
+        results.clear
+    )  # Or the `__del__` of a module's objects might never run.
 
     @functools.wraps(search)
     def cached(owner: _Owner) -> _Found:
         if owner is sys.modules["__main__"]:
-            return search(owner)  # A cache would keep what the script has deleted, such as a model.
+            return search(
+                owner
+            )  # A cache would keep what the script has deleted, such as a model.
         known = results.get(id(owner))
         if known is None or not holds_the_same(known[1], variables_in(owner)):
             known = results[id(owner)] = owner, dict(variables_in(owner)), search(owner)

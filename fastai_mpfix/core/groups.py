@@ -21,20 +21,30 @@ from .patching import Patch
 from .undo import Undo
 
 # %% ../../nbs/source/core/groups.ipynb #a121b7d0
-WORKERS, FASTAI_LOADERS, EXPORTS = "workers", "fastai's loaders", "exports"  # The groups that other modules ask about.
-stood_aside: dict[str, str] = {}  # Why, by the group's name. Written under the import lock of a patched module.
+WORKERS, FASTAI_LOADERS, EXPORTS = (
+    "workers",
+    "fastai's loaders",
+    "exports",
+)  # The groups that other modules ask about.
+stood_aside: dict[
+    str, str
+] = {}  # Why, by the group's name. Written under the import lock of a patched module.
 
 # %% ../../nbs/source/core/groups.ipynb #da4769e9
 def require(name: str) -> None:
     "Raise if the group `name` has stood aside. It is for a public function that could do nothing without it."
     if name in stood_aside:
-        raise RuntimeError(f"This needs the patches for {name}, and {stood_aside[name]}.")
+        raise RuntimeError(
+            f"This needs the patches for {name}, and {stood_aside[name]}."
+        )
 
 # %% ../../nbs/source/core/groups.ipynb #8ab33c76
 class Group:
     "The `patches` that give one `feature`, in the words of a warning. It needs the groups that it `rests_on`."
 
-    def __init__(self, name: str, feature: str, patches: list[Patch], *rests_on: "Group") -> None:
+    def __init__(
+        self, name: str, feature: str, patches: list[Patch], *rests_on: "Group"
+    ) -> None:
         self.name, self.feature, self.patches = name, feature, patches
         self.undo = Undo()
         self.followers: list[Group] = []
@@ -46,7 +56,11 @@ class Group:
         if self.name in stood_aside:
             return []
         stood_aside[self.name] = reason
-        lost = [feature for group in self.followers for feature in group._stand_aside(reason)]
+        lost = [
+            feature
+            for group in self.followers
+            for feature in group._stand_aside(reason)
+        ]
         self.undo.close()
         return [self.feature, *lost]
 
@@ -59,5 +73,9 @@ class Group:
         except Exception as error:
             reason = f"fastai_mpfix cannot use {patch.name} in {library_and_version(patch.module)} ({error})"
             lost = "; ".join(self._stand_aside(reason))
-            if multiprocessing.current_process().name == "MainProcess":  # Or each worker would say it again.
-                warn_once(f"{reason}. The rest of it works, but you lose: {lost}. Look for a newer fastai_mpfix.")
+            if (
+                multiprocessing.current_process().name == "MainProcess"
+            ):  # Or each worker would say it again.
+                warn_once(
+                    f"{reason}. The rest of it works, but you lose: {lost}. Look for a newer fastai_mpfix."
+                )

@@ -41,7 +41,9 @@ class ImportWatcher:
     def __init__(self) -> None:
         self.waiting: dict[str, list[Callable[[ModuleType], Any]]] = {}
         self.files: dict[str, str] = {}
-        self._deferred: dict[int, list[Callable[[], object]]] = {}  # For each thread that is inside an import.
+        self._deferred: dict[
+            int, list[Callable[[], object]]
+        ] = {}  # For each thread that is inside an import.
 
     def when_imported(self, name: str, action: Callable[[ModuleType], Any]) -> None:
         "Run `action(module)` now if the module is imported, and otherwise as soon as it is."
@@ -81,7 +83,9 @@ class ImportWatcher:
         if self in sys.meta_path:
             sys.meta_path.remove(self)
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(
+        self, name: str, path: Any = None, target: Any = None
+    ) -> ModuleSpec | None:
         "What the import system calls."
         if name not in self.waiting and name not in self.files:
             return None
@@ -89,7 +93,11 @@ class ImportWatcher:
             spec = importlib.util.spec_from_file_location(name, self.files[name])
         else:
             later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-            specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
+            specs = (
+                finder.find_spec(name, path, target)
+                for finder in later
+                if hasattr(finder, "find_spec")
+            )
             spec = next(filter(None, specs), None)
         if spec is not None and spec.loader is not None:
             spec.loader = _Announcer(spec.loader, watcher=self)  # type: ignore[assignment]

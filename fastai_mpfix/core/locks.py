@@ -17,7 +17,9 @@ import os
 import threading
 
 # %% ../../nbs/source/core/locks.ipynb #6ca50852
-register_at_fork = getattr(os, "register_at_fork", lambda **_: None)  # Windows has no fork.
+register_at_fork = getattr(
+    os, "register_at_fork", lambda **_: None
+)  # Windows has no fork.
 
 # %% ../../nbs/source/core/locks.ipynb #0e49762c
 def fork_safe_lock() -> "threading.RLock":

@@ -30,8 +30,13 @@ def is_first_time(key: object) -> bool:
 def warn(text: str) -> None:
     "Warn, at the user's own line that led here. How deep that lies differs from call to call, so no `stacklevel` fits."
     frame = (user_frames(callers()) or callers()[1:])[0]
-    module, registry = frame.f_globals.get("__name__"), frame.f_globals.setdefault("__warningregistry__", {})
-    warnings.warn_explicit(text, UserWarning, frame.f_code.co_filename, frame.f_lineno, module, registry)
+    module, registry = (
+        frame.f_globals.get("__name__"),
+        frame.f_globals.setdefault("__warningregistry__", {}),
+    )
+    warnings.warn_explicit(
+        text, UserWarning, frame.f_code.co_filename, frame.f_lineno, module, registry
+    )
 
 # %% ../../nbs/source/core/notices.ipynb #7ae330af
 def warn_once(text: str, key: object = None) -> None:
@@ -41,7 +46,9 @@ def warn_once(text: str, key: object = None) -> None:
 
 # %% ../../nbs/source/core/notices.ipynb #23ce5359
 @contextlib.contextmanager
-def guessing(consequence: str, warn: Callable[[str], None] = warn_once) -> Iterator[None]:
+def guessing(
+    consequence: str, warn: Callable[[str], None] = warn_once
+) -> Iterator[None]:
     "Around code that inspects the user's objects, which may be anything. A guess that raises must not fail a loop."
     try:
         yield

@@ -25,9 +25,29 @@ from typing import Any
 import numpy as np
 
 # %% ../../nbs/source/core/objects.ipynb #68e28e74
-Omitted = dict[int, set[str]]  # The attributes to leave out of some objects, by the `id` of each object.
-_PATHS = pathlib.PosixPath, pathlib.WindowsPath, pathlib.PurePosixPath, pathlib.PureWindowsPath
-IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, datetime.date, datetime.timedelta, *_PATHS})
+Omitted = dict[
+    int, set[str]
+]  # The attributes to leave out of some objects, by the `id` of each object.
+_PATHS = (
+    pathlib.PosixPath,
+    pathlib.WindowsPath,
+    pathlib.PurePosixPath,
+    pathlib.PureWindowsPath,
+)
+IMMUTABLE = frozenset(
+    {
+        type(None),
+        bool,
+        int,
+        float,
+        complex,
+        str,
+        bytes,
+        datetime.date,
+        datetime.timedelta,
+        *_PATHS,
+    }
+)
 IMMUTABLE |= {np.dtype(code).type for code in "?bhilqBHILQefdSU"}
 
 # %% ../../nbs/source/core/objects.ipynb #55b2dcf1
@@ -68,10 +88,14 @@ class Overlay:
         self.__dict__.update(attributes, original=original)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.__dict__.get("original"), name)  # A copy has no attributes at first.
+        return getattr(
+            self.__dict__.get("original"), name
+        )  # A copy has no attributes at first.
 
 # %% ../../nbs/source/core/objects.ipynb #8b87656e
-def levels(roots: Iterable[object], children: Callable[[list[object]], Iterable[object]]) -> Iterator[list[Any]]:
+def levels(
+    roots: Iterable[object], children: Callable[[list[object]], Iterable[object]]
+) -> Iterator[list[Any]]:
     "`roots`, then their `children`, then theirs, and so on. Each object is opened once, so that a cycle ends."
     opened: dict[int, object] = {}
     level = list(roots)
@@ -79,21 +103,38 @@ def levels(roots: Iterable[object], children: Callable[[list[object]], Iterable[
         yield level
         if IMMUTABLE.issuperset(map(type, level)):
             return
-        fresh = {id(item): item for item in level if type(item) not in IMMUTABLE and id(item) not in opened}
+        fresh = {
+            id(item): item
+            for item in level
+            if type(item) not in IMMUTABLE and id(item) not in opened
+        }
         opened.update(fresh)
         level = list(children(list(fresh.values())))
 
 # %% ../../nbs/source/core/objects.ipynb #4c74188e
 def subclasses(base: type) -> list[type]:
     "Every class that descends from `base`, each once."
-    generations = levels([base], lambda classes: itertools.chain(*map(type.__subclasses__, classes)))  # type: ignore[arg-type]
-    return list({id(cls): cls for generation in generations for cls in generation}.values())[1:]
+    generations = levels(
+        [base], lambda classes: itertools.chain(*map(type.__subclasses__, classes))
+    )  # type: ignore[arg-type]
+    return list(
+        {id(cls): cls for generation in generations for cls in generation}.values()
+    )[1:]
 
 # %% ../../nbs/source/core/objects.ipynb #fff29045
 def held_by(objects: list[object]) -> list[object]:
     "What `objects` refer to, without entering a class, a module or a function's globals."
-    data = [obj for obj in objects if not issubclass(type(obj), (type, ModuleType, FunctionType))]
-    cells = [cell for obj in objects if type(obj) is FunctionType for cell in obj.__closure__ or ()]
+    data = [
+        obj
+        for obj in objects
+        if not issubclass(type(obj), (type, ModuleType, FunctionType))
+    ]
+    cells = [
+        cell
+        for obj in objects
+        if type(obj) is FunctionType
+        for cell in obj.__closure__ or ()
+    ]
     return [*gc.get_referents(*data), *cells]
 
 # %% ../../nbs/source/core/objects.ipynb #0ce1fffc

@@ -37,7 +37,16 @@ from typing import Any
 # %% ../../nbs/source/core/origins.ipynb #61fb3b2d
 FASTAI = ("fastai", "fastcore", "fasttransform")
 # The packages whose objects hold a program's plumbing and their own caches, and none of a dataset's state.
-MACHINERY = {"logging", "threading", "multiprocessing", "concurrent", "asyncio", "IPython", "ipykernel", "pandas"}
+MACHINERY = {
+    "logging",
+    "threading",
+    "multiprocessing",
+    "concurrent",
+    "asyncio",
+    "IPython",
+    "ipykernel",
+    "pandas",
+}
 MACHINERY |= {"inspect", "typing", "matplotlib", "_pytest", "fastai_mpfix"}
 
 # %% ../../nbs/source/core/origins.ipynb #a85be03d
@@ -48,7 +57,11 @@ def package_of(module_name: object) -> str:
 # %% ../../nbs/source/core/origins.ipynb #f0513925
 def namespace(module: object) -> dict[str, Any]:
     "The variables of `module`, read without waking a lazy module."
-    return object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
+    return (
+        object.__getattribute__(module, "__dict__")
+        if issubclass(type(module), ModuleType)
+        else {}
+    )
 
 # %% ../../nbs/source/core/origins.ipynb #9eaa68d9
 def is_in_notebook() -> bool:
@@ -67,7 +80,9 @@ def library_and_version(module_name: str) -> str:
     library = package_of(module_name)
     version = namespace(sys.modules.get(library)).get("__version__")
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        version = version or importlib.metadata.version(library)  # The newest fastcore has no `__version__`.
+        version = version or importlib.metadata.version(
+            library
+        )  # The newest fastcore has no `__version__`.
     return f"{library} {version or '(of unknown version)'}"
 
 # %% ../../nbs/source/core/origins.ipynb #f8b12275
@@ -96,16 +111,30 @@ _ALWAYS_LIBRARIES = (*FASTAI, "fastai_mpfix", "torch", "torchvision", "plum", "n
 @functools.cache
 def _library_folders() -> tuple[str, ...]:
     folders = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
-    folders += [site.getusersitepackages(), os.path.dirname(os.__file__), os.path.join(sys.base_prefix, "DLLs")]
-    return tuple(os.path.normcase(os.path.realpath(folder)) + os.sep for folder in folders)
+    folders += [
+        site.getusersitepackages(),
+        os.path.dirname(os.__file__),
+        os.path.join(sys.base_prefix, "DLLs"),
+    ]
+    return tuple(
+        os.path.normcase(os.path.realpath(folder)) + os.sep for folder in folders
+    )
 
 # %% ../../nbs/source/core/origins.ipynb #440df0a3
 @functools.cache
 def _installed_in(folder: str) -> set[str]:
     "The files that pip has installed into `folder`, as with `--target`. An editable install lists none of its own."
     # A checkout's `egg-info` lists the user's own sources, and has no record of an installation.
-    installed = [each for each in importlib.metadata.distributions(path=[folder]) if each.read_text("RECORD")]
-    return {os.path.normpath(os.path.join(folder, file)) for each in installed for file in each.files or ()}
+    installed = [
+        each
+        for each in importlib.metadata.distributions(path=[folder])
+        if each.read_text("RECORD")
+    ]
+    return {
+        os.path.normpath(os.path.join(folder, file))
+        for each in installed
+        for file in each.files or ()
+    }
 
 # %% ../../nbs/source/core/origins.ipynb #c6082818
 def is_library_file(path: str) -> bool:
@@ -115,7 +144,9 @@ def is_library_file(path: str) -> bool:
     if os.path.normcase(os.path.realpath(path)).startswith(_library_folders()):
         return True
     folders = [os.path.abspath(entry) for entry in sys.path]
-    return any(path in _installed_in(folder) for folder in folders if path.startswith(folder))
+    return any(
+        path in _installed_in(folder) for folder in folders if path.startswith(folder)
+    )
 
 # %% ../../nbs/source/core/origins.ipynb #ae14c495
 @functools.cache
@@ -128,7 +159,9 @@ def is_importable(module_name: object) -> bool:
     "Whether a new process can import this module, which rules out a notebook and a module made at run time."
     if module_name in MAIN or module_name not in sys.modules:
         return False
-    top = namespace(sys.modules.get(package_of(module_name)) or sys.modules[str(module_name)])
+    top = namespace(
+        sys.modules.get(package_of(module_name)) or sys.modules[str(module_name)]
+    )
     return not top or top.get("__spec__") is not None or "__file__" in top
 
 # %% ../../nbs/source/core/origins.ipynb #b50ef1ab
@@ -139,7 +172,9 @@ def is_user_module(module_name: object) -> bool:
     if module_name not in sys.modules or package_of(module_name) in _ALWAYS_LIBRARIES:
         return False
     file = namespace(sys.modules[str(module_name)]).get("__file__")
-    return is_user_file(file) if isinstance(file, str) else not is_importable(module_name)
+    return (
+        is_user_file(file) if isinstance(file, str) else not is_importable(module_name)
+    )
 
 # %% ../../nbs/source/core/origins.ipynb #a58860f4
 def is_user_code(definition: object) -> bool:
@@ -161,13 +196,17 @@ def frames_of(error: BaseException) -> list[FrameType]:
 # %% ../../nbs/source/core/origins.ipynb #46cd4a11
 def user_frames(frames: Iterable[FrameType]) -> list[FrameType]:
     "Those of `frames` that run the user's code."
-    return [frame for frame in frames if is_user_module(frame.f_globals.get("__name__"))]
+    return [
+        frame for frame in frames if is_user_module(frame.f_globals.get("__name__"))
+    ]
 
 # %% ../../nbs/source/core/origins.ipynb #336d2c63
 def look_up(variables: dict[str, object], qualified_name: str) -> object:
     "What a dotted name means among `variables`, or `None`."
     first, *rest = qualified_name.split(".")
-    return functools.reduce(lambda owner, name: getattr(owner, name, None), rest, variables.get(first))
+    return functools.reduce(
+        lambda owner, name: getattr(owner, name, None), rest, variables.get(first)
+    )
 
 # %% ../../nbs/source/core/origins.ipynb #fe5e574c
 def is_importable_by_name(definition: object) -> bool:
@@ -177,11 +216,17 @@ def is_importable_by_name(definition: object) -> bool:
         return False
     if isinstance(definition, FunctionType) and is_user_code(definition):
         # `functools.wraps` gives a patch the address of the function that it replaces.
-        if not is_user_module(module_name) or not is_importable(definition.__globals__.get("__name__")):
+        if not is_user_module(module_name) or not is_importable(
+            definition.__globals__.get("__name__")
+        ):
             return False
     first, *rest = getattr(definition, "__qualname__", "").split(".")
     outermost = getattr(sys.modules[str(module_name)], first, None)
-    if rest and is_user_module(module_name) and getattr(outermost, "__module__", None) != module_name:
+    if (
+        rest
+        and is_user_module(module_name)
+        and getattr(outermost, "__module__", None) != module_name
+    ):
         return False  # `@patch` names a method after a class that the user's module has only imported.
     return look_up({first: outermost}, ".".join([first, *rest])) is definition
 
@@ -189,7 +234,11 @@ def is_importable_by_name(definition: object) -> bool:
 def home_of(function: FunctionType) -> ModuleType | None:
     "The importable module whose variables are the globals of `function`."
     name = function.__globals__.get("__name__", "")
-    return sys.modules[name] if is_importable(name) and namespace(sys.modules[name]) is function.__globals__ else None
+    return (
+        sys.modules[name]
+        if is_importable(name) and namespace(sys.modules[name]) is function.__globals__
+        else None
+    )
 
 # %% ../../nbs/source/core/origins.ipynb #908559cd
 def until_next_import(search: Callable[[], list[str]]) -> Callable[[], list[str]]:
@@ -197,7 +246,9 @@ def until_next_import(search: Callable[[], list[str]]) -> Callable[[], list[str]
     cached = functools.lru_cache(maxsize=1)(lambda *_: search())
 
     def latest() -> list[str]:
-        newest = next(reversed(sys.modules))  # The count alone would miss one module that takes another's place.
+        newest = next(
+            reversed(sys.modules)
+        )  # The count alone would miss one module that takes another's place.
         return cached(len(sys.modules), newest, id(sys.modules.get(newest)))
 
     return functools.update_wrapper(latest, search)

@@ -59,7 +59,11 @@ class Patch:
     @property
     def name(self) -> str:
         "What is patched, as it would be written."
-        return f"{self.table.replace(':', '.')}[{self.target}]" if self.table else f"{self.module}.{self.target}"
+        return (
+            f"{self.table.replace(':', '.')}[{self.target}]"
+            if self.table
+            else f"{self.module}.{self.target}"
+        )
 
     def place(self, module: ModuleType) -> tuple[object, Any]:
         "The owner and the name of what is patched."
@@ -85,8 +89,12 @@ class Patch:
         replacement = self.make(original)
         if replacement is original:
             return
-        if isinstance(original, FunctionType) and "<locals>" in getattr(replacement, "__qualname__", ""):
-            functools.update_wrapper(replacement, original)  # fastai builds signatures and docs from these.
+        if isinstance(original, FunctionType) and "<locals>" in getattr(
+            replacement, "__qualname__", ""
+        ):
+            functools.update_wrapper(
+                replacement, original
+            )  # fastai builds signatures and docs from these.
         undo.set(owner, name, replacement)
 
 # %% ../../nbs/source/core/patching.ipynb #2d9aab6f
@@ -103,11 +111,19 @@ def always(value: object) -> Callable[[object], object]:
 # %% ../../nbs/source/core/patching.ipynb #309dfc90
 def _check_code(names: tuple[str, ...], owner: Any) -> object:
     "Return the class or function `owner`, if it has each of `names` or its code uses it."
-    members = [each for base in owner.__mro__ for each in vars(base).values()] if isinstance(owner, type) else [owner]
-    functions = [inspect.unwrap(each) for each in members if isinstance(each, FunctionType)]
+    members = (
+        [each for base in owner.__mro__ for each in vars(base).values()]
+        if isinstance(owner, type)
+        else [owner]
+    )
+    functions = [
+        inspect.unwrap(each) for each in members if isinstance(each, FunctionType)
+    ]
     codes = [each.__code__ for each in functions if isinstance(each, FunctionType)]
     used = {name for code in codes for name in (*code.co_names, *code.co_varnames)}
-    for name in [name for name in names if name not in used and not hasattr(owner, name)]:
+    for name in [
+        name for name in names if name not in used and not hasattr(owner, name)
+    ]:
         raise AttributeError(f"it has no {name}")
     return owner
 
@@ -120,7 +136,14 @@ class PrivateNames(list[Patch]):
 
     def need(self, target: str, *names_in_its_code: str) -> None:
         "Add the row for `target`. An argument, or an attribute of an instance, shows only as a name in its code."
-        self.append(Patch(self.module, target, functools.partial(_check_code, names_in_its_code), reason=""))
+        self.append(
+            Patch(
+                self.module,
+                target,
+                functools.partial(_check_code, names_in_its_code),
+                reason="",
+            )
+        )
 
     def get(self, target: str, *names_in_its_code: str) -> Any:
         "Like `need`, and return the object or its placeholder. The module must be imported."

@@ -24,7 +24,9 @@ from .origins import library_name, type_if_imported
 from .patching import PrivateNames
 
 # %% ../../nbs/source/core/plum_internals.ipynb #437689c8
-Rule = tuple[Callable[..., object], object, int]  # The implementation, its signature and its precedence.
+Rule = tuple[
+    Callable[..., object], object, int
+]  # The implementation, its signature and its precedence.
 NAMES = PrivateNames("plum")
 NAMES.need("Function", "_resolved", "_pending", "_f", "_owner_name", "_instances")
 SPEED_NAMES = PrivateNames("plum")
@@ -60,14 +62,24 @@ class _DispatcherClass:
     def __reduce__(self) -> tuple[Any, ...]:
         return pkgutil.resolve_name, ("plum:Function",)
 
-    def __call__(self, *arguments: object) -> object:  # pickle wants a callable, and `copy` does call it.
+    def __call__(
+        self, *arguments: object
+    ) -> object:  # pickle wants a callable, and `copy` does call it.
         return dispatcher_type()(*arguments)
 
 
 def reduce_dispatcher(dispatcher: Any) -> tuple[Any, ...]:
     "A plum function as its rules alone. Its caches hold every type it has seen, in a form that differs by Python."
-    cls = type(dispatcher) if type(type(dispatcher).__module__) is str else _DispatcherClass()
-    return cls, (dispatcher._f, dispatcher._owner_name), {"_pending": rules_of(dispatcher)}
+    cls = (
+        type(dispatcher)
+        if type(type(dispatcher).__module__) is str
+        else _DispatcherClass()
+    )
+    return (
+        cls,
+        (dispatcher._f, dispatcher._owner_name),
+        {"_pending": rules_of(dispatcher)},
+    )
 
 # %% ../../nbs/source/core/plum_internals.ipynb #d923e6ab
 def renew_dispatcher(dispatcher: Any) -> None:
@@ -92,11 +104,20 @@ def patch_resolve(original: Callable[..., Any]) -> Callable[..., Any]:
 
     def resolve_method(dispatcher: Any, target: Any) -> Any:
         # A "faithful" resolver chooses by types alone, so that a miss holds for every value of those types.
-        if type(target) is not tuple or dispatcher._pending or not dispatcher._resolver.is_faithful:
+        if (
+            type(target) is not tuple
+            or dispatcher._pending
+            or not dispatcher._resolver.is_faithful
+        ):
             return original(dispatcher, target)
-        key = "no rule", *map(type, target)  # In plum's own cache, which it clears when a rule is added.
+        key = (
+            "no rule",
+            *map(type, target),
+        )  # In plum's own cache, which it clears when a rule is added.
         if key in dispatcher._cache:
-            raise not_found(dispatcher._cache[key], target, dispatcher._resolver.methods)
+            raise not_found(
+                dispatcher._cache[key], target, dispatcher._resolver.methods
+            )
         try:
             return original(dispatcher, target)
         except not_found as error:

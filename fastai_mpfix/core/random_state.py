@@ -22,14 +22,24 @@ import torch
 from .undo import Undo
 
 # %% ../../nbs/source/core/random_state.ipynb #fb47855a
-GENERATOR_KINDS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator, torch.Generator)
+GENERATOR_KINDS = (
+    random.Random,
+    np.random.Generator,
+    np.random.RandomState,
+    np.random.BitGenerator,
+    torch.Generator,
+)
 
 # %% ../../nbs/source/core/random_state.ipynb #a9349a0e
 def core_of(generator: object) -> Any:
     "What holds the state: several of numpy's generators may draw from one bit generator."
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator
-    return generator._bit_generator if isinstance(generator, np.random.RandomState) else generator
+    return (
+        generator._bit_generator
+        if isinstance(generator, np.random.RandomState)
+        else generator
+    )
 
 # %% ../../nbs/source/core/random_state.ipynb #7135cd03
 def generator_state(generator: object) -> Any:
@@ -46,11 +56,19 @@ def generator_state(generator: object) -> Any:
 def generator_fingerprint(generator: object) -> bytes:
     "Equal for two generators that will draw the same."
     state = generator_state(generator)
-    return state.numpy().tobytes() if isinstance(state, torch.Tensor) else pickle.dumps(state)
+    return (
+        state.numpy().tobytes()
+        if isinstance(state, torch.Tensor)
+        else pickle.dumps(state)
+    )
 
 # %% ../../nbs/source/core/random_state.ipynb #a3800810
 # Where the generators behind `random.random`, `np.random.rand` and `torch.rand` are. torch seeds these in each worker.
-GLOBAL_GENERATORS = ((random, "_inst"), (np.random.mtrand, "_rand"), (torch, "default_generator"))
+GLOBAL_GENERATORS = (
+    (random, "_inst"),
+    (np.random.mtrand, "_rand"),
+    (torch, "default_generator"),
+)
 
 # %% ../../nbs/source/core/random_state.ipynb #b2b23ec5
 def global_generators() -> list[object]:
@@ -62,7 +80,10 @@ class SavedStates:
     "The states that the global generators and the `others` have now."
 
     def __init__(self, others: Iterable[object] = ()) -> None:
-        self._states = [(generator, generator_state(generator)) for generator in (*global_generators(), *others)]
+        self._states = [
+            (generator, generator_state(generator))
+            for generator in (*global_generators(), *others)
+        ]
 
     def restore(self) -> None:
         "Put every generator back as it was."

@@ -34,9 +34,15 @@ from .undo import Undo
 
 # %% ../../nbs/source/core/torch_internals.ipynb #d9720409
 TENSOR_NAMES = PrivateNames("torch")
-without_subclasses = TENSOR_NAMES.get("_C.DisableTorchFunctionSubclass")  # In it, no `__torch_function__` runs.
-make_subclass = TENSOR_NAMES.get("Tensor._make_subclass")  # (class, data, requires_grad): a leaf, with no `__new__`.
-object_state = TENSOR_NAMES.get("_utils._get_obj_state")  # The result of `__getstate__`, or `__dict__` and the slots.
+without_subclasses = TENSOR_NAMES.get(
+    "_C.DisableTorchFunctionSubclass"
+)  # In it, no `__torch_function__` runs.
+make_subclass = TENSOR_NAMES.get(
+    "Tensor._make_subclass"
+)  # (class, data, requires_grad): a leaf, with no `__new__`.
+object_state = TENSOR_NAMES.get(
+    "_utils._get_obj_state"
+)  # The result of `__getstate__`, or `__dict__` and the slots.
 rebuild_parameter = TENSOR_NAMES.get("_utils._rebuild_parameter")
 rebuild_from_type = TENSOR_NAMES.get("_tensor._rebuild_from_type_v2")
 TENSOR_NAMES.need("storage.TypedStorage", "_untyped_storage", "_internal")
@@ -50,7 +56,9 @@ def sharing_by_name(is_wanted: bool) -> Undo:
     return undo
 
 # %% ../../nbs/source/core/torch_internals.ipynb #4ce49815
-def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
+def typed_storage(
+    storage: torch.UntypedStorage, dtype: torch.dtype
+) -> torch.TypedStorage:
     "`storage` in the wrapper that torch's rebuild functions take."
     return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
@@ -60,32 +68,60 @@ def untyped_storage(storage: torch.TypedStorage) -> torch.UntypedStorage:
     return storage._untyped_storage
 
 # %% ../../nbs/source/core/torch_internals.ipynb #9609e3fa
-COMPILED_MODULE = "torch._dynamo.eval_frame", "OptimizedModule"  # What `torch.compile` wraps a module in.
+COMPILED_MODULE = (
+    "torch._dynamo.eval_frame",
+    "OptimizedModule",
+)  # What `torch.compile` wraps a module in.
 plain_module = operator.attrgetter("_orig_mod")  # The module inside that.
-CHILD_MODULES = "_modules"  # The attribute in which a module keeps its children, by name.
+CHILD_MODULES = (
+    "_modules"  # The attribute in which a module keeps its children, by name.
+)
 # What `register_parametrization` calls to give a module a class of its own, and a property for each tensor.
-_parametrize = PrivateNames("torch")  # In no group: if these move, only such a module fails to pickle.
+_parametrize = PrivateNames(
+    "torch"
+)  # In no group: if these move, only such a module fails to pickle.
 give_parametrized_class = _parametrize.get("nn.utils.parametrize._inject_new_class")
 give_parametrized_property = _parametrize.get("nn.utils.parametrize._inject_property")
 
 # %% ../../nbs/source/core/torch_internals.ipynb #c58d7f5f
 LOADER_NAMES = PrivateNames("torch")
 LOADERS, _TOOLS = "utils.data.dataloader", "utils.data._utils"
-_OF_WORKERS = "_pin_memory", "_shutdown", "_shutdown_workers", "_workers_status", "_worker_pids_set"
+_OF_WORKERS = (
+    "_pin_memory",
+    "_shutdown",
+    "_shutdown_workers",
+    "_workers_status",
+    "_worker_pids_set",
+)
 ExceptionWrapper = LOADER_NAMES.get("_utils.ExceptionWrapper", "reraise")
-WorkerIterator = LOADER_NAMES.get(f"{LOADERS}._MultiProcessingDataLoaderIter", "_base_seed", *_OF_WORKERS)
-SerialIterator = LOADER_NAMES.get(f"{LOADERS}._SingleProcessDataLoaderIter", "_dataset_fetcher")
+WorkerIterator = LOADER_NAMES.get(
+    f"{LOADERS}._MultiProcessingDataLoaderIter", "_base_seed", *_OF_WORKERS
+)
+SerialIterator = LOADER_NAMES.get(
+    f"{LOADERS}._SingleProcessDataLoaderIter", "_dataset_fetcher"
+)
 INDEX_SAMPLER = "_index_sampler"  # What the iterator reads from a loader: its batch sampler, or else its sampler.
-DataPipeWrapper = LOADER_NAMES.get("utils.data.datapipes.datapipe._DataPipeSerializationWrapper", "_datapipe")
+DataPipeWrapper = LOADER_NAMES.get(
+    "utils.data.datapipes.datapipe._DataPipeSerializationWrapper", "_datapipe"
+)
 COLLATE_TABLE = f"torch.{_TOOLS}.collate:default_collate_fn_map"
-worker_loop = LOADER_NAMES.get(f"{_TOOLS}.worker._worker_loop", "ExceptionWrapper", "ManagerWatchdog", "_worker_info")
+worker_loop = LOADER_NAMES.get(
+    f"{_TOOLS}.worker._worker_loop",
+    "ExceptionWrapper",
+    "ManagerWatchdog",
+    "_worker_info",
+)
 _Fetcher = LOADER_NAMES.get(f"{_TOOLS}.fetch._MapDatasetFetcher")
 _WorkerInfo = LOADER_NAMES.get(f"{_TOOLS}.worker.WorkerInfo")
 _remove_worker_pids = LOADER_NAMES.get(f"{_TOOLS}.signal_handling._remove_worker_pids")
-LOADER_NAMES.need(f"{LOADERS}.DataLoader", INDEX_SAMPLER, "_auto_collation", "_iterator")
+LOADER_NAMES.need(
+    f"{LOADERS}.DataLoader", INDEX_SAMPLER, "_auto_collation", "_iterator"
+)
 
 # %% ../../nbs/source/core/torch_internals.ipynb #73456f72
-TORCHDATA_NAMES = PrivateNames("torchdata.stateful_dataloader")  # Its loader is a changed copy of torch's.
+TORCHDATA_NAMES = PrivateNames(
+    "torchdata.stateful_dataloader"
+)  # Its loader is a changed copy of torch's.
 STATEFUL_ITERATOR = "stateful_dataloader._StatefulMultiProcessingDataLoaderIter"
 TORCHDATA_NAMES.need(STATEFUL_ITERATOR, *_OF_WORKERS)
 TORCHDATA_NAMES.need("worker._worker_loop", "ExceptionWrapper", "ManagerWatchdog")
@@ -97,7 +133,9 @@ LOOP_ARGUMENTS = list(inspect.signature(worker_loop).parameters)
 def loop_places(*names: str) -> list[int]:
     "The places of these among the arguments of torch's worker loop. If one is gone, its number is never used."
     LOADER_NAMES.need(f"{_TOOLS}.worker._worker_loop", *names)
-    return [LOOP_ARGUMENTS.index(name) if name in LOOP_ARGUMENTS else 0 for name in names]
+    return [
+        LOOP_ARGUMENTS.index(name) if name in LOOP_ARGUMENTS else 0 for name in names
+    ]
 
 # %% ../../nbs/source/core/torch_internals.ipynb #43f329a1
 class Loader(Protocol):
@@ -142,12 +180,21 @@ def base_seed(iterator: LoaderIterator) -> int:
     return iterator._base_seed
 
 # %% ../../nbs/source/core/torch_internals.ipynb #01135aa3
-def wrap_fetcher(iterator: Any, wrapper: Callable[[Callable[[object], object], object], object]) -> None:
+def wrap_fetcher(
+    iterator: Any, wrapper: Callable[[Callable[[object], object], object], object]
+) -> None:
     "Have an iterator with no workers load each batch by `wrapper(its_own_way, index)`."
-    iterator._dataset_fetcher = SimpleNamespace(fetch=functools.partial(wrapper, iterator._dataset_fetcher.fetch))
+    iterator._dataset_fetcher = SimpleNamespace(
+        fetch=functools.partial(wrapper, iterator._dataset_fetcher.fetch)
+    )
 
 # %% ../../nbs/source/core/torch_internals.ipynb #a2d6824c
-def fetch_by_index(dataset: object, collate_fn: Callable[[object], object], index: object, is_batched: bool) -> object:
+def fetch_by_index(
+    dataset: object,
+    collate_fn: Callable[[object], object],
+    index: object,
+    is_batched: bool,
+) -> object:
     "What torch makes of one `index` from the sampler of a map-style dataset."
     return _Fetcher(dataset, is_batched, collate_fn, False).fetch(index)
 
@@ -180,7 +227,9 @@ def is_pinning(iterator: LoaderIterator | None) -> bool:
 def shut_down(iterator: LoaderIterator) -> None:
     "End the loop of `iterator` now, as its `__del__` would, even if its `__init__` was cut short."
     disable_sigchld_handler(iterator)
-    if hasattr(iterator, "_workers_status"):  # The last of the attributes that `_shutdown_workers` needs.
+    if hasattr(
+        iterator, "_workers_status"
+    ):  # The last of the attributes that `_shutdown_workers` needs.
         iterator._shutdown_workers()
         return
     iterator._shutdown = True  # So that `__del__` does nothing.
@@ -200,7 +249,9 @@ def disable_sigchld_handler(iterator: LoaderIterator) -> None:
         _remove_worker_pids(id(iterator))
 
 # %% ../../nbs/source/core/torch_internals.ipynb #fca4148c
-def forget_persistent_iterator(loader: Loader | None, iterator: LoaderIterator | None) -> None:
+def forget_persistent_iterator(
+    loader: Loader | None, iterator: LoaderIterator | None
+) -> None:
     "Make a loader with `persistent_workers` start anew for its next loop, if `iterator` is the one that it keeps."
     if loader is not None and vars(loader).get("_iterator") is iterator:
         vars(loader)["_iterator"] = None

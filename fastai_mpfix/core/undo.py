@@ -31,7 +31,11 @@ def own_value(owner: object, name: Any) -> object:
 # %% ../../nbs/source/core/undo.ipynb #2ce45db6
 def assign(owner: Any, name: Any, value: object) -> None:
     "Set an entry or an attribute. With `ABSENT`, remove it."
-    store, remove = (operator.setitem, operator.delitem) if isinstance(owner, dict) else (setattr, delattr)
+    store, remove = (
+        (operator.setitem, operator.delitem)
+        if isinstance(owner, dict)
+        else (setattr, delattr)
+    )
     if value is not ABSENT:
         store(owner, name, value)
     elif own_value(owner, name) is not ABSENT:
@@ -41,12 +45,18 @@ def assign(owner: Any, name: Any, value: object) -> None:
 def refill(container: Any, before: Any) -> None:
     "Give a list, dict, set or deque the contents that it had `before`."
     if isinstance(container, dict):
-        is_same = list(container) == list(before) and all(map(operator.is_, container.values(), before.values()))
+        is_same = list(container) == list(before) and all(
+            map(operator.is_, container.values(), before.values())
+        )
     else:
-        is_same = len(container) == len(before) and all(map(operator.is_, container, before))
+        is_same = len(container) == len(before) and all(
+            map(operator.is_, container, before)
+        )
     if not is_same:
         container.clear()
-        fill = container.update if isinstance(container, (dict, set)) else container.extend
+        fill = (
+            container.update if isinstance(container, (dict, set)) else container.extend
+        )
         fill(before)
 
 # %% ../../nbs/source/core/undo.ipynb #f96a5827

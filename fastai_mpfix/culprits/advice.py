@@ -29,7 +29,11 @@ def describe_type(obj: object) -> str:
         return "an open file"
     if package == "thread":
         return "thread-local storage" if kind.__name__ == "_local" else "a thread lock"
-    name = kind.__name__ if is_user_code(kind) or package == "builtins" else f"{package} {kind.__name__}"
+    name = (
+        kind.__name__
+        if is_user_code(kind) or package == "builtins"
+        else f"{package} {kind.__name__}"
+    )
     return f"{'an' if name[0] in 'aeioAEIO' else 'a'} {name}"
 
 # %% ../../nbs/source/culprits/advice.ipynb #ef4517d4
@@ -58,7 +62,10 @@ def _factory(obj: object) -> str:
         return f"{kind.__name__}, ..."
     if package_of(kind.__module__) in ("io", "_io"):
         return "open, path, mode"
-    return _FACTORIES.get((package_of(kind.__module__), kind.__name__), "the_function_that_made_it, its_arguments")
+    return _FACTORIES.get(
+        (package_of(kind.__module__), kind.__name__),
+        "the_function_that_made_it, its_arguments",
+    )
 
 # %% ../../nbs/source/culprits/advice.ipynb #c478712a
 def per_worker_fix(obj: object, target: str) -> str:
@@ -71,7 +78,11 @@ def reason_for(obj: object, error: BaseException) -> str:
     if isinstance(error, Refused):
         return error.reason
     if isinstance(obj, GeneratorType):
-        return "a running generator cannot be copied" if obj.gi_frame else "a generator cannot be copied"
+        return (
+            "a running generator cannot be copied"
+            if obj.gi_frame
+            else "a generator cannot be copied"
+        )
     if isinstance(obj, (FunctionType, type)):
         what = "class" if isinstance(obj, type) else "function"
         return f"the {what} {obj.__qualname__} cannot be imported by name in another process"
@@ -89,7 +100,10 @@ def fix_for(obj: object, target: str, error: BaseException) -> tuple[Kind, str]:
     if isinstance(obj, Iterator) and not isinstance(obj, io.IOBase):
         return Kind.ITERATOR, "make it inside the method that reads it, or keep a list"
     if isinstance(obj, (ctypes._Pointer, ctypes.c_void_p)):
-        return Kind.HANDLE, "make the object that holds this pointer in each process, with per_worker(its_class, ...)"
+        return (
+            Kind.HANDLE,
+            "make the object that holds this pointer in each process, with per_worker(its_class, ...)",
+        )
     if isinstance(obj, FunctionType):
         return Kind.CODE, "wrap it in picklable(...)"
     if isinstance(obj, type):
@@ -100,7 +114,10 @@ def fix_for(obj: object, target: str, error: BaseException) -> tuple[Kind, str]:
         return Kind.OTHER, "keep list(...) of it"
     if is_user_code(type(obj)) and not isinstance(error, Refused):
         name = type(obj).__name__
-        return Kind.HANDLE, f"mend the __getstate__ or __reduce__ of {name}, or {per_worker_fix(obj, target)}"
+        return (
+            Kind.HANDLE,
+            f"mend the __getstate__ or __reduce__ of {name}, or {per_worker_fix(obj, target)}",
+        )
     return Kind.HANDLE, per_worker_fix(obj, target)
 
 # %% ../../nbs/source/culprits/advice.ipynb #7a1886c8
@@ -110,13 +127,23 @@ def advise_on_load(obj: object, target: str, error: str) -> tuple[str, Kind, str
         where = "the notebook or script" if obj.__module__ in MAIN else obj.__module__
         reason = f"{obj.__qualname__} is defined in {where}, where a new process does not find it ({error})"
         return reason, *fix_for(obj, target, ImportError())
-    reason = f"{describe_type(obj)} pickles, but does not load in another process ({error})"
+    reason = (
+        f"{describe_type(obj)} pickles, but does not load in another process ({error})"
+    )
     if isinstance(obj, ModuleType):
-        return reason, Kind.CODE, "make the module importable, or import it in the function that uses it"
+        return (
+            reason,
+            Kind.CODE,
+            "make the module importable, or import it in the function that uses it",
+        )
     if not is_user_code(type(obj)):
         return reason, Kind.HANDLE, per_worker_fix(obj, target)
     if "RecursionError" in error and hasattr(type(obj), "__getattr__"):
-        return reason, Kind.OTHER, "make its __getattr__ raise AttributeError for names that start with '__'"
+        return (
+            reason,
+            Kind.OTHER,
+            "make its __getattr__ raise AttributeError for names that start with '__'",
+        )
     name = type(obj).__name__
     fix = f"give {name} a __reduce__ that returns ({name}, its arguments), or {per_worker_fix(obj, target)}"
     return reason, Kind.HANDLE, fix
@@ -125,7 +152,10 @@ def advise_on_load(obj: object, target: str, error: str) -> tuple[str, Kind, str
 def in_a_batch(problem: Problem) -> Problem:
     "`problem` as it applies to a batch, which cannot hold a handle for each process."
     if problem.kind in (Kind.HANDLE, Kind.ITERATOR):
-        problem = replace(problem, fix="return the data itself (a list, an array or a tensor) in the sample")
+        problem = replace(
+            problem,
+            fix="return the data itself (a list, an array or a tensor) in the sample",
+        )
     return replace(problem, kind=Kind.BATCH)
 
 # %% ../../nbs/source/culprits/advice.ipynb #bfc0f0ea
@@ -133,7 +163,10 @@ def in_an_export(problem: Problem) -> Problem:
     "`problem` as it applies to an export, which seldom needs the handles that training did."
     hook = re.match(r".*?\._(forward|backward)(_pre)?_hooks\[\d+\]", problem.path)
     if hook:  # Without the object, the hook would fail at the first prediction.
-        return replace(problem, fix=f"remove the hook that uses it before the export: del {hook[0]}")
+        return replace(
+            problem,
+            fix=f"remove the hook that uses it before the export: del {hook[0]}",
+        )
     if problem.kind is Kind.HANDLE:
         return replace(problem, fix=f"remove it before the export, or {problem.fix}")
     return problem

@@ -45,10 +45,14 @@ def attribute_step(name: object) -> Step:
 def _has_literal_repr(key: object) -> bool:
     if type(key) is tuple:
         return all(map(_has_literal_repr, key))
-    return type(key) in (str, int, bytes, bool, type(None)) or (type(key) is float and abs(key) < float("inf"))
+    return type(key) in (str, int, bytes, bool, type(None)) or (
+        type(key) is float and abs(key) < float("inf")
+    )
 
 # %% ../../nbs/source/culprits/expressions.ipynb #4dfef179
-def item_steps(container: object, position: int, item: Any) -> list[tuple[Step, object]]:
+def item_steps(
+    container: object, position: int, item: Any
+) -> list[tuple[Step, object]]:
     "The steps to one item of a built-in container. For a dict, `item` is a key and its value."
     if isinstance(container, (list, tuple)):
         return [(Step(f"[{position}]"), item)]
@@ -74,14 +78,26 @@ def _frame_cells(frame: Any) -> Iterator[tuple[Step, object]]:
     for number, (_, column) in columns:
         for row, value in enumerate(column if column.dtype == object else ()):
             if type(value) is not str:
-                yield Step(f".iloc[{row}]" if number is None else f".iloc[{row}, {number}]"), value
+                yield (
+                    Step(
+                        f".iloc[{row}]" if number is None else f".iloc[{row}, {number}]"
+                    ),
+                    value,
+                )
 
 # %% ../../nbs/source/culprits/expressions.ipynb #f29fe356
 def _child_step(module: object, position: int, name: str) -> Step:
-    lists = type_if_imported("torch.nn", "Sequential"), type_if_imported("torch.nn", "ModuleList")
+    lists = (
+        type_if_imported("torch.nn", "Sequential"),
+        type_if_imported("torch.nn", "ModuleList"),
+    )
     if isinstance(module, lists) and name.isdigit():
         return Step(f"[{position}]")
-    return attribute_step(name) if name.isidentifier() else Step(f".get_submodule({name!r})")
+    return (
+        attribute_step(name)
+        if name.isidentifier()
+        else Step(f".get_submodule({name!r})")
+    )
 
 # %% ../../nbs/source/culprits/expressions.ipynb #090ac8ab
 _PARTS: dict[type, tuple[str, ...]] = {
@@ -100,25 +116,40 @@ def named_parts(obj: Any) -> Iterator[tuple[Step, Any]]:
     if kind is FunctionType:
         yield from _function_parts(obj)
     elif is_dispatcher(obj):
-        yield from ((Step(f".methods[{i}].implementation"), rule.implementation) for i, rule in enumerate(obj.methods))
+        yield from (
+            (Step(f".methods[{i}].implementation"), rule.implementation)
+            for i, rule in enumerate(obj.methods)
+        )
     elif kind is type_if_imported("fastcore.foundation", "L"):
         yield Step(""), obj.items
     elif issubclass(kind, type_if_imported("fasttransform", "Pipeline")):
-        yield from ((Step(f".fs[{i}]"), transform) for i, transform in enumerate(obj.fs))
+        yield from (
+            (Step(f".fs[{i}]"), transform) for i, transform in enumerate(obj.fs)
+        )
     elif issubclass(kind, type_if_imported("fastai.data.core", "DataLoaders")):
         yield from zip((Step(".train"), Step(".valid")), obj.loaders)
         if len(obj.loaders) <= 2:
             variables.pop("loaders", None)
     elif is_fastai_loader(obj) and EPOCH_INDICES in variables:
         yield Step(".get_idxs()"), variables.pop(EPOCH_INDICES)
-    elif issubclass(kind, (type_if_imported("pandas", "DataFrame"), type_if_imported("pandas", "Series"))):
+    elif issubclass(
+        kind,
+        (type_if_imported("pandas", "DataFrame"), type_if_imported("pandas", "Series")),
+    ):
         yield from _frame_cells(obj)
         variables.pop("_mgr", None)
     elif issubclass(kind, type_if_imported("torch.nn", "Module")):
         children = variables.pop(CHILD_MODULES, {})
-        yield from ((_child_step(obj, i, name), child) for i, (name, child) in enumerate(children.items()))
+        yield from (
+            (_child_step(obj, i, name), child)
+            for i, (name, child) in enumerate(children.items())
+        )
     elif issubclass(kind, type_if_imported("numpy", "ndarray")) and obj.dtype == object:
-        yield from ((Step(f".flat[{i}]"), value) for i, value in enumerate(obj.flat) if type(value) is not str)
+        yield from (
+            (Step(f".flat[{i}]"), value)
+            for i, value in enumerate(obj.flat)
+            if type(value) is not str
+        )
     elif issubclass(kind, tuple):
         yield from ((Step(f"[{i}]"), value) for i, value in enumerate(obj))
     yield from ((Step(f".{name}"), getattr(obj, name)) for name in _PARTS.get(kind, ()))
@@ -135,7 +166,10 @@ def _aliases(name: str, value: object) -> Iterator[tuple[str, Any]]:
         name, value = f"{name}.dls", instance_variables(value).get("dls")
         yield name, value
     if issubclass(type(value), type_if_imported("fastai.data.core", "DataLoaders")):
-        yield from zip((f"{name}.train", f"{name}.valid"), instance_variables(value).get("loaders", ()))
+        yield from zip(
+            (f"{name}.train", f"{name}.valid"),
+            instance_variables(value).get("loaders", ()),
+        )
 
 # %% ../../nbs/source/culprits/expressions.ipynb #cb47ec8e
 def _locals_of(frame: FrameType) -> dict[str, object]:
@@ -146,15 +180,30 @@ def _locals_of(frame: FrameType) -> dict[str, object]:
     """
     variables = frame.f_locals
     copied = dict(variables)
-    if type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED and sys.getrefcount(variables) == 3:
+    if (
+        type(variables) is dict
+        and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+        and sys.getrefcount(variables) == 3
+    ):
         variables.clear()
     return copied
 
 # %% ../../nbs/source/culprits/expressions.ipynb #6a5acee6
 def name_of(obj: object, default: str) -> str:
     "What the user's code calls `obj`, or `default`."
-    scopes = [scope for frame in user_frames(callers()) for scope in (frame.f_globals, _locals_of(frame))]
+    scopes = [
+        scope
+        for frame in user_frames(callers())
+        for scope in (frame.f_globals, _locals_of(frame))
+    ]
     variables = [pair for scope in scopes for pair in list(scope.items())]
-    variables = [(name, value) for name, value in variables if name.isidentifier() and not name.startswith("_")]
-    aliases = sorted((alias for pair in variables for alias in _aliases(*pair)), key=lambda alias: alias[0].count("."))
+    variables = [
+        (name, value)
+        for name, value in variables
+        if name.isidentifier() and not name.startswith("_")
+    ]
+    aliases = sorted(
+        (alias for pair in variables for alias in _aliases(*pair)),
+        key=lambda alias: alias[0].count("."),
+    )
     return next((name for name, value in variables + aliases if value is obj), default)

@@ -27,7 +27,9 @@ from .expressions import Step, item_steps, named_parts
 from .tolerant import PROTOCOL
 
 # %% ../../nbs/source/culprits/locate.ipynb #41617631
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes, bytearray, pickle.PickleBuffer})
+_ATOMS = frozenset(
+    {type(None), bool, int, float, str, bytes, bytearray, pickle.PickleBuffer}
+)
 _CONTAINERS = frozenset({list, tuple, dict, set, frozenset})
 _FEW = 32  # A container with more items than this is searched in pieces.
 _DEEPEST = 150  # How far to follow nesting that was too deep to pickle.
@@ -40,7 +42,9 @@ class Place:
     obj: Any
     step: Step
     parent: "Place | None" = None
-    names: "dict[int, tuple[Place, Step]] | None" = None  # Set while inside the temporary parts of a reduction.
+    names: "dict[int, tuple[Place, Step]] | None" = (
+        None  # Set while inside the temporary parts of a reduction.
+    )
     depth: int = 0
 
     def trail(self) -> "list[Place]":
@@ -54,9 +58,13 @@ class Place:
     def path(self) -> str:
         "The expression for this place."
         steps = [place.step for place in self.trail()]
-        return "".join([step.before for step in reversed(steps)] + [step.after for step in steps])
+        return "".join(
+            [step.before for step in reversed(steps)] + [step.after for step in steps]
+        )
 
-    def then(self, step: Step, obj: Any, names: "dict[int, tuple[Place, Step]] | None") -> "Place":
+    def then(
+        self, step: Step, obj: Any, names: "dict[int, tuple[Place, Step]] | None"
+    ) -> "Place":
         "The place of `obj`: under its name, if it has one among `names`, or else one `step` from here."
         if names and id(obj) in names:
             owner, step = names[id(obj)]
@@ -71,7 +79,9 @@ class _Scout(pickle.Pickler):
         super().__init__(io.BytesIO(), PROTOCOL)
         self.search = search
         # The objects above the piece count as pickled already, so that a cycle does not lead back into them.
-        self.memo = {id(above.obj): (i, above.obj) for i, above in enumerate(place.trail())}
+        self.memo = {
+            id(above.obj): (i, above.obj) for i, above in enumerate(place.trail())
+        }
 
     def reducer_override(self, obj: Any) -> Any:
         if id(obj) in self.search.wanted:
@@ -90,7 +100,9 @@ class _Search:
 
     def add(self, place: Place) -> None:
         key = id(place.obj)
-        if key not in self.seen and (key in self.wanted or type(place.obj) not in _ATOMS):
+        if key not in self.seen and (
+            key in self.wanted or type(place.obj) not in _ATOMS
+        ):
             self.seen[key] = place
             self.wanted.discard(key)
             if not self.everywhere or place.depth < _DEEPEST:
@@ -103,7 +115,10 @@ class _Search:
                     self.add(place.then(step, part, place.names))
         else:
             size = max(_FEW, -(-len(items) // _FEW))
-            self.pieces += [(place, start + i, items[i : i + size]) for i in range(0, len(items), size)][::-1]
+            self.pieces += [
+                (place, start + i, items[i : i + size])
+                for i in range(0, len(items), size)
+            ][::-1]
 
     def is_worth_opening(self, place: Place, items: list[Any]) -> bool:
         try:
@@ -116,19 +131,35 @@ class _Search:
         obj = place.obj
         if type(obj) in _CONTAINERS:
             if not getattr(self.pickler, "goes_apart", lambda _: False)(obj):
-                self.open_piece(place, 0, list(obj.items() if type(obj) is dict else obj))
+                self.open_piece(
+                    place, 0, list(obj.items() if type(obj) is dict else obj)
+                )
             return
-        reduction = NotImplemented if type(obj) in _ATOMS else self.pickler.reduction(obj, shallow_stack=True)
+        reduction = (
+            NotImplemented
+            if type(obj) in _ATOMS
+            else self.pickler.reduction(obj, shallow_stack=True)
+        )
         if reduction is NotImplemented or id(obj) in self.pickler.failures:
             return
-        is_scaffolding = place.names is not None and package_of(type(obj).__module__) in ("fastai_mpfix", "pandas")
+        is_scaffolding = place.names is not None and package_of(
+            type(obj).__module__
+        ) in ("fastai_mpfix", "pandas")
         own_names = [] if is_scaffolding else list(named_parts(obj))[::-1]
-        names = {id(part): (place, step) for step, part in own_names} | (place.names or {})
-        for position, part in enumerate(reduction):  # The last, which sets the state, holds a function's globals.
-            step = Step(f".__reduce_ex__({PROTOCOL})[{position}]" if position < 3 else "")
+        names = {id(part): (place, step) for step, part in own_names} | (
+            place.names or {}
+        )
+        for position, part in enumerate(
+            reduction
+        ):  # The last, which sets the state, holds a function's globals.
+            step = Step(
+                f".__reduce_ex__({PROTOCOL})[{position}]" if position < 3 else ""
+            )
             if position == 2 and "__getstate__" in vars(type(obj)):
                 step = Step(".__getstate__()")
-            self.add(place.then(step, part, place.names if position in (3, 4) else names))
+            self.add(
+                place.then(step, part, place.names if position in (3, 4) else names)
+            )
 
     def run(self, roots: dict[str, Any]) -> dict[int, Place]:
         for name, root in roots.items():
@@ -143,7 +174,12 @@ class _Search:
         return self.seen
 
 # %% ../../nbs/source/culprits/locate.ipynb #5af14fcf
-def locate(pickler: Any, roots: dict[str, object], wanted: Iterable[int], everywhere: bool = False) -> dict[int, Place]:
+def locate(
+    pickler: Any,
+    roots: dict[str, object],
+    wanted: Iterable[int],
+    everywhere: bool = False,
+) -> dict[int, Place]:
     "The places that a tolerant `pickler` passes on its way from `roots` to the objects with the `wanted` ids."
     with collector_paused():
         return _Search(pickler, wanted, everywhere).run(roots)

@@ -22,7 +22,12 @@ from types import FunctionType
 from typing import Any
 
 from ..core.origins import FASTAI, is_user_code, package_of
-from .advice import advise_on_load, describe_type, fix_for, reason_for
+from fastai_mpfix.culprits.advice import (
+    advise_on_load,
+    describe_type,
+    fix_for,
+    reason_for,
+)
 from .expressions import Step
 from .locate import Place, locate
 from .tolerant import PROTOCOL, tolerant
@@ -42,17 +47,26 @@ def is_foreign(obj: object) -> bool:
     kind = type(obj)
     if isinstance(obj, type) or is_user_code(kind):
         return False
-    return package_of(kind.__module__) not in _HOLDERS or kind.__module__.startswith("torch.jit")
+    return package_of(kind.__module__) not in _HOLDERS or kind.__module__.startswith(
+        "torch.jit"
+    )
 
 # %% ../../nbs/source/culprits/problems.ipynb #459bba94
 def _owner(place: Place) -> Place:
     "What to report for the culprit at `place`: the outermost foreign object that holds it, and nothing of the user's."
     trail = place.trail()
     for i, above in enumerate(trail[:-1]):
-        if is_foreign(above.obj) and not any(_is_the_user_s(below.obj) for below in trail[i + 1 :]):
+        if is_foreign(above.obj) and not any(
+            _is_the_user_s(below.obj) for below in trail[i + 1 :]
+        ):
             return above
-    while place.parent is not None and package_of(type(place.obj).__module__) == "fastai_mpfix":
-        place = next(above for above in reversed(trail[:-1]) if above.names is None)  # Not our own scaffolding.
+    while (
+        place.parent is not None
+        and package_of(type(place.obj).__module__) == "fastai_mpfix"
+    ):
+        place = next(
+            above for above in reversed(trail[:-1]) if above.names is None
+        )  # Not our own scaffolding.
         trail = place.trail()
     return place
 
@@ -62,8 +76,16 @@ def _target(place: Place) -> str:
     if place.step.variable or place.parent is None:
         return place.step.variable
     holder = type(place.parent.obj)
-    is_a_library_s = package_of(holder.__module__) in (*FASTAI, "torch", "torchvision") and not is_user_code(holder)
-    return f"self{place.step.after}" if re.fullmatch(r"\.\w+", place.step.after) and not is_a_library_s else ""
+    is_a_library_s = package_of(holder.__module__) in (
+        *FASTAI,
+        "torch",
+        "torchvision",
+    ) and not is_user_code(holder)
+    return (
+        f"self{place.step.after}"
+        if re.fullmatch(r"\.\w+", place.step.after) and not is_a_library_s
+        else ""
+    )
 
 # %% ../../nbs/source/culprits/problems.ipynb #42b58071
 def _problem(place: Place, error: BaseException | str) -> Problem:
@@ -76,26 +98,47 @@ def _problem(place: Place, error: BaseException | str) -> Problem:
         kind, fix = fix_for(owner.obj, _target(owner), error)
     if owner is not place and type(owner.obj) not in (FunctionType, type):
         reason = f"{describe_type(owner.obj)} has no safe copy: {reason}"
-    for function, used in [pair for pair in itertools.pairwise(owner.trail()) if pair[1].step.variable][-1:]:
+    for function, used in [
+        pair for pair in itertools.pairwise(owner.trail()) if pair[1].step.variable
+    ][-1:]:
         reason += f" (the function `{function.obj.__name__}` uses it through `{used.step.variable}`)"
     return Problem(owner.path, reason, fix, id(owner.obj), kind)
 
 # %% ../../nbs/source/culprits/problems.ipynb #81bdc98c
 def _too_deep(places: dict[int, Place], error: Exception) -> Problem:
     trail = max(places.values(), key=lambda place: place.depth).trail()
-    if not isinstance(error, RecursionError) and not isinstance(error.__cause__, RecursionError):
-        return Problem(trail[0].path, f"pickling fails ({describe_error(error)})", "mend the __reduce__ that is named")
+    if not isinstance(error, RecursionError) and not isinstance(
+        error.__cause__, RecursionError
+    ):
+        return Problem(
+            trail[0].path,
+            f"pickling fails ({describe_error(error)})",
+            "mend the __reduce__ that is named",
+        )
     steps = [(type(place.obj), place.step) for place in trail[1:]]
     start = next((i for i, step in enumerate(steps) if steps.count(step) > 3), 0)
     fix = "keep the items in a flat list, and link them by index"
-    return Problem(trail[start].path, "what it holds is nested too deeply for pickle (the recursion limit)", fix)
+    return Problem(
+        trail[start].path,
+        "what it holds is nested too deeply for pickle (the recursion limit)",
+        fix,
+    )
 
 # %% ../../nbs/source/culprits/problems.ipynb #3ca5dbda
-def problems_in(pickler: Any, roots: dict[str, object], unloadable: dict[int, str] | None = None) -> list[Problem]:
+def problems_in(
+    pickler: Any, roots: dict[str, object], unloadable: dict[int, str] | None = None
+) -> list[Problem]:
     "The failures of a tolerant `pickler` that has dumped, and the `unloadable` objects, given by their memo index."
     memo = dict(pickler.memo.copy().values()) if unloadable else {}
-    refusals = {id(memo[i]): (memo[i], error) for i, error in (unloadable or {}).items()}
-    places = locate(pickler, roots, [*pickler.failures, *refusals], everywhere=pickler.fatal_error is not None)
+    refusals = {
+        id(memo[i]): (memo[i], error) for i, error in (unloadable or {}).items()
+    }
+    places = locate(
+        pickler,
+        roots,
+        [*pickler.failures, *refusals],
+        everywhere=pickler.fatal_error is not None,
+    )
     problems = [_too_deep(places, pickler.fatal_error)] if pickler.fatal_error else []
     for key, (obj, error) in [*pickler.failures.items(), *refusals.items()]:
         first_root = Place(obj, Step(next(iter(roots))))
@@ -106,7 +149,9 @@ def problems_in(pickler: Any, roots: dict[str, object], unloadable: dict[int, st
     return list(by_path.values())
 
 # %% ../../nbs/source/culprits/problems.ipynb #ac129b29
-def find_problems(pickler_class: type, name: str, obj: object, **options: object) -> list[Problem]:
+def find_problems(
+    pickler_class: type, name: str, obj: object, **options: object
+) -> list[Problem]:
     "Everything in `obj` that a `pickler_class` with these `options` cannot dump."
     pickler = tolerant(pickler_class)(io.BytesIO(), PROTOCOL, **options)
     pickler.dump(obj)
@@ -118,7 +163,9 @@ def named_error(error: Exception, problems: list[Problem], goal: str) -> Excepti
     if not problems:
         return error
     named = PickleCheckError(PickleReport(problems, goal))
-    named.__cause__ = error.__cause__  # The report says all that `error` did, but not what led to it.
+    named.__cause__ = (
+        error.__cause__
+    )  # The report says all that `error` did, but not what led to it.
     return named
 
 # %% ../../nbs/source/culprits/problems.ipynb #821b327e

@@ -41,23 +41,44 @@ class Tolerant:
         super().__init__(*args, **kwargs)
         self.failures: dict[int, tuple[Any, BaseException]] = {}
         self.reductions: dict[int, tuple[object, object]] = {}
-        self.fatal_error: Exception | None = None  # One that ended the dump all the same.
+        self.fatal_error: Exception | None = (
+            None  # One that ended the dump all the same.
+        )
         self._has_override = hasattr(super(), "reducer_override")
         self._table = getattr(self, "dispatch_table", copyreg.dispatch_table)
 
     def _reduce_strictly(self, obj: object) -> object:
         kind = type(obj)
-        reduction = super().reducer_override(obj) if self._has_override else NotImplemented  # type: ignore[misc]
-        if reduction is NotImplemented and kind is not FunctionType and not issubclass(kind, type):
-            reduction = self._table[kind](obj) if kind in self._table else obj.__reduce_ex__(PROTOCOL)
+        reduction = (
+            super().reducer_override(obj) if self._has_override else NotImplemented
+        )  # type: ignore[misc]
+        if (
+            reduction is NotImplemented
+            and kind is not FunctionType
+            and not issubclass(kind, type)
+        ):
+            reduction = (
+                self._table[kind](obj)
+                if kind in self._table
+                else obj.__reduce_ex__(PROTOCOL)
+            )
         if type(reduction) is not tuple:
-            pickle.dumps(obj, PROTOCOL)  # It goes by name: this raises if the name does not lead to it.
+            pickle.dumps(
+                obj, PROTOCOL
+            )  # It goes by name: this raises if the name does not lead to it.
             return NotImplemented
         if not callable(reduction[0]) or type(reduction[1]) is not tuple:
-            raise pickle.PicklingError("__reduce__ must return a callable and a tuple of arguments")
+            raise pickle.PicklingError(
+                "__reduce__ must return a callable and a tuple of arguments"
+            )
         if len(reduction) > 3:
             items, pairs = (*reduction, None)[3:5]
-            return *reduction[:3], items and list(items), pairs and dict(pairs), *reduction[5:]
+            return (
+                *reduction[:3],
+                items and list(items),
+                pairs and dict(pairs),
+                *reduction[5:],
+            )
         return reduction
 
     def reduction(self, obj: Any, shallow_stack: bool = False) -> Any:
@@ -78,7 +99,12 @@ class Tolerant:
         if reduction is NotImplemented or len(reduction) <= 3:
             return reduction
         items, pairs = reduction[3:5]
-        return *reduction[:3], iter(items or ()), iter((pairs or {}).items()), *reduction[5:]
+        return (
+            *reduction[:3],
+            iter(items or ()),
+            iter((pairs or {}).items()),
+            *reduction[5:],
+        )
 
     def dump(self, obj: object) -> None:
         try:
@@ -98,7 +124,9 @@ def _is_tainted(parts: list[object]) -> bool:
     "Whether a placeholder is among `parts` or just inside them, in which case a failure is not theirs."
 
     def contents(objects: list[object]) -> list[object]:
-        return gc.get_referents(*[obj for obj in objects if type(obj) in (tuple, list, dict)])
+        return gc.get_referents(
+            *[obj for obj in objects if type(obj) in (tuple, list, dict)]
+        )
 
     nearby = itertools.islice(levels(parts, contents), 4)
     return any(type(obj) is Placeholder for level in nearby for obj in level)
@@ -127,7 +155,11 @@ def _tolerate(opcode: bytes, operands: int, makes: bool) -> Callable[[object], N
             if type(stack[-1]) is Placeholder and not makes or _is_tainted(parts):
                 return
             # A call whose result is never kept was a state setter: blame the object that it was given.
-            given = parts[-1][0] if makes and type(parts[-1]) is tuple and parts[-1] else None
+            given = (
+                parts[-1][0]
+                if makes and type(parts[-1]) is tuple and parts[-1]
+                else None
+            )
             self.errors.append((stack[-1], given, describe_error(error)))
 
     return load
@@ -138,9 +170,17 @@ class TolerantUnpickler(pickle._Unpickler):
 
     dispatch = {
         **pickle._Unpickler.dispatch,
-        **{code[0]: _tolerate(code, 2, True) for code in (pickle.REDUCE, pickle.NEWOBJ, pickle.STACK_GLOBAL)},
-        **{code[0]: _tolerate(code, 0, False) for code in (pickle.SETITEMS, pickle.APPENDS, pickle.ADDITEMS)},
-        **{code[0]: _tolerate(code, 1, False) for code in (pickle.BUILD, pickle.APPEND)},
+        **{
+            code[0]: _tolerate(code, 2, True)
+            for code in (pickle.REDUCE, pickle.NEWOBJ, pickle.STACK_GLOBAL)
+        },
+        **{
+            code[0]: _tolerate(code, 0, False)
+            for code in (pickle.SETITEMS, pickle.APPENDS, pickle.ADDITEMS)
+        },
+        **{
+            code[0]: _tolerate(code, 1, False) for code in (pickle.BUILD, pickle.APPEND)
+        },
         pickle.NEWOBJ_EX[0]: _tolerate(pickle.NEWOBJ_EX, 3, True),
         pickle.SETITEM[0]: _tolerate(pickle.SETITEM, 2, False),
     }
@@ -152,5 +192,8 @@ class TolerantUnpickler(pickle._Unpickler):
     def failures(self) -> dict[int, str]:
         "The error for each object that did not load, by its memo index."
         indices = {id(obj): index for index, obj in self.memo.items()}  # type: ignore[attr-defined]
-        found = ((indices.get(id(obj), indices.get(id(given))), error) for obj, given, error in self.errors)
+        found = (
+            (indices.get(id(obj), indices.get(id(given))), error)
+            for obj, given, error in self.errors
+        )
         return {index: error for index, error in found if index is not None}

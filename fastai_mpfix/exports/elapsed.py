@@ -22,7 +22,12 @@ from ..core.objects import instance_variables
 from ..core.origins import library_and_version, type_if_imported
 
 # %% ../../nbs/source/exports/elapsed.ipynb #c5ce7208
-_UNITS = ["ns", "us", "ms", "s"]  # Of the dates. Each makes `Elapsed` a thousand times smaller than the one before.
+_UNITS = [
+    "ns",
+    "us",
+    "ms",
+    "s",
+]  # Of the dates. Each makes `Elapsed` a thousand times smaller than the one before.
 _SECONDS_IN_A_YEAR = 365.25 * 24 * 3600
 
 
@@ -36,7 +41,9 @@ def _unit_by_size(size: float) -> str | None:
 
 def _numbers(values: Any) -> np.ndarray:
     "The values as numbers, with NaN for any other. The first releases of fastai 2 made this column as text."
-    pandas_numbers = type_if_imported("pandas", "to_numeric")(np.asarray(values, object), errors="coerce")
+    pandas_numbers = type_if_imported("pandas", "to_numeric")(
+        np.asarray(values, object), errors="coerce"
+    )
     return np.asarray(pandas_numbers, float)
 
 
@@ -53,20 +60,29 @@ def _size_in_training(learn: Any, name: str) -> float:
         statistics = instance_variables(proc)
         if name in statistics.get("means", ()):
             return math.hypot(statistics["means"][name], statistics["stds"][name])
-    layer, position = getattr(learn.model, "bn_cont", None), list(table.cont_names).index(name)
+    layer, position = (
+        getattr(learn.model, "bn_cont", None),
+        list(table.cont_names).index(name),
+    )
     return 0 if layer is None else abs(float(layer.running_mean[position]))
 
 # %% ../../nbs/source/exports/elapsed.ipynb #3e134796
-_trained_units: dict[int, dict[str, str]] = {}  # By the `id` of a loaded Learner's loaders, and then by column.
+_trained_units: dict[
+    int, dict[str, str]
+] = {}  # By the `id` of a loaded Learner's loaders, and then by column.
 
 
 def note_trained_units(learn: Any) -> None:
     "Call this for a Learner that has just been loaded."
-    if not isinstance(learn.dls, type_if_imported("fastai.tabular.data", "TabularDataLoaders")):
+    if not isinstance(
+        learn.dls, type_if_imported("fastai.tabular.data", "TabularDataLoaders")
+    ):
         return
     table, units = learn.dls.train.dataset, {}
     for name in [*getattr(table, "cat_names", []), *getattr(table, "cont_names", [])]:
-        if str(name).endswith("Elapsed") and (unit := _unit_by_size(_size_in_training(learn, name))):
+        if str(name).endswith("Elapsed") and (
+            unit := _unit_by_size(_size_in_training(learn, name))
+        ):
             units[name] = unit
     if units:
         _trained_units[id(learn.dls)] = units
@@ -78,15 +94,22 @@ def _unit_of_rows(rows: Any, name: str, trained_unit: str) -> str | None:
 
     A column such as `TimeElapsed` may hold durations of any size, and must not be refused for a small one.
     """
-    unit, years = _unit_by_size(_largest(rows[name])), name.removesuffix("Elapsed") + "Year"
+    unit, years = (
+        _unit_by_size(_largest(rows[name])),
+        name.removesuffix("Elapsed") + "Year",
+    )
     if unit is None:
         return None
     if years not in rows:
         return unit if (trained_unit, unit) == ("ns", "us") else None
     seconds = _numbers(rows[name]) * 1000 ** _UNITS.index(unit)
     gaps = 1970 + seconds / _SECONDS_IN_A_YEAR - _numbers(rows[years])
-    fits_the_years = _largest(gaps) < 40 if unit == "s" else _largest(gaps) < 2  # In seconds, a step is 32 years.
-    return unit if fits_the_years and _largest(_numbers(rows[years]) - 1970) > 1 else None
+    fits_the_years = (
+        _largest(gaps) < 40 if unit == "s" else _largest(gaps) < 2
+    )  # In seconds, a step is 32 years.
+    return (
+        unit if fits_the_years and _largest(_numbers(rows[years]) - 1970) > 1 else None
+    )
 
 
 def _refuse_other_units(rows: Any, units: dict[str, str]) -> None:
@@ -107,9 +130,15 @@ def _refuse_other_units(rows: Any, units: dict[str, str]) -> None:
 def patch_test_dl(original: Callable[..., object]) -> Callable[..., object]:
     "A `test_dl` for `TabularDataLoaders`, which `predict` calls too. Rows that are not to be processed are normalised."
 
-    def test_dl(self: object, test_items: Any, *args: object, **kwargs: object) -> object:
+    def test_dl(
+        self: object, test_items: Any, *args: object, **kwargs: object
+    ) -> object:
         is_raw = args[1] if len(args) > 1 else kwargs.get("process", True)
-        if id(self) in _trained_units and is_raw and isinstance(test_items, type_if_imported("pandas", "DataFrame")):
+        if (
+            id(self) in _trained_units
+            and is_raw
+            and isinstance(test_items, type_if_imported("pandas", "DataFrame"))
+        ):
             _refuse_other_units(test_items, _trained_units[id(self)])
         return original(self, test_items, *args, **kwargs)
 

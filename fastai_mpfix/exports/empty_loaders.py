@@ -16,7 +16,12 @@ from typing import Any
 
 from torch.utils.data import Subset
 
-from ..core.fastai_internals import StandIn, is_fastai_loader, loader_behind, stand_ins_of
+from fastai_mpfix.core.fastai_internals import (
+    StandIn,
+    is_fastai_loader,
+    loader_behind,
+    stand_ins_of,
+)
 from ..core.notices import warn
 from ..core.origins import is_user_code
 from ..core.random_state import random_state_kept
@@ -24,7 +29,12 @@ from ..loaders.count.worker_count import restore_stock_count, set_count
 from ..loaders.items.copier import Copier
 
 # %% ../../nbs/source/exports/empty_loaders.ipynb #1c3cb528
-_READ_BY_FASTAI = "n_inp", "split_idx", "vocab", "c"  # What a Learner asks of a dataset, if it has them.
+_READ_BY_FASTAI = (
+    "n_inp",
+    "split_idx",
+    "vocab",
+    "c",
+)  # What a Learner asks of a dataset, if it has them.
 
 
 def _can_be_emptied(dl: Any) -> bool:
@@ -42,13 +52,17 @@ def _empty_loader(dl: Any) -> object:
     if is_fastai_loader(dl):
         return dl.new(nothing)  # type: ignore[attr-defined]
     # fastai's `load_learner` moves each loader to the CPU, which only its own loaders can do.
-    return pkgutil.resolve_name("fastai.data.load:DataLoader")(nothing, bs=getattr(dl, "batch_size", None) or 1)
+    return pkgutil.resolve_name("fastai.data.load:DataLoader")(
+        nothing, bs=getattr(dl, "batch_size", None) or 1
+    )
 
 
 def _without_items(dls: Any) -> Any:
     loaders = getattr(dls, "loaders", [])
     new_empty = getattr(type(dls), "new_empty", None)
-    if new_empty is not None and (is_user_code(new_empty) or all(map(_can_be_emptied, loaders))):
+    if new_empty is not None and (
+        is_user_code(new_empty) or all(map(_can_be_emptied, loaders))
+    ):
         return dls.new_empty()
     emptied = list(map(_empty_loader, loaders))
     if new_empty is None:  # A Learner takes any object that has loaders.
@@ -80,7 +94,11 @@ def warn_of_lost_decoding(dls: Any) -> None:
     if is_user_code(getattr(type(dls), "new_empty", None)):
         return
     for dl in getattr(dls, "loaders", []):
-        if is_fastai_loader(dl) and not _can_be_emptied(dl) and hasattr(dl.dataset, "decode"):
+        if (
+            is_fastai_loader(dl)
+            and not _can_be_emptied(dl)
+            and hasattr(dl.dataset, "decode")
+        ):
             name = type(dl.dataset).__name__
             warn(
                 f"The export leaves out your {name}, so `predict` will not call its `decode`. To keep that, give "

@@ -17,7 +17,9 @@ from typing import Any
 from .versions import Record, with_differences
 
 # %% ../../nbs/source/exports/first_prediction.ipynb #8c6d4591
-_unproven: dict[int, Record] = {}  # By the `id` of a loaded Learner or of its loaders, which may not be hashable.
+_unproven: dict[
+    int, Record
+] = {}  # By the `id` of a loaded Learner or of its loaders, which may not be hashable.
 
 
 def watch_first_prediction(learn: Any, record: Record) -> None:

@@ -34,7 +34,9 @@ def keep_attributes(obj: object, undo: Undo) -> None:
 def _contents(containers: list[Any]) -> list[object]:
     contents: list[object] = []
     for each in containers:
-        if type(each) is np.ndarray and each.dtype == object:  # `plt.subplots` gives its axes as an array.
+        if (
+            type(each) is np.ndarray and each.dtype == object
+        ):  # `plt.subplots` gives its axes as an array.
             contents += each.flat
         elif issubclass(type(each), dict):
             contents += dict.values(each)
@@ -47,7 +49,11 @@ def _contents(containers: list[Any]) -> list[object]:
 
 def _holds(value: object, kinds: tuple[type, ...]) -> bool:
     "Whether `value` is of one of these `kinds`, or is a container with one inside."
-    return any(issubclass(type(each), kinds) for level in levels([value], _contents) for each in level)
+    return any(
+        issubclass(type(each), kinds)
+        for level in levels([value], _contents)
+        for each in level
+    )
 
 # %% ../../nbs/source/exports/leftovers.ipynb #63023b47
 def drop_plots(learn: Any, undo: Undo) -> None:
@@ -57,7 +63,11 @@ def drop_plots(learn: Any, undo: Undo) -> None:
     owners = [learn, *getattr(learn, "cbs", [])]
     for callback in list(owners):
         values = instance_variables(callback).values()
-        owners += [value for value in values if package_of(type(value).__module__) == "fastprogress"]
+        owners += [
+            value
+            for value in values
+            if package_of(type(value).__module__) == "fastprogress"
+        ]
     for owner in owners:
         for name, value in list(instance_variables(owner).items()):
             if _holds(value, (artist, in_a_notebook, PlotRelic)):
@@ -81,8 +91,14 @@ def _parts_of(learn: Any) -> list[Any]:
     parts: list[Any] = []
 
     def children(objects: list[object]) -> list[object]:
-        closed = {kind for kind in set(map(type, objects)) if package_of(kind.__module__) in MACHINERY}
-        opened = [each for each in objects if type(each) not in closed and each is not loaders]
+        closed = {
+            kind
+            for kind in set(map(type, objects))
+            if package_of(kind.__module__) in MACHINERY
+        }
+        opened = [
+            each for each in objects if type(each) not in closed and each is not loaders
+        ]
         parts.extend(opened)
         return held_by(opened)
 
@@ -96,9 +112,17 @@ def _code_of(cls: type, names: Iterable[str] | None = None) -> list[CodeType]:
     codes: list[CodeType] = []
     for base in cls.__mro__:
         if package_of(base.__module__) not in ("torch", "builtins"):
-            methods = vars(base).values() if names is None else map(vars(base).get, names)
-            functions = [function for method in methods for function in functions_in(method)]
-            codes += [code for function in functions for code in nested_code(function.__code__)]
+            methods = (
+                vars(base).values() if names is None else map(vars(base).get, names)
+            )
+            functions = [
+                function for method in methods for function in functions_in(method)
+            ]
+            codes += [
+                code
+                for function in functions
+                for code in nested_code(function.__code__)
+            ]
     return codes
 
 
@@ -108,13 +132,19 @@ def _assigned_and_needed(code: CodeType) -> tuple[set[str], set[str]]:
     assigned, surely_assigned, needed = set(), set(), set()
     has_branched = False
     for step in dis.get_instructions(code):
-        has_branched = has_branched or step.opcode in dis.hasjrel or step.opcode in dis.hasjabs
+        has_branched = (
+            has_branched or step.opcode in dis.hasjrel or step.opcode in dis.hasjabs
+        )
         if step.opname == "STORE_ATTR":
             assigned.add(step.argval)
             if not has_branched:
                 surely_assigned.add(step.argval)
         elif isinstance(step.argval, str) and step.argval not in surely_assigned:
-            if step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST"):  # A constant may be for `getattr`.
+            if step.opname in (
+                "LOAD_ATTR",
+                "LOAD_METHOD",
+                "LOAD_CONST",
+            ):  # A constant may be for `getattr`.
                 needed.add(step.argval)
     return assigned, needed
 
@@ -130,11 +160,18 @@ def _drop_unread_tensors(owners: list[Any], undo: Undo) -> None:
     for owner in owners:
         for code in batch_code[type(owner)]:
             for name in vars(owner).keys() & code.co_names:
-                if name in _assigned_and_needed(code)[0] and _holds(vars(owner)[name], (torch.Tensor,)):
+                if name in _assigned_and_needed(code)[0] and _holds(
+                    vars(owner)[name], (torch.Tensor,)
+                ):
                     candidates.append((owner, name))
     if not candidates:
         return
-    needed = {name for cls in classes for code in _code_of(cls) for name in _assigned_and_needed(code)[1]}
+    needed = {
+        name
+        for cls in classes
+        for code in _code_of(cls)
+        for name in _assigned_and_needed(code)[1]
+    }
     for owner, name in candidates:
         if name not in needed:
             undo.set(vars(owner), name, None)
@@ -147,7 +184,9 @@ def drop_batches(learn: Any, undo: Undo) -> None:
         for owner in values_of_kind(parts, type_if_imported(*address)):
             for name in vars(owner).keys() & names:
                 undo.set(vars(owner), name, None)
-    for encoder in values_of_kind(parts, type_if_imported("fastai.text.models.awdlstm", "AWD_LSTM")):
+    for encoder in values_of_kind(
+        parts, type_if_imported("fastai.text.models.awdlstm", "AWD_LSTM")
+    ):
         keep_attributes(encoder, undo)
         encoder.bs = 1
         encoder.reset()  # Its hidden state comes from the last texts. Each validation and prediction resets it too.

@@ -58,12 +58,22 @@ def what_is_wrong(source: Any) -> str:
     source.seek(0)
     start = source.read(256)
     is_zip = start.startswith(_ZIP) and zipfile.is_zipfile(source)
-    members = [name.partition("/")[2] for name in zipfile.ZipFile(source).namelist()] if is_zip else []
+    members = (
+        [name.partition("/")[2] for name in zipfile.ZipFile(source).namelist()]
+        if is_zip
+        else []
+    )
     if start.startswith(_OLD_TORCH) or "data.pkl" in members:
         return ""
-    if "version" in members or (_ZIP.startswith(start[:4]) and not is_zip):  # A failed export leaves the first.
+    if "version" in members or (
+        _ZIP.startswith(start[:4]) and not is_zip
+    ):  # A failed export leaves the first.
         return "truncated or empty: it is not a whole export. Copy or export it again"
-    return next(f"not an export, but {kind}" for mark, kind in _OTHER_FILES.items() if start.lstrip().startswith(mark))
+    return next(
+        f"not an export, but {kind}"
+        for mark, kind in _OTHER_FILES.items()
+        if start.lstrip().startswith(mark)
+    )
 
 # %% ../../nbs/source/exports/load.ipynb #ede29b62
 class _Unread(Exception):
@@ -76,15 +86,26 @@ class _Missing(_Unread):
 # %% ../../nbs/source/exports/load.ipynb #3b5a6f19
 def _callers_globals() -> list[dict[str, object]]:
     "Those of the code that called `load_learner`, and of the user's code that led there."
-    frames = [each for each in callers() if package_of(each.f_globals.get("__name__")) not in (*FASTAI, "fastai_mpfix")]
+    frames = [
+        each
+        for each in callers()
+        if package_of(each.f_globals.get("__name__")) not in (*FASTAI, "fastai_mpfix")
+    ]
     return [frame.f_globals for frame in [*frames[:1], *user_frames(frames)]]
 
 
 class _Reader:
     "Reads one export, by calling fastai's own function, `stock`, with an unpickler of ours."
 
-    def __init__(self, stock: Callable[..., Any], fname: Any, cpu: bool, pickle_module: Any) -> None:
-        self.stock, self.fname, self.cpu, self.pickle_module = stock, fname, cpu, pickle_module
+    def __init__(
+        self, stock: Callable[..., Any], fname: Any, cpu: bool, pickle_module: Any
+    ) -> None:
+        self.stock, self.fname, self.cpu, self.pickle_module = (
+            stock,
+            fname,
+            cpu,
+            pickle_module,
+        )
         self.start = fname.tell() if hasattr(fname, "tell") else None
         self.callers_globals = _callers_globals()
 
@@ -98,7 +119,9 @@ class _Reader:
     def _read_with(self, unpickler: type) -> Any:
         if self.start is not None:
             self.fname.seek(self.start)
-        return self.stock(self.fname, self.cpu, Overlay(self.pickle_module, Unpickler=unpickler))
+        return self.stock(
+            self.fname, self.cpu, Overlay(self.pickle_module, Unpickler=unpickler)
+        )
 
     def _read_as_new(self) -> Any:
         reader, base = self, getattr(self.pickle_module, "Unpickler", pickle.Unpickler)
@@ -108,7 +131,9 @@ class _Reader:
 
             def find_class(self, module: str, name: str) -> object:
                 if module == "matplotlib.figure":
-                    raise pickle.UnpicklingError("Loading a figure would open it in this process.")
+                    raise pickle.UnpicklingError(
+                        "Loading a figure would open it in this process."
+                    )
                 return super().find_class(module, name)
 
             def load(self) -> object:
@@ -122,7 +147,10 @@ class _Reader:
         return self._read_with(Unpickler)
 
     def _read_as_old(self, plot_relics: list[weakref.ref[type]] | None) -> Any:
-        reader, base = self, pkgutil.resolve_name("pandas.compat.pickle_compat:Unpickler")
+        reader, base = (
+            self,
+            pkgutil.resolve_name("pandas.compat.pickle_compat:Unpickler"),
+        )
 
         class Unpickler(PortableLoading, OldNames, base):  # type: ignore[misc, valid-type]
             callers_globals = reader.callers_globals
@@ -170,7 +198,9 @@ class _Reader:
         return self._read_as_old(None) if learn is None else learn
 
 # %% ../../nbs/source/exports/load.ipynb #b54502da
-def _load_or_explain(stock: Callable[..., Any], fname: object, cpu: bool, pickle_module: Any) -> Any:
+def _load_or_explain(
+    stock: Callable[..., Any], fname: object, cpu: bool, pickle_module: Any
+) -> Any:
     try:
         return _Reader(stock, fname, cpu, pickle_module).read()
     except _Unread as unread:
@@ -178,7 +208,11 @@ def _load_or_explain(stock: Callable[..., Any], fname: object, cpu: bool, pickle
         raise error from error.__cause__
     except Exception as error:
         # Not before `stock` has run, since with several ranks it first waits for rank 0 to write the file.
-        is_readable = os.path.isfile(fname) if isinstance(fname, (str, os.PathLike)) else hasattr(fname, "seek")
+        is_readable = (
+            os.path.isfile(fname)
+            if isinstance(fname, (str, os.PathLike))
+            else hasattr(fname, "seek")
+        )
         if is_readable and (fault := what_is_wrong(fname)):
             raise pickle.UnpicklingError(f"{fname} is {fault}.") from error
         explained = with_differences(error, record_for_errors(fname))
@@ -187,7 +221,9 @@ def _load_or_explain(stock: Callable[..., Any], fname: object, cpu: bool, pickle
         raise explained from error
 
 
-def load(stock: Callable[..., Any], fname: object, cpu: bool, pickle_module: Any) -> Any:
+def load(
+    stock: Callable[..., Any], fname: object, cpu: bool, pickle_module: Any
+) -> Any:
     "What the patched `load_learner` does."
     learn = _load_or_explain(stock, fname, cpu, pickle_module)
     if not hasattr(learn, "dls"):
@@ -200,10 +236,14 @@ def load(stock: Callable[..., Any], fname: object, cpu: bool, pickle_module: Any
     return learn
 
 # %% ../../nbs/source/exports/load.ipynb #141e955a
-def _load_learner(fname: object, cpu: bool = True, pickle_module: object = pickle) -> object:
+def _load_learner(
+    fname: object, cpu: bool = True, pickle_module: object = pickle
+) -> object:
     # This code runs as fastai's `load_learner`, with fastai's globals.
     module = __import__("importlib").import_module("fastai_mpfix.exports.load")
-    return module.load(module.stock_functions["load_learner"], fname, cpu, pickle_module)
+    return module.load(
+        module.stock_functions["load_learner"], fname, cpu, pickle_module
+    )
 
 # %% ../../nbs/source/exports/load.ipynb #d917748a
 stock_functions: dict[str, FunctionType] = {}

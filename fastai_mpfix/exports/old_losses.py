@@ -22,7 +22,9 @@ class WholeBatchDiceLoss:
     def __call__(self, scores: Tensor, target: Tensor) -> Tensor:
         chances = self.activation(scores).as_subclass(Tensor)
         classes = target.as_subclass(Tensor)
-        masks = torch.stack([classes == each for each in range(scores.shape[self.axis])], dim=1)
+        masks = torch.stack(
+            [classes == each for each in range(scores.shape[self.axis])], dim=1
+        )
         overlap = (chances.flatten() * masks.flatten()).sum()
         total = chances.sum() + masks.sum()
         return 1 - (2 * overlap + self.smooth) / (total + self.smooth)

@@ -18,20 +18,30 @@ import importlib
 import sys
 import weakref
 
-from ..core.origins import FASTAI, is_user_module, library_and_version, package_of
+from fastai_mpfix.core.origins import (
+    FASTAI,
+    is_user_module,
+    library_and_version,
+    package_of,
+)
 from . import old_rules
 from .relics import PlotRelic, Relic
 from ..report import describe_error
 
 # %% ../../nbs/source/exports/old_names.ipynb #6d0f3311
-def _spacy_tokenizer(_: object, rules: dict[str, list[dict[int, object]]] | None, *patterns: object) -> object:
+def _spacy_tokenizer(
+    _: object, rules: dict[str, list[dict[int, object]]] | None, *patterns: object
+) -> object:
     """The file's own rules, over a new vocabulary, which tokenizing only fills.
 
     A rule of spaCy 2 also gave each token's lemma, which spaCy 3 refuses. fastai reads only a token's text.
     """
     spacy = importlib.import_module("spacy")
     text = spacy.symbols.ORTH
-    plain = {word: [{text: token[text]} for token in tokens] for word, tokens in (rules or {}).items()}
+    plain = {
+        word: [{text: token[text]} for token in tokens]
+        for word, tokens in (rules or {}).items()
+    }
     return spacy.tokenizer.Tokenizer(spacy.Vocab(), plain, *patterns)
 
 # %% ../../nbs/source/exports/old_names.ipynb #ee4ec52d
@@ -60,14 +70,23 @@ _MOVED = {
     "__builtin__:__main__": "__main__:__dict__",  # This and the next are dill's.
     "__builtin__:NoneType": "types:NoneType",
 }
-_HOMES_IN_FASTAI = ("fastai.losses", "fastcore.basics")  # Of what left `fastai.layers` and `fastcore.utils`.
+_HOMES_IN_FASTAI = (
+    "fastai.losses",
+    "fastcore.basics",
+)  # Of what left `fastai.layers` and `fastcore.utils`.
 _ONLY_IN_FASTAI_1 = ("fastai.basic_train", "fastai.basic_data", "fastai.data_block")
 
 # %% ../../nbs/source/exports/old_names.ipynb #9025ca99
 def _present_name(module: str, name: str) -> list[str]:
     "The module and the name to import in place of these."
-    if package_of(module) == "plum":  # Of a dispatcher only the rules count, and `old_objects` makes the rest anew.
-        return ["plum", name] if name in ("Function", "Signature", "Missing") else _RELIC.split(":")
+    if (
+        package_of(module) == "plum"
+    ):  # Of a dispatcher only the rules count, and `old_objects` makes the rest anew.
+        return (
+            ["plum", name]
+            if name in ("Function", "Signature", "Missing")
+            else _RELIC.split(":")
+        )
     if module.startswith("spacy.lang.") and name.endswith("Defaults"):
         return _RELIC.split(":")
     moved = _MOVED.get(f"{module}:{name}") or _MOVED.get(module, module)
@@ -77,7 +96,9 @@ def _present_name(module: str, name: str) -> list[str]:
 class OldNames:
     "Makes an unpickler find what has moved. `missing` has the error for each module and name that it did not find."
 
-    plots: "list[weakref.ref[type]] | None" = None  # If given, matplotlib's names load as relics, which are noted here.
+    plots: "list[weakref.ref[type]] | None" = (
+        None  # If given, matplotlib's names load as relics, which are noted here.
+    )
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
@@ -85,11 +106,17 @@ class OldNames:
         self.has_old_rules = False  # Whether the file is of fastai 2.7 or earlier.
 
     def find_class(self, module: str, name: str) -> object:
-        if self.plots is not None and package_of(module) in ("matplotlib", "mpl_toolkits"):
+        if self.plots is not None and package_of(module) in (
+            "matplotlib",
+            "mpl_toolkits",
+        ):
             relic = type(name, (PlotRelic,), {})
             self.plots.append(weakref.ref(relic))
             return relic
-        self.has_old_rules = self.has_old_rules or module in ("fastcore.transform", "fastcore.dispatch")
+        self.has_old_rules = self.has_old_rules or module in (
+            "fastcore.transform",
+            "fastcore.dispatch",
+        )
         module, name = _present_name(module, name)
         try:
             return super().find_class(module, name)  # type: ignore[misc]
@@ -110,25 +137,43 @@ def _advice(module: str, name: str, error: Exception) -> str:
     if not is_absent and module not in sys.modules:
         return f"It needs the module {module!r}, which is there but fails to import ({describe_error(error)})."
     if is_user_module(module):
-        place = "your notebook, script or app" if module == "__main__" else f"the module {module}"
+        place = (
+            "your notebook, script or app"
+            if module == "__main__"
+            else f"the module {module}"
+        )
         return f"It needs your `{name}`. Define it in {place}, as it was for training, before you call load_learner."
     library = library_and_version(module)
     return f"It needs {module}.{name}, which {library} lacks. Install the {package} that made the export."
 
 # %% ../../nbs/source/exports/old_names.ipynb #ffc5e1a9
-def missing_names_error(missing: dict[tuple[str, str], Exception], file: object) -> Exception:
+def missing_names_error(
+    missing: dict[tuple[str, str], Exception], file: object
+) -> Exception:
     "The error that names all that is `missing` for `file`, each with its fix."
     if any(module in _ONLY_IN_FASTAI_1 for module, _ in missing):
         fix = "Open it in an environment with fastai==1.0.61, and save the weights there with learn.save."
-        return ImportError(f"{file} is an export of fastai 1, which fastai 2 cannot open. {fix}")
-    lines = dict.fromkeys(_advice(*address, error) for address, error in missing.items())
+        return ImportError(
+            f"{file} is an export of fastai 1, which fastai 2 cannot open. {fix}"
+        )
+    lines = dict.fromkeys(
+        _advice(*address, error) for address, error in missing.items()
+    )
     message = f"{file} cannot be opened yet. " + "\n".join(lines)
-    failed_imports = [error for (module, _), error in missing.items() if module not in sys.modules]
+    failed_imports = [
+        error for (module, _), error in missing.items() if module not in sys.modules
+    ]
     cause = (failed_imports or list(missing.values()))[0]
     result: Exception
     if failed_imports:
-        kind = ModuleNotFoundError if isinstance(cause, ModuleNotFoundError) else ImportError
-        result = kind(message, name=cause.name if isinstance(cause, ImportError) else None)
+        kind = (
+            ModuleNotFoundError
+            if isinstance(cause, ModuleNotFoundError)
+            else ImportError
+        )
+        result = kind(
+            message, name=cause.name if isinstance(cause, ImportError) else None
+        )
     else:
         result = AttributeError(message)
     result.__cause__ = cause

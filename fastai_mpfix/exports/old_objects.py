@@ -43,8 +43,12 @@ def _tokenize_alone(tokenizer: Any) -> None:
 # %% ../../nbs/source/exports/old_objects.ipynb #9d44b0c4
 def _update_callbacks(learn: Any) -> None:
     "Give a Learner the callbacks that have taken over work which other code did in its time."
-    gone = [each for each in learn.cbs if isinstance(each, Relic)]  # They moved batches to a GPU, or logged a run.
-    learn.cbs = type(learn.cbs)([each for each in learn.cbs if not isinstance(each, Relic)])
+    gone = [
+        each for each in learn.cbs if isinstance(each, Relic)
+    ]  # They moved batches to a GPU, or logged a run.
+    learn.cbs = type(learn.cbs)(
+        [each for each in learn.cbs if not isinstance(each, Relic)]
+    )
     for name, value in list(vars(learn).items()):
         if any(value is each for each in gone):
             del vars(learn)[name]
@@ -72,11 +76,17 @@ def _update_loader(dl: Any) -> None:
 
 def _update_dice_losses(objects: list[Any]) -> None:
     "A `DiceLoss` with no `reduction` took one score for a whole batch, in a Learner from before fastai 2.7.8."
-    learners = [obj for obj in objects if isinstance(obj, type_if_imported("fastai.learner", "Learner"))]
+    learners = [
+        obj
+        for obj in objects
+        if isinstance(obj, type_if_imported("fastai.learner", "Learner"))
+    ]
     if any("default_cbs" in vars(learn) for learn in learners):
         return
     for obj in objects:
-        if type(obj) is type_if_imported("fastai.losses", "DiceLoss") and "reduction" not in vars(obj):
+        if type(obj) is type_if_imported(
+            "fastai.losses", "DiceLoss"
+        ) and "reduction" not in vars(obj):
             obj.__class__ = WholeBatchDiceLoss
 
 
@@ -95,21 +105,39 @@ _CHANGES: dict[str, dict[str, object] | Callable[[Any], None]] = {
     "fastai.DiceLoss": {"reduction": "sum", "square_in_union": False},
     "fastai.LabelSmoothingCrossEntropy": {"weight": None},
     "fastai.FetchPredsCallback": {"reorder": True},
-    "fastai.TensorBoardCallback": {"projector": False, "run_projector": False, "layer": None},
+    "fastai.TensorBoardCallback": {
+        "projector": False,
+        "run_projector": False,
+        "layer": None,
+    },
     "fastai.AzureMLCallback": {"log_to_parent": False},
-    "fastai.AccumMetric": {"_name": _FROM(lambda metric: getattr(metric.func, "func", metric.func).__name__)},
+    "fastai.AccumMetric": {
+        "_name": _FROM(
+            lambda metric: getattr(metric.func, "func", metric.func).__name__
+        )
+    },
     "fastai.FocalLossFlat": _update_focal_loss,
     "fastai.HookCallback": {"include_paramless": False},
     "fastai.MixedPrecision": {
-        "amp_mode": _FROM(lambda _: pkgutil.resolve_name("fastai.callback.fp16:AMPMode.FP16")),
+        "amp_mode": _FROM(
+            lambda _: pkgutil.resolve_name("fastai.callback.fp16:AMPMode.FP16")
+        ),
         "kwargs": _FROM(lambda _: {}),
     },
     "fastai.TrackerCallback": {"best": None, "reset_on_fit": True},
     "fastai.SaveModelCallback": {"at_end": False},
-    "fastai.WandbCallback": {"log_preds_every_epoch": False, "model_name": None, "reorder": True},
+    "fastai.WandbCallback": {
+        "log_preds_every_epoch": False,
+        "model_name": None,
+        "reorder": True,
+    },
     "fastai.RandomResizedCrop": {"max_scale": 1.0},
     "fastai.RandomResizedCropGPU": {"max_scale": 1.0, "mode_mask": "nearest"},
-    "fastai.LightingTfm": {"space_fn": _FROM(lambda _: pkgutil.resolve_name("fastai.torch_core:TensorImage.lighting"))},
+    "fastai.LightingTfm": {
+        "space_fn": _FROM(
+            lambda _: pkgutil.resolve_name("fastai.torch_core:TensorImage.lighting")
+        )
+    },
     "torchvision.Resize": {"max_size": None, "antialias": None},
     "fastai.SpacyTokenizer": _tokenize_alone,
 }
@@ -120,10 +148,20 @@ def _new_options(layer: torch.nn.Module) -> dict[str, object]:
 
     torch lists a layer's options in `__constants__`, and gives a new one the default that keeps the old behaviour.
     """
-    base: Any = next(each for each in type(layer).__mro__ if package_of(each.__module__) == "torch")
-    options = [each for each in inspect.signature(base.__init__).parameters.values() if each.default is not each.empty]
-    lacking = [each for each in options if each.name in getattr(base, "__constants__", ())]
-    return {each.name: each.default for each in lacking if not hasattr(layer, each.name)}
+    base: Any = next(
+        each for each in type(layer).__mro__ if package_of(each.__module__) == "torch"
+    )
+    options = [
+        each
+        for each in inspect.signature(base.__init__).parameters.values()
+        if each.default is not each.empty
+    ]
+    lacking = [
+        each for each in options if each.name in getattr(base, "__constants__", ())
+    ]
+    return {
+        each.name: each.default for each in lacking if not hasattr(layer, each.name)
+    }
 
 # %% ../../nbs/source/exports/old_objects.ipynb #df51d743
 def migrate(objects: list[Any]) -> None:
@@ -132,9 +170,16 @@ def migrate(objects: list[Any]) -> None:
     for obj in objects:
         if is_dispatcher(obj):
             renew_dispatcher(obj)
-        names = [f"{package_of(each.__module__)}.{each.__name__}" for each in type(obj).__mro__]
+        names = [
+            f"{package_of(each.__module__)}.{each.__name__}"
+            for each in type(obj).__mro__
+        ]
         changes = [_CHANGES[name] for name in names if name in _CHANGES]
-        for change in [*changes, _new_options(obj)] if isinstance(obj, torch.nn.Module) else changes:
+        for change in (
+            [*changes, _new_options(obj)]
+            if isinstance(obj, torch.nn.Module)
+            else changes
+        ):
             if callable(change):
                 change(obj)
                 continue

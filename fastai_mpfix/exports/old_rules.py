@@ -29,7 +29,9 @@ from .relics import Relic
 # %% ../../nbs/source/exports/old_rules.ipynb #e0320703
 Rule = Callable[..., object]
 Table = dict[Any, dict[Any, Rule]]
-Choices = list[tuple[Any, Rule]]  # Each rule after its type, in the order in which they are tried.
+Choices = list[
+    tuple[Any, Rule]
+]  # Each rule after its type, in the order in which they are tried.
 _STEPS = "encodes", "decodes", "setups"
 
 
@@ -64,11 +66,16 @@ def _members(annotation: Any) -> tuple[Any, ...]:
 
 def _filed_under(rule: Rule) -> list[Any]:
     "The first two annotations of `rule`, whichever arguments they are on."
-    hints = [hint for name, hint in typing.get_type_hints(rule).items() if name != "return"]
+    hints = [
+        hint for name, hint in typing.get_type_hints(rule).items() if name != "return"
+    ]
     first, second, *_ = [*hints, object, object]
     if is_user_code(rule):
         return [first, second]
-    return [object if first is Any else first, object]  # A library has since written its annotations for plum.
+    return [
+        object if first is Any else first,
+        object,
+    ]  # A library has since written its annotations for plum.
 
 
 def _table_of(rules: Iterable[Rule]) -> Table:
@@ -99,13 +106,21 @@ def _stored_choices(stored: Any) -> Choices:
 # %% ../../nbs/source/exports/old_rules.ipynb #9b27855c
 def _own_rules(cls: type, step: str) -> list[Rule]:
     "The rules that `cls` itself has for `step`, in the order of their definition."
-    inherited = [rule for base in cls.__bases__ for rule in functions_in(getattr(base, step, None))]
+    inherited = [
+        rule
+        for base in cls.__bases__
+        for rule in functions_in(getattr(base, step, None))
+    ]
     merged = functions_in(vars(cls).get(step))
     own = [rule for rule in merged if rule not in inherited]
     if not own:
         return []
     # Merging drops a rule if a later one has the same signature for plum. The dispatcher of the class's body has all.
-    in_the_body = [rule for rule in functions_in(first_dispatcher_with(own[0])) if rule not in inherited]
+    in_the_body = [
+        rule
+        for rule in functions_in(first_dispatcher_with(own[0]))
+        if rule not in inherited
+    ]
     return list(dict.fromkeys([*in_the_body, *own]))
 
 
@@ -137,7 +152,9 @@ def _dispatcher(choices: Choices, is_method: bool = False) -> object:
     plum goes by precedence, which here falls along the list.
     """
     plum = importlib.import_module("plum")
-    unchanged = pkgutil.resolve_name("fastcore.imports:noops" if is_method else "fastcore.imports:noop")
+    unchanged = pkgutil.resolve_name(
+        "fastcore.imports:noops" if is_method else "fastcore.imports:noop"
+    )
     dispatcher = plum.Function(unchanged)  # It takes only a name from this.
     covered: list[type] = []
     for position, (annotation, rule) in enumerate([*choices, (object, unchanged)]):
@@ -150,10 +167,18 @@ def _dispatcher(choices: Choices, is_method: bool = False) -> object:
     return dispatcher
 
 
-def transform_class(name: str, bases: tuple[type, ...], attributes: dict[str, object]) -> type:
+def transform_class(
+    name: str, bases: tuple[type, ...], attributes: dict[str, object]
+) -> type:
     "Make a transform's class that the file holds. Today's metaclass would fail on its tables, so they are set later."
-    tables = {step: table for step, table in attributes.items() if isinstance(table, Relic)}
-    cls = type(name, bases, {key: value for key, value in attributes.items() if key not in tables})
+    tables = {
+        step: table for step, table in attributes.items() if isinstance(table, Relic)
+    }
+    cls = type(
+        name,
+        bases,
+        {key: value for key, value in attributes.items() if key not in tables},
+    )
     for step, table in tables.items():
         setattr(cls, step, table)
     return cls
@@ -161,13 +186,22 @@ def transform_class(name: str, bases: tuple[type, ...], attributes: dict[str, ob
 
 def _convert_transform(transform: Any, step: str) -> None:
     cls, stored = type(transform), instance_variables(transform).get(step)
-    if isinstance(stored, Relic):  # It was made from functions, which hid the rules of its class.
+    if isinstance(
+        stored, Relic
+    ):  # It was made from functions, which hid the rules of its class.
         delattr(transform, step)
         choices = _stored_choices(stored)
         if choices or hasattr(cls, step):
             setattr(transform, step, _dispatcher(choices))
-    elif stored is None and is_dispatcher(getattr(cls, step, None)) and not _is_all_fastai_s(cls, step):
-        choices = [(kind, functools.partial(rule, transform)) for kind, rule in _choices_of_class(cls, step)]
+    elif (
+        stored is None
+        and is_dispatcher(getattr(cls, step, None))
+        and not _is_all_fastai_s(cls, step)
+    ):
+        choices = [
+            (kind, functools.partial(rule, transform))
+            for kind, rule in _choices_of_class(cls, step)
+        ]
         setattr(transform, step, _dispatcher(choices))
 
 
@@ -176,8 +210,14 @@ def restore_rules(objects: list[Any]) -> None:
     transform_type = type_if_imported("fasttransform", "Transform")
     for step in _STEPS:
         # Instances come first, while a class that the file holds can still be told by its table.
-        for transform in [obj for obj in objects if issubclass(type(obj), transform_type)]:
+        for transform in [
+            obj for obj in objects if issubclass(type(obj), transform_type)
+        ]:
             _convert_transform(transform, step)
         for cls in [obj for obj in objects if issubclass(type(obj), type)]:
             if isinstance(vars(cls).get(step), Relic):
-                setattr(cls, step, _dispatcher(_stored_choices(vars(cls)[step]), is_method=True))
+                setattr(
+                    cls,
+                    step,
+                    _dispatcher(_stored_choices(vars(cls)[step]), is_method=True),
+                )

@@ -46,9 +46,19 @@ from ..core.functions import functions_in, values_of_kind, variables_in
 from ..core.memory.tensor_memory import storage_from
 from ..core.notices import warn
 from ..core.objects import Overlay
-from ..core.origins import is_importable_by_name, is_user_code, package_of, type_if_imported
+from fastai_mpfix.core.origins import (
+    is_importable_by_name,
+    is_user_code,
+    package_of,
+    type_if_imported,
+)
 from ..core.plum_internals import is_dispatcher
-from ..core.torch_internals import COMPILED_MODULE, plain_module, typed_storage, untyped_storage
+from fastai_mpfix.core.torch_internals import (
+    COMPILED_MODULE,
+    plain_module,
+    typed_storage,
+    untyped_storage,
+)
 from ..culprits.advice import in_an_export
 from ..culprits.expressions import name_of
 from ..culprits.problems import find_problems, naming_culprits, problems_in
@@ -69,7 +79,9 @@ class ExportPickler(PortablePickler):
     "Writes nothing that needs this package, unless the Learner holds a `per_worker`."
 
     def by_name(self, definition: Any) -> bool:
-        return definition.__module__ != old_losses.__name__ and super().by_name(definition)
+        return definition.__module__ != old_losses.__name__ and super().by_name(
+            definition
+        )
 
     def shares_globals(self, module: ModuleType) -> bool:
         return module is not old_losses and super().shares_globals(module)
@@ -81,13 +93,23 @@ class ExportPickler(PortablePickler):
     def reducer_for(self, kind: type) -> Any:
         if kind is functools.partial:
             return as_method(_reduce_partial)
-        if kind in (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO):
+        if kind in (
+            io.TextIOWrapper,
+            io.BufferedReader,
+            io.BufferedWriter,
+            io.BufferedRandom,
+            io.FileIO,
+        ):
             return ExportPickler.reduce_file
-        if issubclass(kind, type_if_imported(*COMPILED_MODULE)):  # The wrapper is tied to one version of torch.
+        if issubclass(
+            kind, type_if_imported(*COMPILED_MODULE)
+        ):  # The wrapper is tied to one version of torch.
             return as_method(lambda compiled: same_as(plain_module(compiled)))
         if kind is Carried:
             return as_method(lambda carried: same_as(carried.function))
-        if issubclass(kind, type_if_imported("fasttransform", "Transform")) and _added_rules(kind):
+        if issubclass(
+            kind, type_if_imported("fasttransform", "Transform")
+        ) and _added_rules(kind):
             return as_method(_reduce_with_rules)
         return super().reducer_for(kind)
 
@@ -104,36 +126,78 @@ def _reduce_closed_file(file: io.IOBase) -> Any:
 
 # %% ../../nbs/source/exports/save.ipynb #44f972b2
 def _added_rules(cls: type) -> dict[str, Any]:
-    dispatchers = {name: getattr(cls, name, None) for name in ("encodes", "decodes", "setups")}
-    rules = {name: each for name, each in dispatchers.items() if is_dispatcher(each) and is_importable_by_name(cls)}
-    return {name: each for name, each in rules.items() if has_added_rules(each, cls.__module__)}
+    dispatchers = {
+        name: getattr(cls, name, None) for name in ("encodes", "decodes", "setups")
+    }
+    rules = {
+        name: each
+        for name, each in dispatchers.items()
+        if is_dispatcher(each) and is_importable_by_name(cls)
+    }
+    return {
+        name: each
+        for name, each in rules.items()
+        if has_added_rules(each, cls.__module__)
+    }
 
 # %% ../../nbs/source/exports/save.ipynb #7bbf211c
 def _reduce_with_rules(transform: Any) -> Any:
     make, arguments, state, *rest = transform.__reduce_ex__(PROTOCOL)
-    bound = {name: bind_dispatcher(each, transform) for name, each in _added_rules(type(transform)).items()}
+    bound = {
+        name: bind_dispatcher(each, transform)
+        for name, each in _added_rules(type(transform)).items()
+    }
     return make, arguments, bound | (state or {}), *rest
 
 # %% ../../nbs/source/exports/save.ipynb #1b3e4975
 def _patched_names(definitions: list[Any]) -> list[str]:
     "What the notebook has put into the classes and libraries that an export names, or into those that fastai patches."
-    named = [each for each in definitions if isinstance(each, (type, FunctionType)) and is_importable_by_name(each)]
-    outside_fastai = [cls for cls in classes_that_fastai_patches() if package_of(cls.__module__) not in origins.FASTAI]
-    classes = {base for cls in [*named, *outside_fastai] if isinstance(cls, type) for base in cls.__mro__}
+    named = [
+        each
+        for each in definitions
+        if isinstance(each, (type, FunctionType)) and is_importable_by_name(each)
+    ]
+    outside_fastai = [
+        cls
+        for cls in classes_that_fastai_patches()
+        if package_of(cls.__module__) not in origins.FASTAI
+    ]
+    classes = {
+        base
+        for cls in [*named, *outside_fastai]
+        if isinstance(cls, type)
+        for base in cls.__mro__
+    }
     libraries = {each.__module__ for each in named if not is_user_code(each)}
     of_the_notebook = origins.namespace(sys.modules["__main__"])
     names = []
-    wrappers: Any = property, classmethod, staticmethod, functools.partialmethod, patched_classmethod_type()
+    wrappers: Any = (
+        property,
+        classmethod,
+        staticmethod,
+        functools.partialmethod,
+        patched_classmethod_type(),
+    )
     owners: list[Any] = [*classes, *(sys.modules[library] for library in libraries)]
     for owner in owners:
         variables = dict(variables_in(owner))
         functions = values_of_kind(variables.values(), FunctionType)
         patches = [each for each in functions if each.__globals__ is of_the_notebook]
-        for wrapper in values_of_kind(variables.values(), wrappers) if isinstance(owner, type) else ():
-            if any(each.__globals__ is of_the_notebook for each in functions_in(wrapper)):
+        for wrapper in (
+            values_of_kind(variables.values(), wrappers)
+            if isinstance(owner, type)
+            else ()
+        ):
+            if any(
+                each.__globals__ is of_the_notebook for each in functions_in(wrapper)
+            ):
                 patches.append(wrapper)
         for patch in patches:
-            names += [f"{owner.__name__}.{name}" for name, value in variables.items() if value is patch]
+            names += [
+                f"{owner.__name__}.{name}"
+                for name, value in variables.items()
+                if value is patch
+            ]
     return sorted(set(names))
 
 
@@ -149,18 +213,25 @@ def _warn_of_patches(definitions: list[Any]) -> None:
 def _reduce_weights(storage: Any) -> Any:
     raw = untyped_storage(storage)
     if raw.nbytes() < 1 << 12 and raw.device.type == "cpu":
-        return typed_storage, (Call(storage_from, ctypes.string_at(raw.data_ptr(), raw.nbytes())), storage.dtype)
+        return typed_storage, (
+            Call(storage_from, ctypes.string_at(raw.data_ptr(), raw.nbytes())),
+            storage.dtype,
+        )
     return typed_storage, (Call(torch.UntypedStorage, raw.nbytes()), storage.dtype)
 
 # %% ../../nbs/source/exports/save.ipynb #296ec0f0
-def export_problems(obj: object, name: str, load: bool = True, loaded: set[str] | None = None) -> list[Problem]:
+def export_problems(
+    obj: object, name: str, load: bool = True, loaded: set[str] | None = None
+) -> list[Problem]:
     """What would keep `obj` out of an export, or if `load`, keep the export from loading in another process.
 
     That process takes seconds to start under spawn. So a caller that asks again and again passes the same set as
     `loaded`, for the names of the classes that have loaded. The load is then tried only if there is a new class.
     """
     file = io.BytesIO()
-    pickler = tolerant(ExportPickler)(file, overrides={torch.TypedStorage: _reduce_weights})
+    pickler = tolerant(ExportPickler)(
+        file, overrides={torch.TypedStorage: _reduce_weights}
+    )
     pickler.dump(obj)
     classes = {repr(type(part)) for part, _ in pickler.reductions.values()}
     has_loaded_before = loaded is not None and classes <= loaded
@@ -188,7 +259,11 @@ def _put_in_place(draft: Path, path: Path) -> None:
         with open(draft, "rb") as source, open(path, "wb") as target:
             shutil.copyfileobj(source, target)
     except OSError as error:
-        raise OSError(error.errno, f"{error.strerror}. The finished export is kept as {draft}", str(path)) from error
+        raise OSError(
+            error.errno,
+            f"{error.strerror}. The finished export is kept as {draft}",
+            str(path),
+        ) from error
     draft.unlink()
 
 # %% ../../nbs/source/exports/save.ipynb #759866a2
@@ -207,7 +282,9 @@ def _new_draft(path: Path) -> IO[bytes]:
 def _atomically(path: Path) -> Iterator[Any]:
     path = Path(os.path.realpath(path))  # Write through a link, as `open` does.
     if not path.parent.is_dir():
-        raise FileNotFoundError(f"Cannot export to {path}: the folder {path.parent} does not exist")
+        raise FileNotFoundError(
+            f"Cannot export to {path}: the folder {path.parent} does not exist"
+        )
     file = _new_draft(path)
     draft = Path(file.name)
     try:
@@ -226,7 +303,9 @@ def _recording(pickle_module: Any, definitions: list[Any]) -> Any:
 
     class Recording(base):
         def reducer_override(self, obj: object) -> object:
-            if issubclass(type(obj), (type, FunctionType, BuiltinFunctionType, ModuleType)):
+            if issubclass(
+                type(obj), (type, FunctionType, BuiltinFunctionType, ModuleType)
+            ):
                 definitions.append(obj)
             return reduce(self, obj)
 
@@ -234,17 +313,28 @@ def _recording(pickle_module: Any, definitions: list[Any]) -> Any:
 
 
 def _module_of(definition: Any) -> str:
-    return definition.__name__ if isinstance(definition, ModuleType) else definition.__module__
+    return (
+        definition.__name__
+        if isinstance(definition, ModuleType)
+        else definition.__module__
+    )
 
 
 def _holds_user_code(dls: object, pickle_module: object, protocol: int) -> bool:
     "Whether the pickle of `dls` has a class or function of the user's that no other process can import."
     definitions: list[Any] = []
     _recording(pickle_module, definitions).Pickler(io.BytesIO(), protocol).dump(dls)
-    return any(is_user_code(each) and not is_importable_by_name(each) for each in definitions)
+    return any(
+        is_user_code(each) and not is_importable_by_name(each) for each in definitions
+    )
 
 
-def export(self: Any, fname: Any = "export.pkl", pickle_module: object = cloudpickle, pickle_protocol: int = 2) -> None:
+def export(
+    self: Any,
+    fname: Any = "export.pkl",
+    pickle_module: object = cloudpickle,
+    pickle_protocol: int = 2,
+) -> None:
     "Export the content of `self` without the items and the optimizer state for inference"
     if origins.library_name("fastai.torch_core", "rank_distrib")():
         return
@@ -254,16 +344,30 @@ def export(self: Any, fname: Any = "export.pkl", pickle_module: object = cloudpi
     def find() -> list[Problem]:
         name = name_of(self, "learn")
         problems = export_problems(self, name, load=False)
-        return find_problems(pickle.Pickler, name, self) if not problems and pickle_module is pickle else problems
+        return (
+            find_problems(pickle.Pickler, name, self)
+            if not problems and pickle_module is pickle
+            else problems
+        )
 
-    with as_exported(self), _atomically(self.path / fname) as file, naming_culprits("be exported", find):
+    with (
+        as_exported(self),
+        _atomically(self.path / fname) as file,
+        naming_culprits("be exported", find),
+    ):
         with warnings.catch_warnings():
             # As in stock: the libraries of a Learner warn of their deprecated attributes as pickle reads them.
             warnings.simplefilter("ignore")
-            has_workers = any(stand_in.num_workers for stand_in in stand_ins_of(self.dls))
-            if has_workers and _holds_user_code(self.dls, pickle_module, pickle_protocol):
+            has_workers = any(
+                stand_in.num_workers for stand_in in stand_ins_of(self.dls)
+            )
+            if has_workers and _holds_user_code(
+                self.dls, pickle_module, pickle_protocol
+            ):
                 store_no_workers(self.dls, live_loaders)
-            torch.save(self, file, _recording(pickle_module, definitions), pickle_protocol)
+            torch.save(
+                self, file, _recording(pickle_module, definitions), pickle_protocol
+            )
         add_record(file, record_of(map(_module_of, definitions)))
     _warn_of_patches(definitions)
     warn_of_lost_decoding(live_loaders)

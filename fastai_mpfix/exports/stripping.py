@@ -28,7 +28,10 @@ def _reset_metrics(learn: Any, undo: Undo) -> None:
     metric_class = type_if_imported("fastai.learner", "Metric")
     for metric in [each for each in learn.metrics if isinstance(each, metric_class)]:
         # `reset` may work in place, so it is given copies. What belongs to the Learner is not the metric's to reset.
-        not_copied = {id(each): each for each in (metric, learn, learn.dls, learn.model, *learn.cbs)}
+        not_copied = {
+            id(each): each
+            for each in (metric, learn, learn.dls, learn.model, *learn.cbs)
+        }
         try:
             copies = copy.deepcopy(vars(metric), not_copied)
         except (TypeError, RuntimeError):
@@ -43,19 +46,31 @@ def _reset_metrics(learn: Any, undo: Undo) -> None:
 
 # %% ../../nbs/source/exports/stripping.ipynb #a8a5b26a
 @contextlib.contextmanager
-def as_exported(learn: Any, without: Iterable[object] = (), is_a_check: bool = False) -> Iterator[None]:
+def as_exported(
+    learn: Any, without: Iterable[object] = (), is_a_check: bool = False
+) -> Iterator[None]:
     "Strip `learn` to what an export holds, less the callbacks `without`. Afterwards it is just as it was."
     with Undo() as undo:
         keep_attributes(learn, undo)
-        ours = [each for each in learn.cbs if "_is_left_out_of_exports" in vars(type(each))]
+        ours = [
+            each for each in learn.cbs if "_is_left_out_of_exports" in vars(type(each))
+        ]
         dropped = {id(each) for each in (*ours, *without)}
-        for name in [name for name, value in vars(learn).items() if id(value) in dropped]:
+        for name in [
+            name for name, value in vars(learn).items() if id(value) in dropped
+        ]:
             delattr(learn, name)
-        learn.cbs = type(learn.cbs)([each for each in learn.cbs if id(each) not in dropped])
+        learn.cbs = type(learn.cbs)(
+            [each for each in learn.cbs if id(each) not in dropped]
+        )
         for each in learn.cbs:
-            if isinstance(each, type_if_imported("fastai.callback.progress", "CSVLogger")):
+            if isinstance(
+                each, type_if_imported("fastai.callback.progress", "CSVLogger")
+            ):
                 keep_attributes(each, undo)
-                vars(each).pop("file", None)  # It is still open after an interrupted fit. Each fit opens its own.
+                vars(each).pop(
+                    "file", None
+                )  # It is still open after an interrupted fit. Each fit opens its own.
         drop_last_batch(learn)
         _reset_metrics(learn, undo)
         learn.dls = empty_loaders(learn.dls, is_a_check)

@@ -69,7 +69,9 @@ def _version_here(package: str, distribution: str) -> str | None:
     "The version as pip knows it, without a build's label such as `+cpu`. `None` if the library is not installed."
     version = namespace(sys.modules.get(package)).get("__version__")
     # A package's own number is quicker to read. Under another name it may be another number, as OpenCV's is.
-    if not isinstance(version, str) or distribution != _DISTRIBUTIONS.get(package, package):
+    if not isinstance(version, str) or distribution != _DISTRIBUTIONS.get(
+        package, package
+    ):
         try:
             version = importlib.metadata.version(distribution)
         except importlib.metadata.PackageNotFoundError:
@@ -91,9 +93,14 @@ def record_of(modules: Iterable[str]) -> Record:
 # %% ../../nbs/source/exports/versions.ipynb #0fd73f31
 def add_record(file: IO[bytes], record: Record) -> None:
     "Add `record` to the export that has just been written to `file`."
-    content = {"python": record.python, "libraries": [each._asdict() for each in record.libraries]}
+    content = {
+        "python": record.python,
+        "libraries": [each._asdict() for each in record.libraries],
+    }
     with zipfile.ZipFile(file, "a") as archive:
-        folder = archive.namelist()[0].partition("/")[0]  # torch requires every member to be in one folder.
+        folder = archive.namelist()[0].partition("/")[
+            0
+        ]  # torch requires every member to be in one folder.
         archive.writestr(zipfile.ZipInfo(f"{folder}/{_MEMBER}"), json.dumps(content))
 
 
@@ -103,23 +110,36 @@ def read_record(source: Any) -> Record | None:
         return None
     try:
         with zipfile.ZipFile(source) as archive:
-            names = [name for name in archive.namelist() if name.partition("/")[2] == _MEMBER]
+            names = [
+                name for name in archive.namelist() if name.partition("/")[2] == _MEMBER
+            ]
             if not names:
                 return None
             content = json.loads(archive.read(names[0]))
-        record = Record(content["python"], [Library(**each) for each in content["libraries"]])
+        record = Record(
+            content["python"], [Library(**each) for each in content["libraries"]]
+        )
         # These words are printed in a command for the user to paste.
-        for word in [record.python, *(word for library in record.libraries for word in library)]:
+        for word in [
+            record.python,
+            *(word for library in record.libraries for word in library),
+        ]:
             if not re.fullmatch(r"\w[\w.!+-]*", word):
                 raise ValueError(f"{word!r} is no name or version")
     except (zipfile.BadZipFile, ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"The record of versions in {source} is damaged: {error}") from error
+        raise ValueError(
+            f"The record of versions in {source} is damaged: {error}"
+        ) from error
     return record
 
 
 def record_for_errors(source: Any) -> Record | None:
     "Like `read_record`, for a file that is being loaded. No prediction needs the record, so it stops nothing."
-    is_readable = os.path.isfile(source) if isinstance(source, (str, os.PathLike)) else hasattr(source, "seek")
+    is_readable = (
+        os.path.isfile(source)
+        if isinstance(source, (str, os.PathLike))
+        else hasattr(source, "seek")
+    )
     with contextlib.suppress(ValueError):
         return read_record(source) if is_readable else None
     return None
@@ -127,7 +147,13 @@ def record_for_errors(source: Any) -> Record | None:
 # %% ../../nbs/source/exports/versions.ipynb #b53acefc
 _OPENING = "The export was made with other versions than are installed here"
 # An error of one of these very classes holds nothing but its message, so a new one can take its place.
-_PLAIN_ERRORS = AttributeError, TypeError, ValueError, RuntimeError, pickle.UnpicklingError
+_PLAIN_ERRORS = (
+    AttributeError,
+    TypeError,
+    ValueError,
+    RuntimeError,
+    pickle.UnpicklingError,
+)
 
 
 def differences(record: Record) -> str:
@@ -136,7 +162,9 @@ def differences(record: Record) -> str:
     for package, distribution, version in record.libraries:
         here = _version_here(package, distribution)
         if here != version:
-            lines.append(f"  {distribution}: {version} then, {here or 'not installed'} now")
+            lines.append(
+                f"  {distribution}: {version} then, {here or 'not installed'} now"
+            )
             wanted.append(f"{distribution}=={version}")
     if record.python.split(".")[:2] != list(platform.python_version_tuple()[:2]):
         lines.append(f"  Python: {record.python} then, {platform.python_version()} now")
@@ -150,12 +178,16 @@ def with_differences(error: Exception, record: Record | None) -> Exception:
 
     Any other than a plain error is given a note instead, since a server may catch it by its class or read its fields.
     """
-    is_said = any(_OPENING in text for text in [str(error), *getattr(error, "__notes__", [])])
+    is_said = any(
+        _OPENING in text for text in [str(error), *getattr(error, "__notes__", [])]
+    )
     text = "" if record is None or is_said else differences(record)
     if not text:
         return error
     explained: Exception
-    if type(error) in (ImportError, ModuleNotFoundError) and isinstance(error, ImportError):
+    if type(error) in (ImportError, ModuleNotFoundError) and isinstance(
+        error, ImportError
+    ):
         explained = type(error)(f"{error}\n{text}", name=error.name)
     elif type(error) in _PLAIN_ERRORS:
         explained = type(error)(f"{error}\n{text}")

@@ -38,7 +38,9 @@ from .session import Session, main_variables
 from ..shadows import unshadow_class
 
 # %% ../../nbs/source/jobs/definitions.ipynb #7da7695a
-_in_parent: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()  # Entries are only added.
+_in_parent: weakref.WeakValueDictionary[int, object] = (
+    weakref.WeakValueDictionary()
+)  # Entries are only added.
 
 # %% ../../nbs/source/jobs/definitions.ipynb #571fbd1c
 def issue_token(definition: object) -> int:
@@ -71,13 +73,19 @@ def redeem(token: int, qualified_name: str) -> object:
     if token not in _in_parent:
         by_name = _in_main(qualified_name)
         candidates = [by_name] if id(by_name) == token else subclasses(object)
-        _in_parent.update({id(found): found for found in candidates if id(found) == token})
+        _in_parent.update(
+            {id(found): found for found in candidates if id(found) == token}
+        )
     if token not in _in_parent:
-        raise LookupError(f"A worker returned a {qualified_name}, which no longer exists in the main process")
+        raise LookupError(
+            f"A worker returned a {qualified_name}, which no longer exists in the main process"
+        )
     return _in_parent[token]
 
 # %% ../../nbs/source/jobs/definitions.ipynb #3ef3a181
-def reduce_by_token(definition: type | FunctionType, is_importable: bool) -> tuple[object, ...] | None:
+def reduce_by_token(
+    definition: type | FunctionType, is_importable: bool
+) -> tuple[object, ...] | None:
     "In a worker: the reduction that gives the parent its own `definition`, if it has one."
     name, session = definition.__qualname__, Session.current
     if id(definition) in session.tokens:
@@ -85,14 +93,24 @@ def reduce_by_token(definition: type | FunctionType, is_importable: bool) -> tup
     if is_importable:
         return None
     is_top_level = definition.__module__ in MAIN and _in_main(name) is definition
-    if session.is_forked and (is_top_level or isinstance(definition, type)) and _is_inherited(definition):
+    if (
+        session.is_forked
+        and (is_top_level or isinstance(definition, type))
+        and _is_inherited(definition)
+    ):
         return redeem, (id(definition), name)
-    if is_top_level and not session.is_forked and sys.modules["__main__"].__name__ == "__mp_main__":
+    if (
+        is_top_level
+        and not session.is_forked
+        and sys.modules["__main__"].__name__ == "__mp_main__"
+    ):
         return _in_main, (name,)  # From the replayed script.
     return None
 
 # %% ../../nbs/source/jobs/definitions.ipynb #159d805a
-def name_function(token: int, top_level_name: str, function: FunctionType) -> FunctionType:
+def name_function(
+    token: int, top_level_name: str, function: FunctionType
+) -> FunctionType:
     "Adopt a new, empty function. One from the top level gets its name, since a DataPipe pickles functions by name."
     if top_level_name:
         Session.current.set_global(top_level_name, function)
@@ -103,12 +121,21 @@ class SentGlobals(NamedTuple):
     "The globals that go with one function."
 
     values: dict[str, object]
-    flags: list[str]  # Those among them that guard set-up. A kept worker, which has run that, keeps its own.
+    flags: list[
+        str
+    ]  # Those among them that guard set-up. A kept worker, which has run that, keeps its own.
     missing: list[str]  # Those that the function names and the main process lacks.
-    deleted: list[str]  # Of these, the ones that replaying the script has given the worker.
+    deleted: list[
+        str
+    ]  # Of these, the ones that replaying the script has given the worker.
 
 # %% ../../nbs/source/jobs/definitions.ipynb #df06c60e
-def fill_function(fill: Callable[..., object], sent: SentGlobals, function: FunctionType, state: object) -> None:
+def fill_function(
+    fill: Callable[..., object],
+    sent: SentGlobals,
+    function: FunctionType,
+    state: object,
+) -> None:
     "Fill `function`, and give `__main__` the globals that it uses."
     session = Session.current
     for name, value in sent.values.items():
@@ -120,12 +147,20 @@ def fill_function(fill: Callable[..., object], sent: SentGlobals, function: Func
     fill(function, state)
 
 # %% ../../nbs/source/jobs/definitions.ipynb #c3dbf9a2
-def find_class(token: int, top_level_name: str, is_replayed: bool, make: Callable[..., type], arguments: Any) -> type:
+def find_class(
+    token: int,
+    top_level_name: str,
+    is_replayed: bool,
+    make: Callable[..., type],
+    arguments: Any,
+) -> type:
     "The replayed script's class of that name, or else an empty one."
     cls = look_up(main_variables(), top_level_name) if is_replayed else None
     if not isinstance(cls, type):
         cls = make(*arguments)
-    if top_level_name.isidentifier():  # For a dataset that unpickles instances of it from a file.
+    if (
+        top_level_name.isidentifier()
+    ):  # For a dataset that unpickles instances of it from a file.
         Session.current.set_global(top_level_name, cls)
     return adopt(token, cls)
 
@@ -141,7 +176,9 @@ def fill_class(fill: Callable[..., object], cls: type, state: Any) -> None:
 
     # A kept worker has the class from its last job, and the program may have deleted an attribute since.
     token, _ = session.tokens[id(cls)]
-    for name in session.class_attributes.get(token, set()) - attributes.keys() - {"_fields_"}:
+    for name in (
+        session.class_attributes.get(token, set()) - attributes.keys() - {"_fields_"}
+    ):
         assign(cls, name, ABSENT)
     session.class_attributes[token] = set(attributes)
 

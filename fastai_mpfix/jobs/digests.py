@@ -59,10 +59,16 @@ def _name_of(obj: Any) -> str | None:
     "The name that tells a module, a class or a library's function from any other, if there is one."
     if isinstance(obj, ModuleType):
         return obj.__name__
-    is_native = type(obj) is BuiltinFunctionType and (obj.__self__ is None or isinstance(obj.__self__, ModuleType))
+    is_native = type(obj) is BuiltinFunctionType and (
+        obj.__self__ is None or isinstance(obj.__self__, ModuleType)
+    )
     is_built_in_type = isinstance(obj, type) and obj.__module__ == "builtins"
     is_a_library_s = type(obj) is FunctionType and not is_user_code(obj)
-    if is_native or is_built_in_type or ((isinstance(obj, type) or is_a_library_s) and is_importable_by_name(obj)):
+    if (
+        is_native
+        or is_built_in_type
+        or ((isinstance(obj, type) or is_a_library_s) and is_importable_by_name(obj))
+    ):
         return f"{obj.__module__}.{obj.__qualname__}"
     return None
 
@@ -71,7 +77,11 @@ def _summary_of_code(obj: Any) -> object:
     "What stands for a function, a method or a class that has no name of its own. `None` for anything else."
     kind = type(obj)
     if kind is FunctionType:
-        code = obj.__globals__.get("__name__"), obj.__qualname__, _code_mark(obj.__code__)
+        code = (
+            obj.__globals__.get("__name__"),
+            obj.__qualname__,
+            _code_mark(obj.__code__),
+        )
         return code, obj.__defaults__, obj.__kwdefaults__, vars(obj), captured_by(obj)
     if kind is MethodType:
         return obj.__func__, obj.__self__
@@ -81,7 +91,11 @@ def _summary_of_code(obj: Any) -> object:
         return obj.fget, obj.fset, obj.fdel
     if issubclass(kind, type):
         made_by_python = GetSetDescriptorType, MemberDescriptorType
-        attributes = {name: value for name, value in vars(obj).items() if not isinstance(value, made_by_python)}
+        attributes = {
+            name: value
+            for name, value in vars(obj).items()
+            if not isinstance(value, made_by_python)
+        }
         attributes.pop("_abc_impl", None)
         attributes.pop("__slotnames__", None)  # pickle adds this on first use.
         return obj.__qualname__, obj.__bases__, attributes
@@ -91,28 +105,46 @@ def _summary_of_code(obj: Any) -> object:
 def _layout(obj: Any) -> object:
     "Two views of one memory differ by this. An array's digest is of its own elements, in the order of its strides."
     if isinstance(obj, np.ndarray):
-        return obj.shape, tuple(np.sign(obj.strides)), tuple(np.argsort(np.abs(obj.strides)))
+        return (
+            obj.shape,
+            tuple(np.sign(obj.strides)),
+            tuple(np.argsort(np.abs(obj.strides))),
+        )
     with without_subclasses():
-        return tuple(obj.shape), torch.Tensor.stride(obj), torch.Tensor.storage_offset(obj), obj.requires_grad
+        return (
+            tuple(obj.shape),
+            torch.Tensor.stride(obj),
+            torch.Tensor.storage_offset(obj),
+            obj.requires_grad,
+        )
 
 # %% ../../nbs/source/jobs/digests.ipynb #2b2687eb
 class _Hasher(pickle.Pickler):
     def __init__(self, update: Callable[[bytes], None], opens_libraries: bool) -> None:
         super().__init__(SimpleNamespace(write=update), PROTOCOL)
-        self.fast, self.opens_libraries = True, opens_libraries  # `fast` turns the memo off.
+        self.fast, self.opens_libraries = (
+            True,
+            opens_libraries,
+        )  # `fast` turns the memo off.
         self._met: dict[int, tuple[str, object]] = {}
 
     def persistent_id(self, obj: Any) -> str | None:
         kind = type(obj)
         if kind in IMMUTABLE or id(obj) in self._met:
             return None if kind in IMMUTABLE else self._met[id(obj)][0]
-        if issubclass(kind, (type, ModuleType, BuiltinFunctionType, FunctionType)) and (name := _name_of(obj)):
+        if issubclass(kind, (type, ModuleType, BuiltinFunctionType, FunctionType)) and (
+            name := _name_of(obj)
+        ):
             return name
         if kind is not tuple:
             self._met[id(obj)] = f"object {len(self._met)}", obj
         if kind in (set, frozenset) and IMMUTABLE.issuperset(map(type, obj)):
             return repr(sorted(map(repr, obj)))
-        items = large_data.add_items(obj) if kind in (list, tuple, dict) and len(obj) >= MANY_ITEMS else None
+        items = (
+            large_data.add_items(obj)
+            if kind in (list, tuple, dict) and len(obj) >= MANY_ITEMS
+            else None
+        )
         return None if items is None else f"{kind.__name__} {items.digest}"
 
     def _summary(self, obj: Any) -> object:
@@ -128,18 +160,42 @@ class _Hasher(pickle.Pickler):
             return obj.data, obj.bounds
         if kind is np.memmap:
             start = obj.ctypes.data - whole_array(obj).ctypes.data
-            edits = memory_digest(obj) if obj.mode == "c" else 0  # With any other mode, they are in the file.
-            return str(obj.filename), obj.mode == "r", obj.offset + start, str(obj.dtype), obj.shape, obj.strides, edits
+            edits = (
+                memory_digest(obj) if obj.mode == "c" else 0
+            )  # With any other mode, they are in the file.
+            return (
+                str(obj.filename),
+                obj.mode == "r",
+                obj.offset + start,
+                str(obj.dtype),
+                obj.shape,
+                obj.strides,
+                edits,
+            )
         if memory is not None and not memory.dtype.hasobject:
-            return kind, str(obj.dtype), _layout(obj), memory_digest(memory), instance_variables(obj)
-        if not self.opens_libraries and (plain_parts(obj) is None or issubclass(kind, GENERATOR_KINDS)):
+            return (
+                kind,
+                str(obj.dtype),
+                _layout(obj),
+                memory_digest(memory),
+                instance_variables(obj),
+            )
+        if not self.opens_libraries and (
+            plain_parts(obj) is None or issubclass(kind, GENERATOR_KINDS)
+        ):
             return kind
-        if issubclass(kind, GENERATOR_KINDS) or is_shared_type(kind):  # A worker always needs the main process's.
+        if issubclass(kind, GENERATOR_KINDS) or is_shared_type(
+            kind
+        ):  # A worker always needs the main process's.
             return os.urandom(8)
         if rule is not None:
             return rule.reduce(obj)[:3]
         # A `__getstate__` may leave out the very attribute that has changed.
-        return (kind, attributes_of(obj)) if is_user_code(kind) and own_table(obj) else None
+        return (
+            (kind, attributes_of(obj))
+            if is_user_code(kind) and own_table(obj)
+            else None
+        )
 
     def reducer_override(self, obj: Any) -> Any:
         summary = self._summary(obj)

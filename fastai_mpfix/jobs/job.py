@@ -31,7 +31,12 @@ from ..core.objects import collector_paused
 from ..culprits.tolerant import tolerant
 from .job_pickler import JobPickler
 from .large_data import large_data
-from .late_patches import LatePatch, late_patch, sendable, with_its_rules
+from fastai_mpfix.jobs.late_patches import (
+    LatePatch,
+    late_patch,
+    sendable,
+    with_its_rules,
+)
 from .library_hooks import library_hooks
 from .state import start_hooks
 from .state.fastai_modules import fastai_data_modules
@@ -39,7 +44,12 @@ from .state.settings import Change
 from .state.surroundings import Surroundings, added_collate_rules
 from .state.user_modules import code_watch
 from .state.user_patches import ChangeFinder, patches_anywhere
-from .variables import Variable, add_variables, names_in_use, settings_tables
+from fastai_mpfix.jobs.variables import (
+    Variable,
+    add_variables,
+    names_in_use,
+    settings_tables,
+)
 from ..pickling.mp_objects import Handover
 
 # %% ../../nbs/source/jobs/job.ipynb #6be04a26
@@ -59,10 +69,18 @@ class Job:
     surroundings: Surroundings
     cells: dict[str, object]  # The entries of `linecache` for code that is in no file.
     buffers: list[Span | bytearray]  # The bytes themselves, if there was no room.
-    segments: list[tuple[Handle, int]]  # A name or a position among the descriptors, and a size.
-    new_items: dict[int, list[list[bytes]]]  # The snapshots of large containers that the worker lacks.
-    kept_items: set[int]  # The keys of all the snapshots that it should have afterwards.
-    used_items: set[int]  # Those that the stream holds. A variable's are loaded only if it has changed.
+    segments: list[
+        tuple[Handle, int]
+    ]  # A name or a position among the descriptors, and a size.
+    new_items: dict[
+        int, list[list[bytes]]
+    ]  # The snapshots of large containers that the worker lacks.
+    kept_items: set[
+        int
+    ]  # The keys of all the snapshots that it should have afterwards.
+    used_items: set[
+        int
+    ]  # Those that the stream holds. A variable's are loaded only if it has changed.
     has_finalizers: bool
     variables: list[Variable]
     late_patches: list[LatePatch]
@@ -74,8 +92,16 @@ def _cell_sources(files: set[str]) -> dict[str, object]:
     Each is (size, time, lines, name). Colab's IPython stores a time, with which a worker's `linecache` would look for
     the file and drop the entry, so it goes as `None`.
     """
-    entries = {name: linecache.cache.get(name, ()) for name in files if not os.path.exists(name)}
-    return {name: (entry[0], None, *entry[2:]) for name, entry in entries.items() if len(entry) == 4}
+    entries = {
+        name: linecache.cache.get(name, ())
+        for name in files
+        if not os.path.exists(name)
+    }
+    return {
+        name: (entry[0], None, *entry[2:])
+        for name, entry in entries.items()
+        if len(entry) == 4
+    }
 
 # %% ../../nbs/source/jobs/job.ipynb #7b83d6a2
 @dataclass
@@ -84,7 +110,9 @@ class Packing:
 
     stream: bytes
     pickler: JobPickler
-    handover: Handover | None  # `None` where the job does not go over a worker's channel.
+    handover: (
+        Handover | None
+    )  # `None` where the job does not go over a worker's channel.
     finder: ChangeFinder
     variables: list[Variable]
     late_patches: list[LatePatch]
@@ -102,7 +130,10 @@ class Packing:
 
         The sender keeps those until the job is loaded: Windows frees one that nobody has open.
         """
-        needs, descriptors = self.pickler.needs, list(self.handover.descriptors) if self.handover else []
+        needs, descriptors = (
+            self.pickler.needs,
+            list(self.handover.descriptors) if self.handover else [],
+        )
         segments: dict[Segment, int] = {}
         spans: list[Span | bytearray] = []
         large_data.place(needs.buffers)
@@ -110,7 +141,13 @@ class Packing:
             if buffer.segment is None:
                 spans.append(bytearray(memoryview(buffer.data)))  # type: ignore[arg-type]
             else:
-                spans.append(Span(segments.setdefault(buffer.segment, len(segments)), buffer.offset, buffer.size))
+                spans.append(
+                    Span(
+                        segments.setdefault(buffer.segment, len(segments)),
+                        buffer.offset,
+                        buffer.size,
+                    )
+                )
         handles: list[tuple[Handle, int]] = []
         for segment in segments:
             handles.append((segment.name or len(descriptors), segment.size))
@@ -119,7 +156,10 @@ class Packing:
 
         lacking = needs.items.keys() - held_items
         with collector_paused():
-            self._dumped_items |= {key: needs.items[key].dump() for key in lacking - self._dumped_items.keys()}
+            self._dumped_items |= {
+                key: needs.items[key].dump()
+                for key in lacking - self._dumped_items.keys()
+            }
         job = Job(
             stream=self.stream,
             surroundings=self.surroundings,
@@ -151,19 +191,27 @@ class _Parts:
         needs = self.pickler.needs
         while True:
             found = self.finder.find(needs.modules, needs.classes, needs.names)
-            changes += [(owner, name, value) for owner, name, value in found if (id(owner), name) not in self._patched]
+            changes += [
+                (owner, name, value)
+                for owner, name, value in found
+                if (id(owner), name) not in self._patched
+            ]
             if not changes:
                 return
             self._patched.update((id(owner), name) for owner, name, _ in changes)
             if self.pickler.skip_optional:
                 changes = list(map(sendable, changes))
-            self.pickler.dump([(owner, name, with_its_rules(value)) for owner, name, value in changes])
+            self.pickler.dump(
+                [(owner, name, with_its_rules(value)) for owner, name, value in changes]
+            )
             changes = []
 
     def _add_late_patches(self, is_thorough: bool) -> None:
         for change in patches_anywhere(is_thorough):
             owner, name, _ = change
-            if (id(owner), name) not in self._patched and (patch := late_patch(change, self.pickler)):
+            if (id(owner), name) not in self._patched and (
+                patch := late_patch(change, self.pickler)
+            ):
                 self._patched.add((id(owner), name))
                 self.late_patches.append(patch)
 
@@ -178,17 +226,26 @@ class _Parts:
 
         pickler.dump(payload)
         self._dump_changes(added_collate_rules())
-        with guessing("The workers may lack a patch that this process has made to a library"):
+        with guessing(
+            "The workers may lack a patch that this process has made to a library"
+        ):
             self._add_late_patches(is_for_new_workers)
-        for is_last in (False, True):  # A variable may hold code with patches and variables of its own.
+        for is_last in (
+            False,
+            True,
+        ):  # A variable may hold code with patches and variables of its own.
             self._dump_changes([])
             with guessing(_WITHOUT_VARIABLES):
-                add_variables(self.variables, pickler, self.finder.user_modules, is_last)
+                add_variables(
+                    self.variables, pickler, self.finder.user_modules, is_last
+                )
         self._dump_changes([])
         pickler.dump(())
 
 # %% ../../nbs/source/jobs/job.ipynb #30f84a03
-_WITHOUT_VARIABLES = "The workers will not see what this process has changed in your modules"
+_WITHOUT_VARIABLES = (
+    "The workers will not see what this process has changed in your modules"
+)
 
 # %% ../../nbs/source/jobs/job.ipynb #854728d6
 def pack(
@@ -209,17 +266,35 @@ def pack(
     handover, mentioned = None if process is None else Handover(process), set[str]()
 
     def dump(skip_optional: bool) -> Packing:
-        while True:  # Again, if a method that was taken for unused turns out to be named.
+        while (
+            True
+        ):  # Again, if a method that was taken for unused turns out to be named.
             file = io.BytesIO()
-            pickler = pickler_class(file, skip_optional=skip_optional, mentioned=mentioned, payload=payload, **options)
+            pickler = pickler_class(
+                file,
+                skip_optional=skip_optional,
+                mentioned=mentioned,
+                payload=payload,
+                **options,
+            )
             parts = _Parts(pickler)
-            with handover.active() if handover else contextlib.nullcontext(), collector_paused():
+            with (
+                handover.active() if handover else contextlib.nullcontext(),
+                collector_paused(),
+            ):
                 parts.dump(hooks, payload, is_for_new_workers)
             used_modules = [sys.modules[name] for name in parts.finder.user_modules]
             mentioned.update(names_in_use(used_modules, pickler.needs.names))
             if pickler.globals.taken_for_unmentioned.isdisjoint(mentioned):
                 variables = list(parts.variables.values())
-                return Packing(file.getvalue(), pickler, handover, parts.finder, variables, parts.late_patches)
+                return Packing(
+                    file.getvalue(),
+                    pickler,
+                    handover,
+                    parts.finder,
+                    variables,
+                    parts.late_patches,
+                )
 
     options["apart"] = handover is not None
     large_data.begin_job()
@@ -237,4 +312,6 @@ def pack_bare(pickled: bytes) -> Packing:
     """
     nothing, pickler = pickle.dumps(()), JobPickler(io.BytesIO())
     pickler.needs.has_finalizers = True
-    return Packing(2 * nothing + pickled + nothing, pickler, None, ChangeFinder(), [], [])
+    return Packing(
+        2 * nothing + pickled + nothing, pickler, None, ChangeFinder(), [], []
+    )

@@ -39,11 +39,22 @@ from ..core.cloudpickle_internals import Definition
 from ..core.functions import names_in
 from ..core.memory.descriptors import descriptor_limit
 from ..core.memory.shared_memory import address_of, bytes_at
-from ..core.memory.tensor_memory import is_simple, storage_bytes, storage_from, storage_over, tensor_over
+from fastai_mpfix.core.memory.tensor_memory import (
+    is_simple,
+    storage_bytes,
+    storage_from,
+    storage_over,
+    tensor_over,
+)
 from ..core.objects import Omitted
 from ..core.origins import MAIN, is_user_module, look_up, namespace
 from ..core.random_state import GLOBAL_GENERATORS
-from ..core.torch_internals import sharing_by_name, typed_storage, untyped_storage, without_subclasses
+from fastai_mpfix.core.torch_internals import (
+    sharing_by_name,
+    typed_storage,
+    untyped_storage,
+    without_subclasses,
+)
 from ..culprits.tolerant import PROTOCOL, Placeholder
 from . import definitions
 from .definitions import issue_token
@@ -56,20 +67,40 @@ from .shared_lists import SharedList
 from .state.settings import class_variables
 from .state.top_level_handles import own_or_new, top_level_handles
 from .state.user_modules import source_names
-from ..pickling.by_value import Call, DefinitionPickler, ReducerMethod, as_method, reduce_structure, same_as
+from fastai_mpfix.pickling.by_value import (
+    Call,
+    DefinitionPickler,
+    ReducerMethod,
+    as_method,
+    reduce_structure,
+    same_as,
+)
 from ..pickling.finalizers import has_borrowed_finalizer
 from ..pickling.handles import Outcome, handle_rule
 from ..pickling.memory_maps import MappedFiles
-from ..pickling.mp_objects import ArrivedDescriptor, SentDescriptor, is_shared_type, reduce_shared
+from fastai_mpfix.pickling.mp_objects import (
+    ArrivedDescriptor,
+    SentDescriptor,
+    is_shared_type,
+    reduce_shared,
+)
 from ..report import Refused
 from ..tensors import can_share_cuda
 
 # %% ../../nbs/source/jobs/job_pickler.ipynb #0aa6f1ed
-def _storage_on(storage: torch.UntypedStorage, device: torch.device) -> torch.UntypedStorage:
+def _storage_on(
+    storage: torch.UntypedStorage, device: torch.device
+) -> torch.UntypedStorage:
     return torch.UntypedStorage(storage.nbytes(), device=device).copy_(storage)
 
 # %% ../../nbs/source/jobs/job_pickler.ipynb #4728bd5c
-def _array_over(data: np.ndarray, dtype: np.dtype, shape: tuple[int, ...], order: Any, writeable: bool) -> np.ndarray:
+def _array_over(
+    data: np.ndarray,
+    dtype: np.dtype,
+    shape: tuple[int, ...],
+    order: Any,
+    writeable: bool,
+) -> np.ndarray:
     array = np.ndarray(shape, dtype, data, order=order)
     array.flags.writeable = writeable
     return array
@@ -86,7 +117,9 @@ def _reduce_builtin(function: Any) -> object:
     """
     variables = namespace(sys.modules.get(function.__module__ or ""))
     is_replaced = variables.get(function.__name__, function) is not function
-    if is_replaced and (function.__self__ is None or isinstance(function.__self__, ModuleType)):
+    if is_replaced and (
+        function.__self__ is None or isinstance(function.__self__, ModuleType)
+    ):
         return getattr, (sys.modules[function.__module__], function.__name__)
     return NotImplemented
 
@@ -109,12 +142,18 @@ class Needs:
     modules: set[str] = field(default_factory=set)  # The modules that it names.
     classes: set[type] = field(default_factory=set)  # The classes that it names.
     names: set[str] = field(default_factory=set)  # The names that the code in it uses.
-    definitions: list[Any] = field(default_factory=list)  # Those that have tokens, and so must outlive the job.
-    outcomes: list[tuple[Any, Outcome]] = field(default_factory=list)  # The objects that a report should mention.
+    definitions: list[Any] = field(
+        default_factory=list
+    )  # Those that have tokens, and so must outlive the job.
+    outcomes: list[tuple[Any, Outcome]] = field(
+        default_factory=list
+    )  # The objects that a report should mention.
     items: dict[int, Items] = field(default_factory=dict)
     buffers: list[Buffer] = field(default_factory=list)
     files: set[str] = field(default_factory=set)  # Where the code in it was written.
-    has_finalizers: bool = False  # Whether a copy in it has a `__del__` that must not run.
+    has_finalizers: bool = (
+        False  # Whether a copy in it has a `__del__` that must not run.
+    )
     has_shared_objects: bool = False  # If so, it suits one worker only.
 
 # %% ../../nbs/source/jobs/job_pickler.ipynb #226272b5
@@ -145,9 +184,13 @@ class SmallFile(io.BytesIO):
 # %% ../../nbs/source/jobs/job_pickler.ipynb #80fb73b1
 def _pickles(value: object, is_small: bool, is_data_alone: bool) -> bool:
     "Whether `value` pickles, and if `is_small`, in few bytes. With `is_data_alone`, its code is not tried."
-    overrides: Any = {FunctionType: as_stub, type: _stub_class} if is_data_alone else None
+    overrides: Any = (
+        {FunctionType: as_stub, type: _stub_class} if is_data_alone else None
+    )
     try:
-        JobPickler(SmallFile() if is_small else io.BytesIO(), dry_run=True, overrides=overrides).dump(value)
+        JobPickler(
+            SmallFile() if is_small else io.BytesIO(), dry_run=True, overrides=overrides
+        ).dump(value)
     except Exception:  # Whatever the reason, the answer is no.
         return False
     return True
@@ -182,7 +225,12 @@ class JobPickler(DefinitionPickler):
         super().__init__(file, protocol, **options)
         self.omit = omit or {}
         self.replayed = replayed or frozenset()
-        self.skip_optional, self.apart, self.tensors, self.dry_run = skip_optional, apart, tensors, dry_run
+        self.skip_optional, self.apart, self.tensors, self.dry_run = (
+            skip_optional,
+            apart,
+            tensors,
+            dry_run,
+        )
         self.globals = GlobalsChooser(_pickles, self.replayed, skip_optional, mentioned)
         self.tables: dict[int, dict[str, str]] = {}  # What `settings_tables` gives.
         self.holders = Holders(payload)
@@ -194,7 +242,13 @@ class JobPickler(DefinitionPickler):
     def twin(self, file: IO[bytes], value: object) -> "JobPickler":
         "A pickler for `value`, a variable or a patch that goes with the same job in a pickle of its own."
         tensors = Tensors.COPY if self.tensors is Tensors.COPY else Tensors.LEAVE
-        twin = JobPickler(file, replayed=self.replayed, apart=self.apart, dry_run=self.dry_run, tensors=tensors)
+        twin = JobPickler(
+            file,
+            replayed=self.replayed,
+            apart=self.apart,
+            dry_run=self.dry_run,
+            tensors=tensors,
+        )
         twin.needs = self.needs
         twin.holders.note_globals([value])
         return twin
@@ -206,7 +260,9 @@ class JobPickler(DefinitionPickler):
         """
         kind = type(obj)
         if id(obj) in self.tables:
-            for module in self.needs.modules.intersection(self.tables[id(obj)]):  # The worker imports it anyway.
+            for module in self.needs.modules.intersection(
+                self.tables[id(obj)]
+            ):  # The worker imports it anyway.
                 self.needs.names.add(self.tables[id(obj)][module])
                 return f"{module}:{self.tables[id(obj)][module]}"
         if kind is list or kind is dict or kind is tuple:
@@ -236,14 +292,22 @@ class JobPickler(DefinitionPickler):
         if id(obj) in self.omit:
             make, arguments, state, *rest = obj.__reduce_ex__(PROTOCOL)
             if isinstance(state, dict):
-                state = {name: value for name, value in state.items() if name not in self.omit[id(obj)]}
+                state = {
+                    name: value
+                    for name, value in state.items()
+                    if name not in self.omit[id(obj)]
+                }
             return make, arguments, state, *rest
         return super().reducer_override(obj)
 
     def reducer_for(self, kind: Any) -> ReducerMethod | None:
         self.needs.has_finalizers |= has_borrowed_finalizer(kind)
-        if issubclass(kind, torch_internals.DataPipeWrapper):  # Its `__getstate__` would call the standard pickler.
-            return as_method(lambda wrapper: (kind, (torch_internals.wrapped_datapipe(wrapper),)))
+        if issubclass(
+            kind, torch_internals.DataPipeWrapper
+        ):  # Its `__getstate__` would call the standard pickler.
+            return as_method(
+                lambda wrapper: (kind, (torch_internals.wrapped_datapipe(wrapper),))
+            )
         if issubclass(kind, Tensor):
             return JobPickler.reduce_tensor
         if kind in (torch.UntypedStorage, torch.storage.TypedStorage):
@@ -259,16 +323,23 @@ class JobPickler(DefinitionPickler):
         if kind is SentDescriptor:
             return as_method(lambda sent: (_arrived, (sent.position,)))
         if kind in (Carried, SharedList):
-            return as_method(reduce_carried if kind is Carried else SharedList.for_a_worker)
+            return as_method(
+                reduce_carried if kind is Carried else SharedList.for_a_worker
+            )
         if not issubclass(kind, type) and is_shared_type(kind):
             return JobPickler.reduce_shared
-        if (kind not in self.dispatch_table or kind is io.TextIOWrapper) and handle_rule(kind):
+        if (
+            kind not in self.dispatch_table or kind is io.TextIOWrapper
+        ) and handle_rule(kind):
             return JobPickler.reduce_handle
         return super().reducer_for(kind)
 
     @functools.cached_property
     def _paths(self) -> dict[int, str]:
-        return {id(handle): path for path, handle in top_level_handles(self.replayed).items()}
+        return {
+            id(handle): path
+            for path, handle in top_level_handles(self.replayed).items()
+        }
 
     def reduce_handle(self, handle: object) -> object:
         "A file, a database, a lock or the like, by its row in the table of handles."
@@ -279,12 +350,20 @@ class JobPickler(DefinitionPickler):
             self.needs.outcomes.append((handle, rule.outcome))
         if rule.outcome is Outcome.REOPENED and id(handle) in self._paths:
             make, arguments, *state = reduction
-            return own_or_new, (self._paths[id(handle)], self.replayed, make, arguments), *state
+            return (
+                own_or_new,
+                (self._paths[id(handle)], self.replayed, make, arguments),
+                *state,
+            )
         return reduction
 
     def reduce_shared(self, obj: object) -> object:
-        if isinstance(obj, (ctypes.Structure, ctypes.Union, ctypes.Array, ctypes._SimpleCData)):
-            if not hasattr(obj, "_wrapper"):  # multiprocessing registers the type, once any value of it is shared.
+        if isinstance(
+            obj, (ctypes.Structure, ctypes.Union, ctypes.Array, ctypes._SimpleCData)
+        ):
+            if not hasattr(
+                obj, "_wrapper"
+            ):  # multiprocessing registers the type, once any value of it is shared.
                 is_structure = isinstance(obj, (ctypes.Structure, ctypes.Union))
                 return reduce_structure(obj) if is_structure else NotImplemented
         self.needs.has_shared_objects = True
@@ -305,7 +384,9 @@ class JobPickler(DefinitionPickler):
         "cloudpickle drops the name of the file, which tracebacks and warnings need."
         make, arguments = self.dispatch_table[CodeType](code)
         self.needs.files.add(code.co_filename)
-        return operator.methodcaller("replace", co_filename=code.co_filename), (Call(make, *arguments),)
+        return operator.methodcaller("replace", co_filename=code.co_filename), (
+            Call(make, *arguments),
+        )
 
     def _apart(self, buffer: Buffer) -> _Apart:
         self.needs.buffers.append(buffer)
@@ -314,16 +395,32 @@ class JobPickler(DefinitionPickler):
     def _reduce_map(self, array: np.ndarray, whole: np.memmap) -> object:
         "A stock worker opens a global's map itself, and so writes to the file. It gets a copy of the dataset's."
         is_check = self.tensors is Tensors.COPY
-        may_write = whole.mode != "r" and not is_check and self.holders.is_only_global(whole.ctypes.data)
+        may_write = (
+            whole.mode != "r"
+            and not is_check
+            and self.holders.is_only_global(whole.ctypes.data)
+        )
         return self._mapped_files.reduce_view(array, whole, may_write)
 
     def reduce_array(self, array: np.ndarray) -> object:
         "A view of a memory map is mapped again, and a large array goes apart. Any other goes in the pickle."
         if array.dtype.hasobject:
-            goes_apart = array.dtype == object and array.size >= MANY_ITEMS and self._container_key(array)
-            return same_as(_Apart(self._container_key(array))) if goes_apart else NotImplemented
+            goes_apart = (
+                array.dtype == object
+                and array.size >= MANY_ITEMS
+                and self._container_key(array)
+            )
+            return (
+                same_as(_Apart(self._container_key(array)))
+                if goes_apart
+                else NotImplemented
+            )
         whole = whole_array(array)
-        if isinstance(whole, np.memmap) and array.size and (view := self._reduce_map(array, whole)):
+        if (
+            isinstance(whole, np.memmap)
+            and array.size
+            and (view := self._reduce_map(array, whole))
+        ):
             self.needs.outcomes.append((array, Outcome.REOPENED))
             return view
 
@@ -335,8 +432,16 @@ class JobPickler(DefinitionPickler):
             return array.__reduce__()
         order = "F" if array.flags.f_contiguous else "C"
         dense = np.asarray(array, order=order)  # type: ignore[call-overload]
-        buffer = self._apart(large_data.add_buffer(bytes_at(address_of(dense), dense.nbytes, dense)))
-        return _array_over, (buffer, array.dtype, array.shape, order, is_renewed or array.flags.writeable)
+        buffer = self._apart(
+            large_data.add_buffer(bytes_at(address_of(dense), dense.nbytes, dense))
+        )
+        return _array_over, (
+            buffer,
+            array.dtype,
+            array.shape,
+            order,
+            is_renewed or array.flags.writeable,
+        )
 
     def reduce_tensor(self, tensor: Tensor) -> object:
         with without_subclasses():
@@ -345,10 +450,22 @@ class JobPickler(DefinitionPickler):
                 raise Refused("a tensor on the MPS device cannot go to a worker", fix)
             if type(tensor) is Tensor and not tensor.__dict__:
                 if tensor.is_cuda:
-                    return self.reduce_shared(tensor) if can_share_cuda() else NotImplemented
+                    return (
+                        self.reduce_shared(tensor)
+                        if can_share_cuda()
+                        else NotImplemented
+                    )
                 if is_simple(tensor) and not tensor.requires_grad:
-                    layout = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
-                    return tensor_over, (tensor.untyped_storage(), tensor.dtype, *layout)
+                    layout = (
+                        tensor.storage_offset(),
+                        tuple(tensor.shape),
+                        tensor.stride(),
+                    )
+                    return tensor_over, (
+                        tensor.untyped_storage(),
+                        tensor.dtype,
+                        *layout,
+                    )
         return NotImplemented
 
     def _must_share(self, storage: torch.UntypedStorage) -> bool:
@@ -357,8 +474,14 @@ class JobPickler(DefinitionPickler):
             return False
         if storage.is_shared():
             return True
-        is_worker_s_own = bool(self.replayed) and self.holders.is_only_global(storage.data_ptr())
-        return self.tensors is Tensors.SHARE and not is_worker_s_own and self._shared_storages < _MOST_SHARED
+        is_worker_s_own = bool(self.replayed) and self.holders.is_only_global(
+            storage.data_ptr()
+        )
+        return (
+            self.tensors is Tensors.SHARE
+            and not is_worker_s_own
+            and self._shared_storages < _MOST_SHARED
+        )
 
     def reduce_storage(self, storage: Any) -> object:
         "A tensor's memory: shared if it is or must be, apart if it is large, and otherwise in the pickle."
@@ -371,20 +494,28 @@ class JobPickler(DefinitionPickler):
         if self._must_share(storage):
             self._shared_storages += 1
             with sharing_by_name(self._shared_storages > descriptor_limit() // 4):
-                with contextlib.suppress(RuntimeError):  # No room. Stock fails, where a copy has its present values.
+                with contextlib.suppress(
+                    RuntimeError
+                ):  # No room. Stock fails, where a copy has its present values.
                     storage.share_memory_()
                 if storage.is_shared():
                     return self.reduce_shared(storage)
         size = storage.nbytes()
         if size < MANY_BYTES or not self.apart:
-            return storage_from, (ctypes.string_at(storage.data_ptr(), size) if size else b"",)
-        return storage_over, (self._apart(large_data.add_buffer(storage_bytes(storage))),)
+            return storage_from, (
+                ctypes.string_at(storage.data_ptr(), size) if size else b"",
+            )
+        return storage_over, (
+            self._apart(large_data.add_buffer(storage_bytes(storage))),
+        )
 
     def by_name(self, definition: Any) -> bool:
         if not super().by_name(definition):
             return False
         module = definition.__module__
-        if is_user_module(module) and definition.__qualname__.partition(".")[0] not in source_names(module):
+        if is_user_module(module) and definition.__qualname__.partition(".")[
+            0
+        ] not in source_names(module):
             return False  # Put into its module at run time, which importing the module may not repeat.
         self.needs.modules.add(module)
         if isinstance(definition, type):
@@ -404,15 +535,24 @@ class JobPickler(DefinitionPickler):
         self.needs.names.update(names_in(code))
         self.needs.modules.update(names_in(code, "IMPORT_NAME"))
         self.needs.definitions.append(function)
-        if function.__globals__ is main_variables() or function.__globals__.get("__name__") == "__mp_main__":
+        if (
+            function.__globals__ is main_variables()
+            or function.__globals__.get("__name__") == "__mp_main__"
+        ):
             sent = self.globals.for_function(function, self.needs.names)
             self.holders.note_globals(sent.values.values())
             parts.slots["__globals__"] = {}
-            parts.fill = Call(functools.partial, definitions.fill_function, parts.fill, sent)
+            parts.fill = Call(
+                functools.partial, definitions.fill_function, parts.fill, sent
+            )
             variables = Call(main_variables)
         empty_function = Call(parts.make, code, variables, *rest)
         is_top_level = main_variables().get(function.__qualname__) is function
-        parts.arguments = issue_token(function), function.__qualname__ if is_top_level else "", empty_function
+        parts.arguments = (
+            issue_token(function),
+            function.__qualname__ if is_top_level else "",
+            empty_function,
+        )
         parts.make = definitions.name_function
         return parts
 
@@ -422,15 +562,26 @@ class JobPickler(DefinitionPickler):
         """
         parts = super().class_parts(cls)
         self.needs.definitions.append(cls)
-        is_top_level = cls.__module__ in MAIN and look_up(main_variables(), cls.__qualname__) is cls
+        is_top_level = (
+            cls.__module__ in MAIN
+            and look_up(main_variables(), cls.__qualname__) is cls
+        )
         name = cls.__qualname__ if is_top_level else ""
         is_replayed = name.partition(".")[0] in self.replayed
-        self.globals.note_methods(cls, has_instance=any(cls in kind.__mro__ for kind in self._reducers))
+        self.globals.note_methods(
+            cls, has_instance=any(cls in kind.__mro__ for kind in self._reducers)
+        )
         self.holders.note_globals(class_variables(cls).values())
         for key, value in class_variables(cls).items() if is_replayed else ():
             if self.globals.is_left_to_replay(cls, key, value):
                 parts.attributes.pop(key, None)
-        parts.arguments = issue_token(cls), name, is_replayed, parts.make, parts.arguments
+        parts.arguments = (
+            issue_token(cls),
+            name,
+            is_replayed,
+            parts.make,
+            parts.arguments,
+        )
         parts.make = definitions.find_class
         parts.fill = Call(functools.partial, definitions.fill_class, parts.fill)
         return parts

@@ -48,7 +48,11 @@ def columns_of(container: Any) -> list[Collection[object]]:
     "The items of a list, tuple or object array, or the keys and the values of a dict."
     if isinstance(container, np.ndarray):
         return [container.ravel().tolist()]
-    return [container.keys(), container.values()] if isinstance(container, dict) else [container]
+    return (
+        [container.keys(), container.values()]
+        if isinstance(container, dict)
+        else [container]
+    )
 
 # %% ../../nbs/source/jobs/large_containers.ipynb #caf07b90
 @dataclass
@@ -63,7 +67,9 @@ class Items:
     @classmethod
     def of(cls, container: Any, columns: list[Collection[object]]) -> "Items | None":
         "The snapshot of `container`, or `None` if its items could change unseen."
-        starts = [list(itertools.islice(column, 8)) for column in columns]  # These settle most cases.
+        starts = [
+            list(itertools.islice(column, 8)) for column in columns
+        ]  # These settle most cases.
         if not all(map(_are_immutable, [*starts, *columns])):
             return None
         return cls(container, [tuple(column) for column in columns])
@@ -80,7 +86,9 @@ class Items:
     def matches(self, columns: list[Collection[object]]) -> bool:
         "Whether `columns` hold the very same objects. `==` would take 1 for 1.0."
         pairs = list(zip(self.columns, columns))
-        return all(len(old) == len(new) for old, new in pairs) and all(all(map(operator.is_, *pair)) for pair in pairs)
+        return all(len(old) == len(new) for old, new in pairs) and all(
+            all(map(operator.is_, *pair)) for pair in pairs
+        )
 
     @functools.cached_property
     def digest(self) -> str:
@@ -90,18 +98,26 @@ class Items:
     def dump(self) -> list[list[bytes]]:
         "What a worker loads and keeps."
         # In pieces, since a pickler slows down as its memo outgrows the processor's cache.
-        pieces = [[column[i : i + _PIECE] for i in range(0, len(column), _PIECE)] for column in self.columns]
+        pieces = [
+            [column[i : i + _PIECE] for i in range(0, len(column), _PIECE)]
+            for column in self.columns
+        ]
         return [list(map(pickle.dumps, column)) for column in pieces]
 
 # %% ../../nbs/source/jobs/large_containers.ipynb #7d98a4fb
 def load_items(dumped: list[list[bytes]]) -> list[tuple[object, ...]]:
     "The columns that `Items.dump` was given. It empties `dumped`, which is as large."
-    columns = [tuple(itertools.chain.from_iterable(map(pickle.loads, column))) for column in dumped]
+    columns = [
+        tuple(itertools.chain.from_iterable(map(pickle.loads, column)))
+        for column in dumped
+    ]
     dumped.clear()
     return columns
 
 # %% ../../nbs/source/jobs/large_containers.ipynb #484c5139
-def unpack_items(columns: list[tuple[object, ...]], kind: type, shape: tuple[int, ...]) -> object:
+def unpack_items(
+    columns: list[tuple[object, ...]], kind: type, shape: tuple[int, ...]
+) -> object:
     "A container that the job may change, from the snapshot that the worker keeps."
     if kind is np.ndarray:
         return np.fromiter(columns[0], object, len(columns[0])).reshape(shape)

@@ -18,7 +18,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..core.locks import fork_safe_lock, register_at_fork
-from ..core.memory.shared_memory import Segment, address_of, aligned, bytes_at
+from fastai_mpfix.core.memory.shared_memory import (
+    Segment,
+    address_of,
+    aligned,
+    bytes_at,
+)
 from .large_containers import Items, columns_of
 
 # %% ../../nbs/source/jobs/large_data.ipynb #47ab1c3a
@@ -59,7 +64,9 @@ class LargeDataCache:
         self._lock = fork_safe_lock()
         self._job = 0
         self.items: dict[int, Items] = {}  # By the container's `id`.
-        self._homes: weakref.WeakSet[Segment] = weakref.WeakSet()  # Kept alive by the data that lives in them.
+        self._homes: weakref.WeakSet[Segment] = (
+            weakref.WeakSet()
+        )  # Kept alive by the data that lives in them.
 
     def begin_job(self) -> None:
         "Count a job, and forget what is no longer of use."
@@ -71,7 +78,11 @@ class LargeDataCache:
         "Forget what the user has dropped, or has not used lately."
         with self._lock:
             oldest = self._job - _FORGET_AFTER
-            self.items = {key: it for key, it in self.items.items() if it.last_job > oldest and not it.is_dropped()}
+            self.items = {
+                key: it
+                for key, it in self.items.items()
+                if it.last_job > oldest and not it.is_dropped()
+            }
 
     def clear(self) -> None:
         "Forget everything."
@@ -99,12 +110,18 @@ class LargeDataCache:
         home = self.home_of(address_of(data))
         if home is None:
             return Buffer(data.nbytes, data)
-        return Buffer(data.nbytes, None, home, address_of(data) - address_of(home.memory))
+        return Buffer(
+            data.nbytes, None, home, address_of(data) - address_of(home.memory)
+        )
 
     def home_of(self, address: int) -> Segment | None:
         "The segment in which the data at `address` lives, if it is from `new_shared`."
         with self._lock:
-            homes = [each for each in list(self._homes) if 0 <= address - address_of(each.memory) < each.size]
+            homes = [
+                each
+                for each in list(self._homes)
+                if 0 <= address - address_of(each.memory) < each.size
+            ]
         return homes[0] if homes else None
 
     def new_shared(self, size: int) -> np.ndarray:

@@ -46,8 +46,17 @@ def sendable(change: Change) -> Change:
     problems = find_problems(JobPickler, f"{owner_name}.{name}", value, dry_run=True)
     if not problems:
         return change
-    report = PickleReport([replace(each, kind=Kind.PATCH) for each in problems], "reach the DataLoader's workers")
-    return owner, name, property(_Unavailable(report)) if isinstance(value, property) else _Unavailable(report)
+    report = PickleReport(
+        [replace(each, kind=Kind.PATCH) for each in problems],
+        "reach the DataLoader's workers",
+    )
+    return (
+        owner,
+        name,
+        property(_Unavailable(report))
+        if isinstance(value, property)
+        else _Unavailable(report),
+    )
 
 # %% ../../nbs/source/jobs/late_patches.ipynb #11729fae
 class _Rules(NamedTuple):
@@ -85,7 +94,9 @@ def late_patch(change: Change, pickler: JobPickler) -> LatePatch | None:
         pickled = _dump(value, pickler)
     except Exception:
         if pickler.replayed or not (callable(value) or isinstance(value, property)):
-            return None  # As in stock. Replaying the script may well make the same patch.
+            return (
+                None  # As in stock. Replaying the script may well make the same patch.
+            )
         pickled = _dump(sendable(change)[2], pickler)
     path = owner.__qualname__ if isinstance(owner, type) else ""
     return LatePatch(home_of(owner), path, name, digest(value), pickled)
@@ -94,18 +105,27 @@ def late_patch(change: Change, pickler: JobPickler) -> LatePatch | None:
 def _apply(patch: LatePatch, load: Callable[[bytes], object]) -> None:
     module, session = sys.modules[patch.module], Session.current
     owner = look_up(namespace(module), patch.owner) if patch.owner else module
-    with guessing(f"The workers lack the program's own `{patch.module}.{patch.name}`", session.warn):
+    with guessing(
+        f"The workers lack the program's own `{patch.module}.{patch.name}`",
+        session.warn,
+    ):
         own = own_value(owner, patch.name)
         if owner is None or digest(own) == patch.digest:
             return
         value = load(patch.pickled)
         # `np.random.seed = 0` is a slip that the main process survives, and torch's worker loop would not.
-        is_a_slip = callable(own) and not callable(value) and not hasattr(type(value), "__get__")
+        is_a_slip = (
+            callable(own)
+            and not callable(value)
+            and not hasattr(type(value), "__get__")
+        )
         if not is_a_slip:
             session.assign(owner, patch.name, value)
 
 # %% ../../nbs/source/jobs/late_patches.ipynb #61650de4
-def apply_late_patches(patches: list[LatePatch], load: Callable[[bytes], object]) -> None:
+def apply_late_patches(
+    patches: list[LatePatch], load: Callable[[bytes], object]
+) -> None:
     """Apply each of `patches` once its module is imported.
 
     That waits for the whole package. Its `from .resizing import resize` got the original in the main process too.

@@ -37,8 +37,16 @@ def _added_entries(tables: dict[str, Any]) -> list[Entry]:
             if is_added and not find_problems(JobPickler, key, value, dry_run=True):
                 entries.append((table, key, value))
     formats = {key for _, key, _ in entries}
-    entries += [("EXTENSION", suffix, key) for suffix, key in tables.get("EXTENSION", {}).items() if key in formats]
-    return entries + [("MIME", key, name) for key, name in tables.get("MIME", {}).items() if key in formats]
+    entries += [
+        ("EXTENSION", suffix, key)
+        for suffix, key in tables.get("EXTENSION", {}).items()
+        if key in formats
+    ]
+    return entries + [
+        ("MIME", key, name)
+        for key, name in tables.get("MIME", {}).items()
+        if key in formats
+    ]
 
 # %% ../../nbs/source/jobs/library_hooks.ipynb #5b2d2765
 def _register(entries: list[Entry]) -> None:
@@ -46,7 +54,9 @@ def _register(entries: list[Entry]) -> None:
     image.init()  # Pillow's own plug-ins come first, as they would otherwise replace one of the same name later.
     for table, key, value in entries:
         Session.current.assign(getattr(image, table), key, value)
-        if table == "OPEN" and key not in image.ID:  # The order in which `Image.open` tries the formats.
+        if (
+            table == "OPEN" and key not in image.ID
+        ):  # The order in which `Image.open` tries the formats.
             image.ID.append(key)
             Session.current.undo.callback(image.ID.remove, key)
 
@@ -64,6 +74,8 @@ def library_hooks() -> list[Callable[[], None]]:
         hooks.append(functools.partial(_register, entries))
     callback = np.geterrcall()
     # Without the callback, a worker warns of such errors, as stock's does.
-    if callback is not None and not find_problems(JobPickler, "callback", callback, dry_run=True):
+    if callback is not None and not find_problems(
+        JobPickler, "callback", callback, dry_run=True
+    ):
         hooks.append(functools.partial(_set_numpy_callback, callback, np.geterr()))
     return hooks

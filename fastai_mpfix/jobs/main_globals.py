@@ -36,7 +36,11 @@ from .state.settings import is_plain, own_names
 
 # %% ../../nbs/source/jobs/main_globals.ipynb #6e6bb050
 _CONSTRUCTORS = ("__init__", "__post_init__")
-_MAKE_ANOTHER = {"type", "__class__", "replace"}  # As in `type(self)(...)` and `dataclasses.replace`.
+_MAKE_ANOTHER = {
+    "type",
+    "__class__",
+    "replace",
+}  # As in `type(self)(...)` and `dataclasses.replace`.
 
 # %% ../../nbs/source/jobs/main_globals.ipynb #e10d69e0
 class GlobalsChooser:
@@ -46,11 +50,26 @@ class GlobalsChooser:
     known, or `None` to take every method for called. Most values are tried only with `skip_optional`, as that is slow.
     """
 
-    def __init__(self, pickles: Callable, replayed: Set[str], skip_optional: bool, mentioned: set[str] | None) -> None:
-        self.pickles, self.replayed, self.skip_optional, self.mentioned = pickles, replayed, skip_optional, mentioned
+    def __init__(
+        self,
+        pickles: Callable,
+        replayed: Set[str],
+        skip_optional: bool,
+        mentioned: set[str] | None,
+    ) -> None:
+        self.pickles, self.replayed, self.skip_optional, self.mentioned = (
+            pickles,
+            replayed,
+            skip_optional,
+            mentioned,
+        )
         self.taken_for_unmentioned: set[str] = set()
-        self._flags_of = functools.cache(lambda filename: Flags([(main_variables(), filename)]))
-        self._called_as: dict[FunctionType, set[str]] = {}  # For a method: the names by which code would call it.
+        self._flags_of = functools.cache(
+            lambda filename: Flags([(main_variables(), filename)])
+        )
+        self._called_as: dict[
+            FunctionType, set[str]
+        ] = {}  # For a method: the names by which code would call it.
 
     @functools.cached_property
     def _own_names(self) -> list[str]:
@@ -58,56 +77,109 @@ class GlobalsChooser:
 
     def note_methods(self, cls: type, has_instance: bool) -> None:
         "Note the methods that neither Python nor a base class calls. A class with no instance is there to make some."
-        is_rebuilt = cls.__reduce__ is not object.__reduce__ or issubclass(cls, (Mapping, Sequence, Tensor))
-        inherited = [name for base in cls.__mro__ if not is_user_code(base) for name in vars(base)]
+        is_rebuilt = cls.__reduce__ is not object.__reduce__ or issubclass(
+            cls, (Mapping, Sequence, Tensor)
+        )
+        inherited = [
+            name
+            for base in cls.__mro__
+            if not is_user_code(base)
+            for name in vars(base)
+        ]
         for name, value in vars(cls).items():
             if name in _CONSTRUCTORS and has_instance and not is_rebuilt:
                 names = {each.__name__ for each in (cls, *subclasses(cls))}
                 self._called_as |= dict.fromkeys(functions_in(value), names)
-            elif not name.endswith("__") and name not in inherited and not is_dispatcher(value):
+            elif (
+                not name.endswith("__")
+                and name not in inherited
+                and not is_dispatcher(value)
+            ):
                 self._called_as |= dict.fromkeys(functions_in(value), {name})
 
     def is_left_to_replay(self, owner: object, name: str, value: object) -> bool:
         "Whether a worker keeps the replay's value of a variable: one that is or holds a flag, or cannot be pickled."
-        has_a_flag = self._flags_of(main_variables()["__file__"]).covers(owner, name, value)
-        return has_a_flag or (self.skip_optional and not self.pickles(value, False, True))
+        has_a_flag = self._flags_of(main_variables()["__file__"]).covers(
+            owner, name, value
+        )
+        return has_a_flag or (
+            self.skip_optional and not self.pickles(value, False, True)
+        )
 
-    def _is_sent(self, name: str, value: object, callers: set[str] | None, is_constructor: bool) -> bool:
+    def _is_sent(
+        self, name: str, value: object, callers: set[str] | None, is_constructor: bool
+    ) -> bool:
         if name in self.replayed:
             is_data = not callable(value) and not issubclass(type(value), ModuleType)
-            if (is_data and name not in self._own_names) or self.is_left_to_replay(main_variables(), name, value):
+            if (is_data and name not in self._own_names) or self.is_left_to_replay(
+                main_variables(), name, value
+            ):
                 return False
         # A library may call any method, so only a constructor goes without what is merely large.
-        if callers is None or not (is_constructor or self.skip_optional) or self.pickles(value, is_constructor, False):
+        if (
+            callers is None
+            or not (is_constructor or self.skip_optional)
+            or self.pickles(value, is_constructor, False)
+        ):
             return True
-        self.taken_for_unmentioned |= callers | (_MAKE_ANOTHER if is_constructor else set())
+        self.taken_for_unmentioned |= callers | (
+            _MAKE_ANOTHER if is_constructor else set()
+        )
         return False
 
     def _reached_by_text(self, code: CodeType) -> Iterator[tuple[str, object]]:
         "The globals that `code` may reach by `eval` or `globals()`: those in its texts, and the user's plain ones."
-        texts = " ".join(each for inner in nested_code(code) for each in inner.co_consts if type(each) is str)
+        texts = " ".join(
+            each
+            for inner in nested_code(code)
+            for each in inner.co_consts
+            if type(each) is str
+        )
         named = set(re.findall(r"\w+", texts))
         for name, value in list(main_variables().items()):
             is_ipython_s = name.startswith("_") or name in ("In", "Out")
-            is_the_user_s = not is_ipython_s and (is_user_code(value) or not callable(value))
+            is_the_user_s = not is_ipython_s and (
+                is_user_code(value) or not callable(value)
+            )
             is_wanted = name in named or (is_the_user_s and is_plain(value))
             if is_wanted and self.pickles(value, False, False):
                 yield name, value
 
-    def for_function(self, function: FunctionType, names_so_far: set[str]) -> SentGlobals:
+    def for_function(
+        self, function: FunctionType, names_so_far: set[str]
+    ) -> SentGlobals:
         "The globals that go with `function`."
         used, callers = globals_of(function), self._called_as.get(function)
         read_names = names_in(function.__code__, "LOAD_GLOBAL")
         if self.mentioned is not None and {"eval", "globals"}.intersection(read_names):
             used = dict(self._reached_by_text(function.__code__)) | used
-        if self.mentioned is None or (callers and callers & (self.mentioned | names_so_far)):
+        if self.mentioned is None or (
+            callers and callers & (self.mentioned | names_so_far)
+        ):
             callers = None
-        may_be_copied = not _MAKE_ANOTHER.isdisjoint(names_so_far | (self.mentioned or set()))
+        may_be_copied = not _MAKE_ANOTHER.isdisjoint(
+            names_so_far | (self.mentioned or set())
+        )
         is_constructor = function.__name__ in _CONSTRUCTORS and not may_be_copied
-        values = {name: value for name, value in used.items() if self._is_sent(name, value, callers, is_constructor)}
+        values = {
+            name: value
+            for name, value in used.items()
+            if self._is_sent(name, value, callers, is_constructor)
+        }
 
-        main, known_flags = main_variables(), self._flags_of(function.__code__.co_filename)
-        flags = [name for name, value in values.items() if known_flags.covers(main, name, value)]
+        main, known_flags = (
+            main_variables(),
+            self._flags_of(function.__code__.co_filename),
+        )
+        flags = [
+            name
+            for name, value in values.items()
+            if known_flags.covers(main, name, value)
+        ]
         missing = [name for name in read_names if name not in main]
-        deleted = [name for name in missing if name in self.replayed and name in always_assigned(main["__file__"])]
+        deleted = [
+            name
+            for name in missing
+            if name in self.replayed and name in always_assigned(main["__file__"])
+        ]
         return SentGlobals(values, flags, missing, deleted)

@@ -24,7 +24,9 @@ from .digests import digest
 from ..pickling.finalizers import BorrowedObjects
 
 # %% ../../nbs/source/jobs/session.ipynb #6c578c95
-Snapshots = dict[int, Callable[[], list[tuple[object, ...]]]]  # By key, what gives a large container's columns.
+Snapshots = dict[
+    int, Callable[[], list[tuple[object, ...]]]
+]  # By key, what gives a large container's columns.
 
 # %% ../../nbs/source/jobs/session.ipynb #d18dffc1
 def main_variables() -> dict[str, Any]:
@@ -46,18 +48,28 @@ class Session:
 
         # These last from job to job.
         self.snapshots: Snapshots = {}
-        self.digests: dict[object, bytes] = {}  # Of each variable, as the main process had it at the last job.
+        self.digests: dict[
+            object, bytes
+        ] = {}  # Of each variable, as the main process had it at the last job.
         self.sent_globals: set[str] = set()
-        self.class_attributes: dict[int, set[str]] = {}  # By a class's token, the names that the last job gave it.
+        self.class_attributes: dict[
+            int, set[str]
+        ] = {}  # By a class's token, the names that the last job gave it.
 
         # These are the job's own.
         self.undo = Undo()
         self.payload: object = None
         self.borrowed = BorrowedObjects()
-        self.descriptors: dict[int, int] = {}  # Those that came with the job, and are not yet claimed.
+        self.descriptors: dict[
+            int, int
+        ] = {}  # Those that came with the job, and are not yet claimed.
         self.has_descriptors = False
-        self.tokens: dict[int, tuple[int, Any]] = {}  # By `id` here: the parent's token, and the definition.
-        self._assigned: dict[tuple[int, object], object] = {}  # Holds each owner, so that its `id` stays its own.
+        self.tokens: dict[
+            int, tuple[int, Any]
+        ] = {}  # By `id` here: the parent's token, and the definition.
+        self._assigned: dict[
+            tuple[int, object], object
+        ] = {}  # Holds each owner, so that its `id` stays its own.
 
     def begin(self) -> "Session":
         "Make this the session into which pickles are loaded from now on."

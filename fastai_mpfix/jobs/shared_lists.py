@@ -39,7 +39,11 @@ from ..pickling.by_value import reduce_elements
 # %% ../../nbs/source/jobs/shared_lists.ipynb #9afd9a10
 def _is_a_collection(index: object) -> bool:
     "An array or a tensor with no dimensions is a number, though it has `__iter__`."
-    return isinstance(index, Iterable) and not isinstance(index, (str, bytes)) and getattr(index, "ndim", 1) != 0
+    return (
+        isinstance(index, Iterable)
+        and not isinstance(index, (str, bytes))
+        and getattr(index, "ndim", 1) != 0
+    )
 
 # %% ../../nbs/source/jobs/shared_lists.ipynb #4317d92b
 def _as_positions(index: Any) -> np.ndarray:
@@ -49,7 +53,9 @@ def _as_positions(index: Any) -> np.ndarray:
     if not positions.size:
         return np.empty(0, int)
     if positions.dtype.kind not in "biu" or positions.ndim != 1:
-        raise TypeError(f"a shared_list is indexed by numbers or by a mask, not by {reprlib.repr(index)}")
+        raise TypeError(
+            f"a shared_list is indexed by numbers or by a mask, not by {reprlib.repr(index)}"
+        )
     return np.flatnonzero(positions) if positions.dtype == bool else positions
 
 # %% ../../nbs/source/jobs/shared_lists.ipynb #1e3c165f
@@ -57,7 +63,11 @@ def _as_a_list(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any
     "A method that does `operation` as a list does: with another list, and with nothing else."
 
     def method(self: Any, other: object) -> Any:
-        return operation(list(self), list(other)) if isinstance(other, (list, SharedList)) else NotImplemented
+        return (
+            operation(list(self), list(other))
+            if isinstance(other, (list, SharedList))
+            else NotImplemented
+        )
 
     return method
 
@@ -65,7 +75,9 @@ def _as_a_list(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any
 class SharedList(Sequence[Any]):
     "What `shared_list` gives. `definitions` is the pickle of the classes and functions that its items name."
 
-    def __init__(self, data: np.ndarray, bounds: np.ndarray, definitions: bytes) -> None:
+    def __init__(
+        self, data: np.ndarray, bounds: np.ndarray, definitions: bytes
+    ) -> None:
         self.data, self.bounds, self.definitions = data, bounds, definitions
         self._bytes = data.data  # A memoryview, which is quicker to slice.
 
@@ -92,7 +104,9 @@ class SharedList(Sequence[Any]):
         return pickle.loads(self._bytes[start:end])
 
     def __setitem__(self, index: object, value: object = None) -> None:
-        raise TypeError("A shared_list is read-only, since all workers read one copy. Make a new one from your items.")
+        raise TypeError(
+            "A shared_list is read-only, since all workers read one copy. Make a new one from your items."
+        )
 
     __delitem__ = __setitem__
 
@@ -109,7 +123,9 @@ class SharedList(Sequence[Any]):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, (list, SharedList)):
             return NotImplemented
-        return other is self or (len(self) == len(other) and all(map(operator.eq, self, other)))
+        return other is self or (
+            len(self) == len(other) and all(map(operator.eq, self, other))
+        )
 
     def __repr__(self) -> str:
         return f"shared_list({reprlib.repr(list(self[:7]))}, {len(self):,} items)"
@@ -129,7 +145,14 @@ class SharedList(Sequence[Any]):
     def for_a_worker(self) -> tuple[Any, ...]:
         "The reduction in a job. The state is dropped: it is there so that the job brings a notebook's classes along."
         arguments = self.data, self.bounds, self.definitions
-        return SharedList, arguments, pickle.loads(self.definitions), None, None, operator.is_
+        return (
+            SharedList,
+            arguments,
+            pickle.loads(self.definitions),
+            None,
+            None,
+            operator.is_,
+        )
 
 # %% ../../nbs/source/jobs/shared_lists.ipynb #47c7a962
 class _ItemPickler(pickle.Pickler):
@@ -148,9 +171,13 @@ class _ItemPickler(pickle.Pickler):
 def shared_list(items: Iterable[Any]) -> Any:
     "A read-only sequence of `items`, which all workers read from one copy. Each read gives a new, equal object."
     if isinstance(items, (str, Mapping, type_if_imported("pandas", "DataFrame"))):
-        raise TypeError(f"shared_list takes items, such as df.to_dict('records'), and not a {type(items).__name__}")
+        raise TypeError(
+            f"shared_list takes items, such as df.to_dict('records'), and not a {type(items).__name__}"
+        )
     ends = array.array("q", [0])
-    with tempfile.TemporaryFile() as file:  # Their size is known only at the end, and memory must not hold them twice.
+    with (
+        tempfile.TemporaryFile() as file
+    ):  # Their size is known only at the end, and memory must not hold them twice.
         pickler = _ItemPickler(file, PROTOCOL)
         for position, item in enumerate(items):
             try:
@@ -169,7 +196,9 @@ def shared_list(items: Iterable[Any]) -> Any:
 # %% ../../nbs/source/jobs/shared_lists.ipynb #dcdf3df6
 def compact(numbers: Any) -> Any:
     "A list of indices as an array. Anything else, such as a slice, stays as it is."
-    is_numbers = type(numbers) is list and all(hasattr(kind, "__index__") for kind in set(map(type, numbers)))
+    is_numbers = type(numbers) is list and all(
+        hasattr(kind, "__index__") for kind in set(map(type, numbers))
+    )
     return array.array("i", numbers) if is_numbers else numbers
 
 # %% ../../nbs/source/jobs/shared_lists.ipynb #eb091946
@@ -197,6 +226,10 @@ def patch_get(original: Callable[[Any, Any], object]) -> Callable[[Any, Any], ob
     "The step in which an `L` takes some of its items. Those of a `SharedList` go on reading the one copy."
 
     def _get(self: Any, index: object) -> object:
-        return self.items[index] if type(self.items) is SharedList else original(self, index)
+        return (
+            self.items[index]
+            if type(self.items) is SharedList
+            else original(self, index)
+        )
 
     return _get

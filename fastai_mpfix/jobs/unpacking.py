@@ -49,7 +49,9 @@ class _JobReader:
     def __init__(self, job: Job) -> None:
         session, maps = Session.current, []
         for handle, size in job.segments:
-            own_handle = handle if isinstance(handle, str) else session.descriptors[handle]
+            own_handle = (
+                handle if isinstance(handle, str) else session.descriptors[handle]
+            )
             maps.append(map_segment(own_handle, size, private=True))
 
         def memory(span: Span | bytearray) -> np.ndarray:
@@ -58,7 +60,9 @@ class _JobReader:
             return np.frombuffer(span, np.uint8)
 
         self.buffers = list(map(memory, job.buffers))
-        self.container = functools.cache(lambda key, *form: unpack_items(session.snapshots[key](), *form))
+        self.container = functools.cache(
+            lambda key, *form: unpack_items(session.snapshots[key](), *form)
+        )
 
     def look_up(self, key: Any) -> object:
         "What `JobPickler` gave the persistent id `key`."
@@ -85,7 +89,11 @@ class _JobReader:
 # %% ../../nbs/source/jobs/unpacking.ipynb #16be5eef
 @functools.cache
 def _looking_up(base: type) -> type:
-    return type(f"Job{base.__name__}", (base,), {"persistent_load": lambda self, key: self.reader.look_up(key)})
+    return type(
+        f"Job{base.__name__}",
+        (base,),
+        {"persistent_load": lambda self, key: self.reader.look_up(key)},
+    )
 
 # %% ../../nbs/source/jobs/unpacking.ipynb #ee77bef5
 def load_payload(job: Job) -> Any:

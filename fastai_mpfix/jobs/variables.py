@@ -28,7 +28,12 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from ..core.functions import CACHED_FUNCTION, names_in, nested_code, own_classes
+from fastai_mpfix.core.functions import (
+    CACHED_FUNCTION,
+    names_in,
+    nested_code,
+    own_classes,
+)
 from ..core.notices import guessing
 from ..core.objects import levels
 from ..core.origins import is_user_code, look_up, namespace
@@ -47,7 +52,12 @@ from fastai_mpfix.jobs.state.settings import (
     plain_parts,
     replaced_methods,
 )
-from .state.user_modules import code_on_disk, code_watch, own_functions, user_modules
+from fastai_mpfix.jobs.state.user_modules import (
+    code_on_disk,
+    code_watch,
+    own_functions,
+    user_modules,
+)
 from ..report import describe_error
 
 # %% ../../nbs/source/jobs/variables.ipynb #949835a9
@@ -85,8 +95,14 @@ def _variables_of(module: ModuleType) -> Iterator[tuple[str, str, object]]:
                 yield cls.__qualname__, name, value
     for function in own_functions(module):
         if look_up(variables, function.__qualname__) is function:
-            attributes = {name: value for name, value in vars(function).items() if not name.startswith("__")}
-            for name, value in (attributes | {name: getattr(function, name) for name in _DEFAULTS}).items():
+            attributes = {
+                name: value
+                for name, value in vars(function).items()
+                if not name.startswith("__")
+            }
+            for name, value in (
+                attributes | {name: getattr(function, name) for name in _DEFAULTS}
+            ).items():
                 if name not in _DEFAULTS or value is not None:
                     yield function.__qualname__, name, value
 
@@ -94,16 +110,24 @@ def _variables_of(module: ModuleType) -> Iterator[tuple[str, str, object]]:
 def _deleted_from(module: ModuleType) -> Iterator[tuple[str, str]]:
     "The path of the owner and the name of each variable that the module's source assigns, and this process lacks."
     code = code_on_disk(module.__name__)
-    yield from (("", name) for name in names_bound_by(code) if name not in namespace(module))
+    yield from (
+        ("", name) for name in names_bound_by(code) if name not in namespace(module)
+    )
     for cls in own_classes(module):
         bodies = [inner for inner in nested_code(code) if inner.co_name == cls.__name__]
         if len(bodies) == 1 and look_up(namespace(module), cls.__qualname__) is cls:
-            yield from ((cls.__qualname__, name) for name in names_bound_by(bodies[0]) if name not in vars(cls))
+            yield from (
+                (cls.__qualname__, name)
+                for name in names_bound_by(bodies[0])
+                if name not in vars(cls)
+            )
 
 # %% ../../nbs/source/jobs/variables.ipynb #f151726e
 def _is_settings_table(value: object) -> bool:
     "A dataset is none, though it may be as small: a worker changes its copy of that."
-    is_table = type(value) in (dict, list, set) or (own_table(value) and not isinstance(value, (Sized, Iterable)))
+    is_table = type(value) in (dict, list, set) or (
+        own_table(value) and not isinstance(value, (Sized, Iterable))
+    )
     return bool(is_table) and is_plain(value, _MOST_SMALL_PARTS)
 
 # %% ../../nbs/source/jobs/variables.ipynb #788975cd
@@ -111,7 +135,11 @@ def settings_tables() -> dict[int, dict[str, str]]:
     "By `id`, the name of each small table of settings in each module that has it. A job gets the worker's own."
     tables: dict[int, dict[str, str]] = defaultdict(dict)
     for module_name, module in user_modules().items():
-        for name in [name for name in own_names(module) if _is_settings_table(namespace(module)[name])]:
+        for name in [
+            name
+            for name in own_names(module)
+            if _is_settings_table(namespace(module)[name])
+        ]:
             tables[id(namespace(module)[name])][module_name] = name
     return tables
 
@@ -119,12 +147,16 @@ def settings_tables() -> dict[int, dict[str, str]]:
 def names_in_use(modules: Iterable[ModuleType], mentioned: set[str]) -> set[str]:
     "The names in the functions of `modules`. A constructor counts only if its class is `mentioned`, here or there."
     functions = [each for module in modules for each in own_functions(module)]
-    names = mentioned.union(*(names_in(each.__code__) for each in functions if each.__name__ != "__init__"))
+    names = mentioned.union(
+        *(names_in(each.__code__) for each in functions if each.__name__ != "__init__")
+    )
     built = [each for each in functions if each.__qualname__.partition(".")[0] in names]
     return names.union(*(names_in(each.__code__) for each in built))
 
 # %% ../../nbs/source/jobs/variables.ipynb #3393ef4f
-def _variable(module: str, owner: str, name: str, value: object, pickler: JobPickler | None) -> Variable:
+def _variable(
+    module: str, owner: str, name: str, value: object, pickler: JobPickler | None
+) -> Variable:
     "With the job's `pickler`, large data goes apart, and the job comes to need what the value does."
     file = SmallFile() if pickler is None else io.BytesIO()
     own_pickler = JobPickler(file) if pickler is None else pickler.twin(file, value)
@@ -132,11 +164,25 @@ def _variable(module: str, owner: str, name: str, value: object, pickler: JobPic
         own_pickler.dump(value)
     except Exception as error:
         by_class = digest(value, opens_libraries=False)
-        return Variable(module, owner, name, by_class, None, describe_error(error), is_plain=False)
-    return Variable(module, owner, name, digest(value), file.getvalue(), is_plain=pickler is None or is_plain(value))
+        return Variable(
+            module, owner, name, by_class, None, describe_error(error), is_plain=False
+        )
+    return Variable(
+        module,
+        owner,
+        name,
+        digest(value),
+        file.getvalue(),
+        is_plain=pickler is None or is_plain(value),
+    )
 
 # %% ../../nbs/source/jobs/variables.ipynb #6beebabf
-def add_variables(found: dict[object, Variable], pickler: JobPickler, named_modules: set[str], is_last: bool) -> None:
+def add_variables(
+    found: dict[object, Variable],
+    pickler: JobPickler,
+    named_modules: set[str],
+    is_last: bool,
+) -> None:
     "Add to `found` the variables that the job of `pickler` uses, and if this `is_last`, the other small ones."
     modules = user_modules()
     if pickler.needs.names & {"import_module", "__import__"}:
@@ -144,23 +190,44 @@ def add_variables(found: dict[object, Variable], pickler: JobPickler, named_modu
     used = names_in_use([modules[name] for name in named_modules], pickler.needs.names)
     for module_name, module in modules.items():
         for owner, name, value in _variables_of(module):
-            key, is_within_reach = (module_name, owner, name), module_name in named_modules
+            key, is_within_reach = (
+                (module_name, owner, name),
+                module_name in named_modules,
+            )
             used_as = owner.rpartition(".")[2] if name in _DEFAULTS else name
-            is_used = is_within_reach and (used_as in used or not used.isdisjoint(_LOOK_UP_BY_TEXT))
-            if key not in found and (is_used or (is_last and is_plain(value, _MOST_SMALL_PARTS))):
+            is_used = is_within_reach and (
+                used_as in used or not used.isdisjoint(_LOOK_UP_BY_TEXT)
+            )
+            if key not in found and (
+                is_used or (is_last and is_plain(value, _MOST_SMALL_PARTS))
+            ):
                 variable = _variable(*key, value, pickler if is_used else None)
-                found[key] = variable._replace(is_mentioned=is_within_reach and name in used)
-        for name, value in list(namespace(module).items()) if module_name in named_modules else ():
-            if type(value) is CACHED_FUNCTION and is_user_code(value) and not value.cache_info().currsize:
-                found[module_name, name] = Variable(module_name, name, EMPTY_CACHE, b"", None)
+                found[key] = variable._replace(
+                    is_mentioned=is_within_reach and name in used
+                )
+        for name, value in (
+            list(namespace(module).items()) if module_name in named_modules else ()
+        ):
+            if (
+                type(value) is CACHED_FUNCTION
+                and is_user_code(value)
+                and not value.cache_info().currsize
+            ):
+                found[module_name, name] = Variable(
+                    module_name, name, EMPTY_CACHE, b"", None
+                )
         if module_name in named_modules and not code_watch.is_edited(module_name):
             for owner, name in _deleted_from(module):
-                found[module_name, owner, name] = Variable(module_name, owner, name, DELETED, None)
+                found[module_name, owner, name] = Variable(
+                    module_name, owner, name, DELETED, None
+                )
 
 # %% ../../nbs/source/jobs/variables.ipynb #ceeed675
 def _merged(own: Any, new: Any, fixed: set[int], flags: Flags) -> object:
     "`own`, given the contents of `new` but for its flags; or `new`, where that cannot be done."
-    is_fillable = type(own) in (dict, list, set) or bool(own_table(own) or own_table(new))
+    is_fillable = type(own) in (dict, list, set) or bool(
+        own_table(own) or own_table(new)
+    )
     # With the main process's attributes, the worker's own object would go on to remove what the main process owns.
     is_fillable = is_fillable and not hasattr(type(own), "__del__")
     if type(own) is not type(new) or not is_fillable or id(own) in fixed:
@@ -192,14 +259,24 @@ def _own(variable: Variable) -> Any:
 def _differs(variable: Variable) -> bool:
     if variable.digest == DELETED:
         return _own(variable) is not ABSENT
-    return digest(_own(variable), opens_libraries=variable.pickled is not None) != variable.digest
+    return (
+        digest(_own(variable), opens_libraries=variable.pickled is not None)
+        != variable.digest
+    )
 
 # %% ../../nbs/source/jobs/variables.ipynb #dc61f959
 def _small_parts(values: list[object]) -> list[Any]:
-    return [part for parts in map(plain_parts, values) if parts and len(parts) < MANY_ITEMS for part in parts]
+    return [
+        part
+        for parts in map(plain_parts, values)
+        if parts and len(parts) < MANY_ITEMS
+        for part in parts
+    ]
 
 # %% ../../nbs/source/jobs/variables.ipynb #ed9f4b9a
-def _adopt(variable: Variable, load: Callable[[bytes], object], fixed: set[int], flags: Flags) -> None:
+def _adopt(
+    variable: Variable, load: Callable[[bytes], object], fixed: set[int], flags: Flags
+) -> None:
     if variable.digest == DELETED:
         value = ABSENT
     elif variable.pickled is None:
@@ -220,7 +297,9 @@ def _adopt_now(variables: list[Variable], load: Callable[[bytes], object]) -> No
             continue  # Its class or function was put into the module as the program ran, and comes whole.
         if variable.name == EMPTY_CACHE:
             if is_news and callable(_own(variable)):
-                _own(variable)()  # The program may have cleared what its import put there.
+                _own(
+                    variable
+                )()  # The program may have cleared what its import put there.
         elif is_news and _differs(variable):
             changed.append(variable)
         else:
@@ -229,8 +308,19 @@ def _adopt_now(variables: list[Variable], load: Callable[[bytes], object]) -> No
         return
 
     fixed = {id(obj) for level in levels(unchanged, _small_parts) for obj in level}
-    handles = {name for each in changed if not each.is_plain for name in (each.name, *own_table(_own(each)))}
-    flags = Flags([(namespace(module), str(module.__file__)) for module in user_modules().values()], handles)
+    handles = {
+        name
+        for each in changed
+        if not each.is_plain
+        for name in (each.name, *own_table(_own(each)))
+    }
+    flags = Flags(
+        [
+            (namespace(module), str(module.__file__))
+            for module in user_modules().values()
+        ],
+        handles,
+    )
     for variable in changed:
         # One that only holds an earlier one is equal by now.
         if variable.name in flags.names_in(_owner(variable)) or not _differs(variable):
@@ -239,7 +329,9 @@ def _adopt_now(variables: list[Variable], load: Callable[[bytes], object]) -> No
             _adopt(variable, load, fixed, flags)
         except Exception as error:
             # A table with a flag in it may differ only by what loading has filled in.
-            if variable.is_mentioned and not flags.covers(_owner(variable), variable.name, _own(variable)):
+            if variable.is_mentioned and not flags.covers(
+                _owner(variable), variable.name, _own(variable)
+            ):
                 session.warn(
                     f"`{variable}` cannot be sent to the workers ({error}). They use the value that their own import "
                     "gives it. To change that, set it in a function decorated with @on_worker_start."
@@ -252,7 +344,10 @@ def adopt_variables(variables: list[Variable], load: Callable[[bytes], object]) 
 
     def apply() -> None:
         due = [each for each in variables if each.module in imported]
-        with guessing("The workers will not see all that the program has changed in your modules", session.warn):
+        with guessing(
+            "The workers will not see all that the program has changed in your modules",
+            session.warn,
+        ):
             _adopt_now(due, load)
 
     def note_import(name: str, _: ModuleType) -> None:

@@ -37,12 +37,22 @@ from ..workers.launch import program_method
 def patch_executor(original: Callable[..., None]) -> Callable[..., None]:
     "An `__init__` for fastcore's process pool that gives it our context, unless it forks."
 
-    def __init__(self: Any, *args: object, mp_context: Any = None, **kwargs: object) -> None:
+    def __init__(
+        self: Any, *args: object, mp_context: Any = None, **kwargs: object
+    ) -> None:
         if not args and "max_workers" not in kwargs:
-            kwargs["max_workers"] = DefaultCount(original.__defaults__[0] or launch.usable_cores())  # type: ignore[index]
-        self._forks_on_macos = mp_context is None and sys.platform == "darwin" and program_method() == "fork"
+            kwargs["max_workers"] = DefaultCount(
+                original.__defaults__[0] or launch.usable_cores()
+            )  # type: ignore[index]
+        self._forks_on_macos = (
+            mp_context is None
+            and sys.platform == "darwin"
+            and program_method() == "fork"
+        )
         if mp_context is None:
-            method = "spawn" if sys.platform == "win32" else program_method()  # On macOS it forks, as in stock.
+            method = (
+                "spawn" if sys.platform == "win32" else program_method()
+            )  # On macOS it forks, as in stock.
             if method == "fork" and kwargs.get("max_tasks_per_child"):
                 method = "spawn"  # As Python itself chooses.
             mp_context = None if method == "fork" else worker_context(method)
@@ -52,7 +62,10 @@ def patch_executor(original: Callable[..., None]) -> Callable[..., None]:
             mp_context = mp_context if method == "fork" else worker_context(method)
         original(self, *args, mp_context=mp_context, **kwargs)
         self._has_initializer = kwargs.get("initializer") is not None
-        self._is_by_value = isinstance(mp_context, WorkerContext) and mp_context.get_start_method() != "fork"
+        self._is_by_value = (
+            isinstance(mp_context, WorkerContext)
+            and mp_context.get_start_method() != "fork"
+        )
 
     return __init__
 
@@ -62,7 +75,8 @@ def patch_submit(original: Callable[..., object]) -> Callable[..., object]:
 
     def submit(self: object, fn: Any, /, *args: object, **kwargs: object) -> object:
         if vars(self).get("_is_by_value") or (
-            vars(self).get("_forks_on_macos") and find_problems(pickle.Pickler, "fn", fn)
+            vars(self).get("_forks_on_macos")
+            and find_problems(pickle.Pickler, "fn", fn)
         ):
             return submit_by_value(self, fn, args, kwargs)
         return original(self, fn, *args, **kwargs)
@@ -79,7 +93,9 @@ class ByValuePool(concurrent.futures.ProcessPoolExecutor):
 # %% ../../nbs/source/loaders/pools.ipynb #966410cd
 def patch_concurrent(original: Any) -> Overlay:
     "The package `concurrent` as fastcore sees it. Such a fastcore's `parallel` takes its pool from there."
-    return Overlay(original, futures=Overlay(original.futures, ProcessPoolExecutor=ByValuePool))
+    return Overlay(
+        original, futures=Overlay(original.futures, ProcessPoolExecutor=ByValuePool)
+    )
 
 # %% ../../nbs/source/loaders/pools.ipynb #9d13b65f
 def supply_pool(original: object) -> object:
@@ -97,8 +113,12 @@ def patch_defaults(original: Any) -> object:
 # %% ../../nbs/source/loaders/pools.ipynb #84bbacf1
 def pool_may_start(param_name: str, count: int, f: object = None) -> bool:
     "Whether processes may run the function `f`, or with none, a tokenizer."
-    is_windows_notebook = sys.platform == "win32" and library_name("fastcore.parallel", "IN_NOTEBOOK")
-    is_serial_in_stock = is_windows_notebook and (f is None or getattr(f, "__module__", None) in MAIN)
+    is_windows_notebook = sys.platform == "win32" and library_name(
+        "fastcore.parallel", "IN_NOTEBOOK"
+    )
+    is_serial_in_stock = is_windows_notebook and (
+        f is None or getattr(f, "__module__", None) in MAIN
+    )
     return not (is_serial_in_stock and isinstance(count, DefaultCount))
 
 # %% ../../nbs/source/loaders/pools.ipynb #cbe57a20
@@ -109,7 +129,11 @@ def patch_parallelable(original: Callable[..., bool]) -> Callable[..., bool]:
     """
 
     def parallelable(param_name: str, num_workers: int, f: object = None) -> bool:
-        return original(param_name, num_workers) if f is None else pool_may_start(param_name, num_workers, f)
+        return (
+            original(param_name, num_workers)
+            if f is None
+            else pool_may_start(param_name, num_workers, f)
+        )
 
     return parallelable
 
@@ -117,10 +141,22 @@ def patch_parallelable(original: Callable[..., bool]) -> Callable[..., bool]:
 def patch_map(original: Callable[..., object]) -> Callable[..., object]:
     "A `map` for fastcore's process pool. It keeps the pool for the options that fastcore's serial path would ignore."
 
-    def map_items(self: Any, f: object, items: object, *args: object, **kwargs: object) -> object:
-        needs_processes = kwargs.get("timeout") or kwargs.get("return_exceptions") or vars(self).get("_has_initializer")
-        with Undo() as undo:  # `map` asks `parallelable` with this count, and in fastcore 1 also assigns it.
-            undo.set(self, "max_workers", int(self.max_workers) if needs_processes else self.max_workers)
+    def map_items(
+        self: Any, f: object, items: object, *args: object, **kwargs: object
+    ) -> object:
+        needs_processes = (
+            kwargs.get("timeout")
+            or kwargs.get("return_exceptions")
+            or vars(self).get("_has_initializer")
+        )
+        with (
+            Undo() as undo
+        ):  # `map` asks `parallelable` with this count, and in fastcore 1 also assigns it.
+            undo.set(
+                self,
+                "max_workers",
+                int(self.max_workers) if needs_processes else self.max_workers,
+            )
             return original(self, f, items, *args, **kwargs)
 
     return map_items

@@ -30,19 +30,42 @@ import torch
 from torch.nn.utils import parametrize
 
 from ..core import origins
-from ..core.cloudpickle_internals import Definition, builtin_reducers, class_by_value, function_by_value
+from fastai_mpfix.core.cloudpickle_internals import (
+    Definition,
+    builtin_reducers,
+    class_by_value,
+    function_by_value,
+)
 from ..core.functions import CACHED_FUNCTION
 from ..core.memory.tensor_memory import is_simple, storage_from, tensor_over
-from ..core.origins import home_of, is_importable, is_importable_by_name, is_user_code, is_user_module
-from ..core.plum_internals import dispatcher_behind, dispatcher_type, reduce_dispatcher
-from ..core.torch_internals import give_parametrized_class, give_parametrized_property, without_subclasses
+from fastai_mpfix.core.origins import (
+    home_of,
+    is_importable,
+    is_importable_by_name,
+    is_user_code,
+    is_user_module,
+)
+from fastai_mpfix.core.plum_internals import (
+    dispatcher_behind,
+    dispatcher_type,
+    reduce_dispatcher,
+)
+from fastai_mpfix.core.torch_internals import (
+    give_parametrized_class,
+    give_parametrized_property,
+    without_subclasses,
+)
 from ..culprits.tolerant import PROTOCOL
 from ..shadows import is_attribute_watch
 
 # %% ../../nbs/source/pickling/by_value.ipynb #3893a94c
-Reducer = Callable[[Any], Any]  # From an object to its reduction, or to `NotImplemented`.
+Reducer = Callable[
+    [Any], Any
+]  # From an object to its reduction, or to `NotImplemented`.
 Overrides = Mapping[type, Reducer] | None
-ReducerMethod = Callable[[Any, Any], object]  # The same, with the pickler as its first argument.
+ReducerMethod = Callable[
+    [Any, Any], object
+]  # The same, with the pickler as its first argument.
 
 # %% ../../nbs/source/pickling/by_value.ipynb #0e3e6881
 class Call:
@@ -54,7 +77,9 @@ class Call:
     def __reduce__(self) -> tuple[Any, ...]:
         return self.function, self.args
 
-    def __call__(self, *args: Any) -> Any:  # pickle accepts only a callable as the function of a reduction.
+    def __call__(
+        self, *args: Any
+    ) -> Any:  # pickle accepts only a callable as the function of a reduction.
         return self.function(*self.args)(*args)
 
 # %% ../../nbs/source/pickling/by_value.ipynb #09a05e5b
@@ -73,13 +98,23 @@ def _reduce_method(method: MethodType) -> object:
     dispatcher = dispatcher_behind(function)
     if dispatcher is not None:
         return bind_dispatcher(dispatcher, instance).__reduce__()
-    name, cls = getattr(function, "__name__", ""), instance if isinstance(instance, type) else type(instance)
+    name, cls = (
+        getattr(function, "__name__", ""),
+        instance if isinstance(instance, type) else type(instance),
+    )
     holder = next((base for base in cls.__mro__ if name in vars(base)), None)
     if holder and is_importable_by_name(holder) and not is_user_code(function):
         attribute = inspect.getattr_static(cls, name)
-        bound = attribute.__get__(None if cls is instance else instance, cls) if hasattr(attribute, "__get__") else None
+        bound = (
+            attribute.__get__(None if cls is instance else instance, cls)
+            if hasattr(attribute, "__get__")
+            else None
+        )
         if isinstance(bound, MethodType) and bound == method:
-            return getattr, (instance, name)  # Stores no bytecode for `PILImage.create` and its like.
+            return getattr, (
+                instance,
+                name,
+            )  # Stores no bytecode for `PILImage.create` and its like.
     return MethodType, (function, instance)
 
 # %% ../../nbs/source/pickling/by_value.ipynb #1e669e94
@@ -87,7 +122,9 @@ def _reduce_cached(cached: Any) -> object:
     if is_importable_by_name(cached):
         return NotImplemented
     options = cached.cache_parameters()
-    return Call(functools.lru_cache, options["maxsize"], options["typed"]), (cached.__wrapped__,)
+    return Call(functools.lru_cache, options["maxsize"], options["typed"]), (
+        cached.__wrapped__,
+    )
 
 # %% ../../nbs/source/pickling/by_value.ipynb #61354ccd
 def _reduce_parametrized(module: Any) -> object:
@@ -99,18 +136,35 @@ def _reduce_parametrized(module: Any) -> object:
     original_class = type(module).__bases__[0]
     attributes = getattr(original_class, "__getstate__", vars)(module)
     # Calls in the state run as it is loaded, which is after the empty module has been made and can be referred to.
-    steps = [Call(Call(getattr, module, "__setstate__"), attributes), Call(give_parametrized_class, module)]
-    steps += [Call(give_parametrized_property, module, name) for name in module.parametrizations]
-    return Call(getattr, object, "__new__"), (original_class,), steps, None, None, operator.is_
+    steps = [
+        Call(Call(getattr, module, "__setstate__"), attributes),
+        Call(give_parametrized_class, module),
+    ]
+    steps += [
+        Call(give_parametrized_property, module, name)
+        for name in module.parametrizations
+    ]
+    return (
+        Call(getattr, object, "__new__"),
+        (original_class,),
+        steps,
+        None,
+        None,
+        operator.is_,
+    )
 
 # %% ../../nbs/source/pickling/by_value.ipynb #e7d835a4
 def reduce_structure(structure: Any) -> object:
     if type(structure).__reduce__ is not ctypes.Structure.__reduce__:
         return NotImplemented
-    attributes, data = structure.__reduce__()[1][1]  # Raises for a structure that holds a pointer.
+    attributes, data = structure.__reduce__()[1][
+        1
+    ]  # Raises for a structure that holds a pointer.
     # ctypes would call `__new__` with no arguments, which fails for the likes of decord's context.
     twin = Call(Call(getattr, type(structure), "from_buffer_copy"), data)
-    return same_as(twin, *[Call(setattr, twin, name, value) for name, value in attributes.items()])
+    return same_as(
+        twin, *[Call(setattr, twin, name, value) for name, value in attributes.items()]
+    )
 
 # %% ../../nbs/source/pickling/by_value.ipynb #4a0e88fc
 def reduce_elements(tensor: torch.Tensor) -> object:
@@ -119,11 +173,22 @@ def reduce_elements(tensor: torch.Tensor) -> object:
     Any other is left to its usual reduction. For a subclass that holds a plain tensor, which comes here in its turn.
     """
     with without_subclasses():
-        if type(tensor) is not torch.Tensor or tensor.__dict__ or tensor.requires_grad or not is_simple(tensor):
+        if (
+            type(tensor) is not torch.Tensor
+            or tensor.__dict__
+            or tensor.requires_grad
+            or not is_simple(tensor)
+        ):
             return NotImplemented
     dense = tensor.contiguous()
     data = ctypes.string_at(dense.data_ptr(), dense.nbytes) if dense.nbytes else b""
-    return tensor_over, (Call(storage_from, data), dense.dtype, 0, tuple(dense.shape), ())
+    return tensor_over, (
+        Call(storage_from, data),
+        dense.dtype,
+        0,
+        tuple(dense.shape),
+        (),
+    )
 
 # %% ../../nbs/source/pickling/by_value.ipynb #0e73a0d1
 def as_method(reducer: Reducer) -> ReducerMethod:
@@ -134,7 +199,13 @@ def as_method(reducer: Reducer) -> ReducerMethod:
 class DefinitionPickler(cloudpickle.Pickler):
     "Pickles by value whatever a new process could not import. `overrides` has reducers by base class."
 
-    def __init__(self, file: IO[bytes], protocol: int = PROTOCOL, overrides: Overrides = None, **options: Any) -> None:
+    def __init__(
+        self,
+        file: IO[bytes],
+        protocol: int = PROTOCOL,
+        overrides: Overrides = None,
+        **options: Any,
+    ) -> None:
         # A plain dict: cloudpickle's ChainMap costs a caught KeyError for each object.
         self.dispatch_table = {**copyreg.dispatch_table, **builtin_reducers()}
         super().__init__(file, protocol, **options)
@@ -146,11 +217,20 @@ class DefinitionPickler(cloudpickle.Pickler):
         try:
             reducer = self._reducers[type(obj)]
         except KeyError:
-            reducer = self._reducers[type(obj)] = self._override_for(type(obj)) or self.reducer_for(type(obj))
+            reducer = self._reducers[type(obj)] = self._override_for(
+                type(obj)
+            ) or self.reducer_for(type(obj))
         return NotImplemented if reducer is None else reducer(self, obj)
 
     def _override_for(self, kind: type) -> ReducerMethod | None:
-        return next((as_method(reducer) for base, reducer in self._overrides.items() if issubclass(kind, base)), None)
+        return next(
+            (
+                as_method(reducer)
+                for base, reducer in self._overrides.items()
+                if issubclass(kind, base)
+            ),
+            None,
+        )
 
     def reducer_for(self, kind: type) -> ReducerMethod | None:
         "What reduces objects of type `kind`. With `None`, pickle does as usual."
@@ -166,12 +246,18 @@ class DefinitionPickler(cloudpickle.Pickler):
             return as_method(reduce_structure)
         if kind.__module__ == parametrize.__name__ and "__getstate__" in vars(kind):
             return as_method(_reduce_parametrized)
-        return {MethodType: as_method(_reduce_method), CACHED_FUNCTION: as_method(_reduce_cached)}.get(kind)
+        return {
+            MethodType: as_method(_reduce_method),
+            CACHED_FUNCTION: as_method(_reduce_cached),
+        }.get(kind)
 
     def by_name(self, definition: Any) -> bool:
         "Whether `definition` goes as its name."
         module = f"{definition.__module__}."
-        is_registered = any(module.startswith(f"{name}.") for name in cloudpickle.list_registry_pickle_by_value())
+        is_registered = any(
+            module.startswith(f"{name}.")
+            for name in cloudpickle.list_registry_pickle_by_value()
+        )
         return is_importable_by_name(definition) and not is_registered
 
     def shares_globals(self, module: ModuleType) -> bool:
@@ -182,18 +268,28 @@ class DefinitionPickler(cloudpickle.Pickler):
         "A module: by name, or if it was made at run time, by its variables."
         if is_importable(module.__name__) or module.__name__ == "__main__":
             return importlib.import_module, (module.__name__,)
-        variables = {name: value for name, value in origins.namespace(module).items() if not name.startswith("__")}
+        variables = {
+            name: value
+            for name, value in origins.namespace(module).items()
+            if not name.startswith("__")
+        }
         return ModuleType, (module.__name__,), variables
 
     def reduce_rules(self, dispatcher: Any) -> object:
         "A plum function: by name where it has one."
         if is_importable_by_name(dispatcher):
-            return Call(operator.attrgetter, dispatcher.__qualname__), (importlib.import_module(dispatcher.__module__),)
+            return Call(operator.attrgetter, dispatcher.__qualname__), (
+                importlib.import_module(dispatcher.__module__),
+            )
         return reduce_dispatcher(dispatcher)
 
     def reduce_function(self, function: FunctionType) -> object:
         "A function: by name, or by value."
-        return NotImplemented if self.by_name(function) else self.function_parts(function).reduction()
+        return (
+            NotImplemented
+            if self.by_name(function)
+            else self.function_parts(function).reduction()
+        )
 
     def function_parts(self, function: FunctionType) -> Definition:
         "How a function goes by value."
@@ -214,7 +310,9 @@ class DefinitionPickler(cloudpickle.Pickler):
                 return type, (example,)
         if issubclass(cls, ctypes.Array) and cls.__bases__ == (ctypes.Array,):
             return operator.mul, (cls._type_, cls._length_)
-        if cls.__module__ == "builtins" or not (is_importable_by_name(cls) or is_user_code(cls)):
+        if cls.__module__ == "builtins" or not (
+            is_importable_by_name(cls) or is_user_code(cls)
+        ):
             # cloudpickle has a short form, with no state, for built-in types that have no name, such as `NoneType`.
             reduction = super().reducer_override(cls)
             if reduction is NotImplemented or len(reduction) == 2:
@@ -224,9 +322,15 @@ class DefinitionPickler(cloudpickle.Pickler):
     def class_parts(self, cls: type) -> Definition:
         "How a class goes by value."
         parts = class_by_value(cls)
-        parts.attributes = {name: value for name, value in parts.attributes.items() if not _is_generated(value)}
+        parts.attributes = {
+            name: value
+            for name, value in parts.attributes.items()
+            if not _is_generated(value)
+        }
         parts.attributes["__qualname__"] = cls.__qualname__
-        if "_fields_" in parts.attributes:  # It goes last: ctypes reads `_pack_` and the like when it is set.
+        if (
+            "_fields_" in parts.attributes
+        ):  # It goes last: ctypes reads `_pack_` and the like when it is set.
             parts.attributes["_fields_"] = parts.attributes.pop("_fields_")
         # cloudpickle ignores a class's slots, so calls that are put there are simply made as the class loads.
         parts.slots = _member_attributes(cls) or parts.slots
@@ -241,4 +345,8 @@ def _member_attributes(cls: type) -> list[Call]:
     "What an Enum's `__init__` stored on its members, which cloudpickle leaves out."
     members: Any = cls if isinstance(cls, enum.EnumMeta) else ()
     pairs = ((member, pair) for member in members for pair in vars(member).items())
-    return [Call(setattr, member, name, value) for member, (name, value) in pairs if not name.endswith("_")]
+    return [
+        Call(setattr, member, name, value)
+        for member, (name, value) in pairs
+        if not name.endswith("_")
+    ]

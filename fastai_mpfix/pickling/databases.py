@@ -39,7 +39,12 @@ def _h5py_options(file: Any) -> dict[str, object]:
     "The arguments of `h5py.File` that gave `file`."
     access = file.id.get_access_plist()
     _, slots, size, preemption = access.get_cache()
-    options = {"swmr": file.swmr_mode, "rdcc_nslots": slots, "rdcc_nbytes": size, "rdcc_w0": preemption}
+    options = {
+        "swmr": file.swmr_mode,
+        "rdcc_nslots": slots,
+        "rdcc_nbytes": size,
+        "rdcc_w0": preemption,
+    }
     if file.driver in ("core", "stdio"):
         options["driver"] = file.driver
     if hasattr(access, "get_file_locking"):  # From HDF5 1.12.1.
@@ -47,7 +52,11 @@ def _h5py_options(file: Any) -> dict[str, object]:
         options["locking"] = "best-effort" if locks and ignores_failure else bool(locks)
     page_buffer, meta_share, raw_share = access.get_page_buffer_size()
     if page_buffer:
-        options |= {"page_buf_size": page_buffer, "min_meta_keep": meta_share, "min_raw_keep": raw_share}
+        options |= {
+            "page_buf_size": page_buffer,
+            "min_meta_keep": meta_share,
+            "min_raw_keep": raw_share,
+        }
     return options
 
 # %% ../../nbs/source/pickling/databases.ipynb #287b071c
@@ -55,7 +64,9 @@ def _h5py_path(file: Any) -> str | None:
     if file.driver == "sec2":
         return path_of(file.id.get_vfd_handle(), file.filename)
     path = os.path.abspath(file.filename)
-    if file.driver == "core":  # It has read the file into memory, and keeps nothing to compare the path with.
+    if (
+        file.driver == "core"
+    ):  # It has read the file into memory, and keeps nothing to compare the path with.
         return path if os.path.exists(path) else None
     return path if file.driver in ("stdio", "windows") and is_still_at(path) else None
 
@@ -67,7 +78,9 @@ def reduce_h5py(node: Any) -> tuple[object, ...]:
     file = node.file
     if file.mode != "r":
         fix = "close it, and open it with mode 'r'"
-        raise Refused("an HDF5 file that is open for writing cannot be opened again", fix)
+        raise Refused(
+            "an HDF5 file that is open for writing cannot be opened again", fix
+        )
     path = _h5py_path(file)
     if path is None or node.name is None:
         raise Refused("this HDF5 object has no path to open again")
@@ -75,7 +88,9 @@ def reduce_h5py(node: Any) -> tuple[object, ...]:
     return _open_h5py, (KnownFile.at(path), _h5py_options(file), name)
 
 # %% ../../nbs/source/pickling/databases.ipynb #37ab1f75
-def _open_h5py(known: KnownFile, options: dict[str, object], name: str | None) -> object:
+def _open_h5py(
+    known: KnownFile, options: dict[str, object], name: str | None
+) -> object:
     file = importlib.import_module("h5py").File(known.checked_path(), "r", **options)
     return file if name is None else file[name]
 
@@ -89,7 +104,9 @@ def reduce_lmdb(environment: Any) -> tuple[object, ...]:
     path = os.path.abspath(environment.path())
     data = os.path.join(path, "data.mdb") if flags["subdir"] else path
     if not is_still_at(data):
-        raise Refused("the file of this LMDB environment is no longer where it was opened")
+        raise Refused(
+            "the file of this LMDB environment is no longer where it was opened"
+        )
     options = flags | {"map_size": info["map_size"], "max_dbs": 128, "create": False}
     if flags["lock"]:
         options["max_readers"] = info["max_readers"]
@@ -104,7 +121,10 @@ def _open_lmdb(data: KnownFile, path: str, options: dict[str, object]) -> object
 def refuse_lmdb_part(part: object) -> tuple[object, ...]:
     "For what an environment hands out."
     fix = "keep the environment, and call its begin() or open_db() in __getitem__"
-    raise Refused("an LMDB transaction, cursor or database handle belongs to the process that began it", fix)
+    raise Refused(
+        "an LMDB transaction, cursor or database handle belongs to the process that began it",
+        fix,
+    )
 
 # %% ../../nbs/source/pickling/databases.ipynb #8063673b
 # The pragmas that belong to a connection, and not to its file.
@@ -134,21 +154,36 @@ class _Settings(NamedTuple):
 def _databases(cursor: Any) -> list[_Database]:
     # The plan for taking a write lock has a step for each database: its number, and 0 if it is read-only.
     plan = cursor.execute("explain begin immediate").fetchall()
-    read_only = {row[2] for row in plan if os.fsdecode(row[1]) == "Transaction" and row[3] == 0}
+    read_only = {
+        row[2] for row in plan if os.fsdecode(row[1]) == "Transaction" and row[3] == 0
+    }
     databases = []
     for number, *texts in cursor.execute("pragma database_list").fetchall():
         name, path = map(os.fsdecode, texts)
-        if name == "temp" and not cursor.execute("select 1 from sqlite_temp_master").fetchall():
+        if (
+            name == "temp"
+            and not cursor.execute("select 1 from sqlite_temp_master").fetchall()
+        ):
             continue
         if name == "temp" or not path:
             fix = "keep the data in a database file, or build it in each process with per_worker(its_builder)"
-            raise Refused("an in-memory SQLite database or temporary table exists only in this process", fix)
+            raise Refused(
+                "an in-memory SQLite database or temporary table exists only in this process",
+                fix,
+            )
         if not is_still_at(path):
-            raise Refused("the file of this SQLite database has been replaced, moved or deleted", "connect again")
-        query = "mode=ro" if number in read_only else "mode=rw"  # Neither creates a file.
+            raise Refused(
+                "the file of this SQLite database has been replaced, moved or deleted",
+                "connect again",
+            )
+        query = (
+            "mode=ro" if number in read_only else "mode=rw"
+        )  # Neither creates a file.
         quoted = name.replace('"', '""')
         (locking,) = cursor.execute(f'pragma "{quoted}".locking_mode').fetchone()
-        if number in read_only and os.fsdecode(locking) == "exclusive":  # This is how SQLite shows `immutable=1`.
+        if (
+            number in read_only and os.fsdecode(locking) == "exclusive"
+        ):  # This is how SQLite shows `immutable=1`.
             query += "&immutable=1"
         databases.append(_Database(name, KnownFile.at(path), query))
     return databases
@@ -184,16 +219,26 @@ def _detected_types(cursor: Any) -> int:
     # The converters are one table for the process, so other threads must get what they would have got.
     usual = sqlite3.converters.get("TEXT", bytes.decode)
     with Undo() as undo:
-        undo.set(sqlite3.converters, "TEXT", lambda data: marker if threading.get_ident() == thread else usual(data))
-        if cursor.execute("select type from sqlite_master limit 1").fetchall() == [(marker,)]:
+        undo.set(
+            sqlite3.converters,
+            "TEXT",
+            lambda data: marker if threading.get_ident() == thread else usual(data),
+        )
+        if cursor.execute("select type from sqlite_master limit 1").fetchall() == [
+            (marker,)
+        ]:
             detected |= sqlite3.PARSE_DECLTYPES
     return detected
 
 # %% ../../nbs/source/pickling/databases.ipynb #c9e39b3f
 def _pragmas(cursor: Any) -> dict[str, int]:
     answers = {name: cursor.execute(f"pragma {name}").fetchall() for name in _PRAGMAS}
-    pragmas = {name: rows[0][0] for name, rows in answers.items() if rows}  # An old SQLite lacks some.
-    if cursor.execute("select 'a' like 'A'").fetchall() == [(0,)]:  # This pragma cannot be read.
+    pragmas = {
+        name: rows[0][0] for name, rows in answers.items() if rows
+    }  # An old SQLite lacks some.
+    if cursor.execute("select 'a' like 'A'").fetchall() == [
+        (0,)
+    ]:  # This pragma cannot be read.
         pragmas["case_sensitive_like"] = 1
     return pragmas
 
@@ -203,8 +248,12 @@ def _refuse_replaced_functions(cursor: Any) -> None:
     listed = cursor.execute("pragma function_list").fetchall()
     rows = [(os.fsdecode(name), is_builtin) for name, is_builtin, *_ in listed]
     builtin = {name for name, is_builtin in rows if is_builtin}
-    for name in {name for name, is_builtin in rows if not is_builtin} & builtin - {"like"}:  # The pragma replaces that.
-        raise Refused(f"this SQLite connection has its own {name}(), which a new connection would lack")
+    for name in {name for name, is_builtin in rows if not is_builtin} & builtin - {
+        "like"
+    }:  # The pragma replaces that.
+        raise Refused(
+            f"this SQLite connection has its own {name}(), which a new connection would lack"
+        )
 
 # %% ../../nbs/source/pickling/databases.ipynb #38a98f8f
 def reduce_connection(connection: Any) -> tuple[object, ...]:
@@ -218,21 +267,45 @@ def reduce_connection(connection: Any) -> tuple[object, ...]:
     with contextlib.closing(cursor):
         cursor.row_factory = None
         databases = _databases(cursor)
-        if connection.in_transaction and any(_has_written(connection, each.name) for each in databases):
+        if connection.in_transaction and any(
+            _has_written(connection, each.name) for each in databases
+        ):
             fix = "call its commit()"
-            raise Refused("this SQLite connection has uncommitted changes, which workers would not see", fix)
+            raise Refused(
+                "this SQLite connection has uncommitted changes, which workers would not see",
+                fix,
+            )
         _refuse_replaced_functions(cursor)
         detect_types, pragmas = _detected_types(cursor), _pragmas(cursor)
-    attributes = {name: getattr(connection, name) for name in _ATTRIBUTES if hasattr(connection, name)}
+    attributes = {
+        name: getattr(connection, name)
+        for name in _ATTRIBUTES
+        if hasattr(connection, name)
+    }
     converters = sys.modules["sqlite3"].converters if detect_types else {}
-    settings = _Settings(pragmas, converters, attributes | getattr(connection, "__dict__", {}))
-    return _connect, (type(connection), databases, detect_types), settings, None, None, _configure
+    settings = _Settings(
+        pragmas, converters, attributes | getattr(connection, "__dict__", {})
+    )
+    return (
+        _connect,
+        (type(connection), databases, detect_types),
+        settings,
+        None,
+        None,
+        _configure,
+    )
 
 # %% ../../nbs/source/pickling/databases.ipynb #cd57e71c
 def _connect(cls: type, databases: list[_Database], detect_types: int) -> object:
     main, *attached = databases
     connect = importlib.import_module("sqlite3").connect
-    connection = connect(main.uri(), uri=True, detect_types=detect_types, check_same_thread=False, factory=cls)
+    connection = connect(
+        main.uri(),
+        uri=True,
+        detect_types=detect_types,
+        check_same_thread=False,
+        factory=cls,
+    )
     for database in attached:
         connection.execute("attach database ? as ?", (database.uri(), database.name))
     return connection
@@ -241,7 +314,9 @@ def _connect(cls: type, databases: list[_Database], detect_types: int) -> object
 def _configure(connection: Any, settings: _Settings) -> None:
     sys.modules["sqlite3"].converters.update(settings.converters)
     if hasattr(connection, "autocommit"):
-        connection.autocommit = True  # Some pragmas fail, or do nothing, inside a transaction.
+        connection.autocommit = (
+            True  # Some pragmas fail, or do nothing, inside a transaction.
+        )
     for name, value in settings.pragmas.items():
         connection.execute(f"pragma {name} = {value}").fetchall()
     for name, value in settings.attributes.items():

@@ -28,13 +28,20 @@ from .mp_objects import is_shared_type
 # %% ../../nbs/source/pickling/finalizers.ipynb #a6f54266
 def has_borrowed_finalizer(kind: type) -> bool:
     "Whether a copy of a `kind` has a `__del__` that may act on what the original owns."
-    if not hasattr(kind, "__del__") or not isinstance(inspect.getattr_static(kind, "__del__", None), FunctionType):
+    if not hasattr(kind, "__del__") or not isinstance(
+        inspect.getattr_static(kind, "__del__", None), FunctionType
+    ):
         return False
     if handle_rule(kind) is not None or is_shared_type(kind):
         return False  # The copy has a descriptor of its own to close.
     # A library's class that rebuilds itself, such as a model in native memory, frees what it has made.
-    hooks = [inspect.getattr_static(kind, name, None) for name in ("__reduce__", "__reduce_ex__", "__setstate__")]
-    return is_user_code(kind) or not any(isinstance(hook, FunctionType) for hook in hooks)
+    hooks = [
+        inspect.getattr_static(kind, name, None)
+        for name in ("__reduce__", "__reduce_ex__", "__setstate__")
+    ]
+    return is_user_code(kind) or not any(
+        isinstance(hook, FunctionType) for hook in hooks
+    )
 
 # %% ../../nbs/source/pickling/finalizers.ipynb #f05e9030
 def disarm_finalizers(copies: Iterable[object]) -> None:
@@ -58,7 +65,9 @@ def _names_in_finalizer(kind: type) -> set[str]:
 
     def names_in_methods(names: list[Any]) -> list[str]:
         methods = [inspect.getattr_static(kind, name, None) for name in names]
-        functions = [function for method in methods for function in functions_in(method)]
+        functions = [
+            function for method in methods for function in functions_in(method)
+        ]
         return [name for function in functions for name in names_in(function.__code__)]
 
     found: set[str] = set()

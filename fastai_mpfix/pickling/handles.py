@@ -26,7 +26,13 @@ from typing import Any, NamedTuple
 
 from ..core.origins import type_if_imported
 from .by_value import Call, Reducer
-from .databases import reduce_connection, reduce_cursor, reduce_h5py, reduce_lmdb, refuse_lmdb_part
+from fastai_mpfix.pickling.databases import (
+    reduce_connection,
+    reduce_cursor,
+    reduce_h5py,
+    reduce_lmdb,
+    refuse_lmdb_part,
+)
 from .open_files import reduce_compressed, reduce_file, reduce_npz
 
 # %% ../../nbs/source/pickling/handles.ipynb #830e3778
@@ -49,10 +55,14 @@ def _reduce_count(counter: object) -> object:
 # %% ../../nbs/source/pickling/handles.ipynb #f0bad7b3
 def _reduce_cycle(cycle: object) -> object:
     "CPython shows the collector a cycle's source, until that is spent, and the list of the items that it has seen."
-    *source, seen = [part for part in gc.get_referents(cycle) if part is not itertools.cycle]
+    *source, seen = [
+        part for part in gc.get_referents(cycle) if part is not itertools.cycle
+    ]
     if source and not seen:
         return itertools.cycle, (source[0],)
-    return (itertools.cycle, (seen,)) if not source and len(seen) < 2 else NotImplemented
+    return (
+        (itertools.cycle, (seen,)) if not source and len(seen) < 2 else NotImplemented
+    )
 
 # %% ../../nbs/source/pickling/handles.ipynb #153d79fe
 def _reduce_reference(reference: Any) -> tuple[object, ...]:
@@ -77,7 +87,13 @@ class HandleRule(NamedTuple):
     outcome: Outcome | None = None
 
 # %% ../../nbs/source/pickling/handles.ipynb #e2106035
-_FILE_CLASSES = ("FileIO", "BufferedReader", "BufferedWriter", "BufferedRandom", "TextIOWrapper")
+_FILE_CLASSES = (
+    "FileIO",
+    "BufferedReader",
+    "BufferedWriter",
+    "BufferedRandom",
+    "TextIOWrapper",
+)
 HANDLE_RULES = [
     *(HandleRule("io", name, reduce_file, Outcome.REOPENED) for name in _FILE_CLASSES),
     HandleRule("gzip", "GzipFile", reduce_compressed, Outcome.REOPENED),
@@ -86,20 +102,37 @@ HANDLE_RULES = [
     HandleRule("numpy.lib.npyio", "NpzFile", reduce_npz),
     HandleRule("h5py", "HLObject", reduce_h5py, Outcome.REOPENED),
     HandleRule("lmdb", "Environment", reduce_lmdb, Outcome.REOPENED),
-    *(HandleRule("lmdb", name, refuse_lmdb_part) for name in ("Transaction", "Cursor", "_Database")),
+    *(
+        HandleRule("lmdb", name, refuse_lmdb_part)
+        for name in ("Transaction", "Cursor", "_Database")
+    ),
     HandleRule("sqlite3", "Connection", reduce_connection, Outcome.REOPENED),
     HandleRule("sqlite3", "Cursor", reduce_cursor),
-    HandleRule("ipykernel.iostream", "OutStream", lambda stream: (getattr, (sys, stream.name))),
-    HandleRule("_thread", "LockType", lambda _: (threading.Lock, ()), Outcome.MADE_ANEW),
+    HandleRule(
+        "ipykernel.iostream", "OutStream", lambda stream: (getattr, (sys, stream.name))
+    ),
+    HandleRule(
+        "_thread", "LockType", lambda _: (threading.Lock, ()), Outcome.MADE_ANEW
+    ),
     HandleRule("_thread", "RLock", lambda _: (threading.RLock, ()), Outcome.MADE_ANEW),
-    HandleRule("threading", "local", lambda local: (type(local), ()), Outcome.MADE_ANEW),
+    HandleRule(
+        "threading", "local", lambda local: (type(local), ()), Outcome.MADE_ANEW
+    ),
     HandleRule("random", "SystemRandom", lambda _: (random.SystemRandom, ())),
     HandleRule("types", "GeneratorType", _reduce_generator),
     HandleRule("itertools", "count", _reduce_count),
     HandleRule("itertools", "cycle", _reduce_cycle),
     HandleRule("weakref", "ref", _reduce_reference),
-    HandleRule("weakref", "WeakKeyDictionary", lambda mapping: (type(mapping), (dict(mapping),))),
-    HandleRule("weakref", "WeakValueDictionary", lambda mapping: (type(mapping), (dict(mapping),))),
+    HandleRule(
+        "weakref",
+        "WeakKeyDictionary",
+        lambda mapping: (type(mapping), (dict(mapping),)),
+    ),
+    HandleRule(
+        "weakref",
+        "WeakValueDictionary",
+        lambda mapping: (type(mapping), (dict(mapping),)),
+    ),
 ]
 
 # %% ../../nbs/source/pickling/handles.ipynb #10334062
@@ -107,14 +140,18 @@ def _find_rule(kind: type) -> HandleRule | None:
     for rule in HANDLE_RULES:
         base = type_if_imported(rule.module, rule.name)
         if issubclass(kind, base):
-            below = kind.__mro__[: kind.__mro__.index(base)] if base in kind.__mro__ else ()
+            below = (
+                kind.__mro__[: kind.__mro__.index(base)] if base in kind.__mro__ else ()
+            )
             hooks = {"__reduce__", "__reduce_ex__", "__setstate__"}
             return None if any(hooks & vars(cls).keys() for cls in below) else rule
     return None
 
 # %% ../../nbs/source/pickling/handles.ipynb #5db23714
 # Weak, since a class can hold a dataset. Threads that race on it only repeat a search.
-_rules_by_type: weakref.WeakKeyDictionary[type, HandleRule | None] = weakref.WeakKeyDictionary()
+_rules_by_type: weakref.WeakKeyDictionary[type, HandleRule | None] = (
+    weakref.WeakKeyDictionary()
+)
 
 # %% ../../nbs/source/pickling/handles.ipynb #16719c23
 def handle_rule(kind: type) -> HandleRule | None:

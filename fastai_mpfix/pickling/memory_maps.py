@@ -29,7 +29,9 @@ class MappedFiles:
         # By `id`: the call that all views of a map share, so that a worker maps the file once; and the map itself.
         self._whole_maps: dict[int, tuple[Call, np.memmap]] = {}
 
-    def reduce_view(self, array: np.ndarray, whole: np.memmap, may_write: bool = False) -> tuple[object, ...] | None:
+    def reduce_view(
+        self, array: np.ndarray, whole: np.memmap, may_write: bool = False
+    ) -> tuple[object, ...] | None:
         """The reduction of `array`, which is the map `whole` or a view of it. `None` if it must be copied.
 
         With `may_write`, the worker's edits reach the file.
@@ -37,26 +39,55 @@ class MappedFiles:
         if id(whole) not in self._whole_maps:
             if (known := self.file_of(whole)) is None:
                 return None
-            writable_mode = "r+" if may_write else "c"  # With "c", an edited page is copied.
+            writable_mode = (
+                "r+" if may_write else "c"
+            )  # With "c", an edited page is copied.
             mode = "r" if whole.mode == "r" else writable_mode
-            self._whole_maps[id(whole)] = Call(_map_again, known, mode, whole.offset, whole.nbytes), whole
+            self._whole_maps[id(whole)] = (
+                Call(_map_again, known, mode, whole.offset, whole.nbytes),
+                whole,
+            )
         offset = array.ctypes.data - whole.ctypes.data
-        layout = {"shape": array.shape, "dtype": array.dtype, "strides": array.strides, "offset": offset}
-        return _view, (self._whole_maps[id(whole)][0], type(array), layout, array.flags.writeable, whole.filename)
+        layout = {
+            "shape": array.shape,
+            "dtype": array.dtype,
+            "strides": array.strides,
+            "offset": offset,
+        }
+        return _view, (
+            self._whole_maps[id(whole)][0],
+            type(array),
+            layout,
+            array.flags.writeable,
+            whole.filename,
+        )
 
     @functools.cached_property
     def _mappings(self) -> list[tuple[int, str]]:
         "Linux lists each mapping's start with the present path of its file, which ends in '(deleted)' if it is gone."
-        rows = (line.split(maxsplit=5) for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines())
+        rows = (
+            line.split(maxsplit=5)
+            for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines()
+        )
         return [(int(row[0].partition("-")[0], 16), row[-1]) for row in rows]
 
     def file_of(self, whole: np.memmap) -> KnownFile | None:
         "The file that `whole` maps, or `None` if a new map of it would hold something else."
-        if not whole.filename or whole.mode == "c":  # With "c", edits stay in this process's memory.
+        if (
+            not whole.filename or whole.mode == "c"
+        ):  # With "c", edits stay in this process's memory.
             return None
-        if os.name == "nt" or not os.path.exists("/proc/self/maps"):  # Under Wine, that path is the host's.
-            return KnownFile.at(str(whole.filename)) if is_still_at(str(whole.filename)) else None
-        position = bisect.bisect_right(self._mappings, whole.ctypes.data, key=lambda mapping: mapping[0])
+        if os.name == "nt" or not os.path.exists(
+            "/proc/self/maps"
+        ):  # Under Wine, that path is the host's.
+            return (
+                KnownFile.at(str(whole.filename))
+                if is_still_at(str(whole.filename))
+                else None
+            )
+        position = bisect.bisect_right(
+            self._mappings, whole.ctypes.data, key=lambda mapping: mapping[0]
+        )
         _, path = self._mappings[position - 1]
         return KnownFile.at(path) if os.path.isfile(path) else None
 
@@ -71,7 +102,13 @@ def _map_again(known: KnownFile, mode: Any, offset: int, size: int) -> np.memmap
     return np.memmap(known.checked_path(), np.uint8, "r", offset, (size,))
 
 # %% ../../nbs/source/pickling/memory_maps.ipynb #89680da5
-def _view(whole: np.memmap, cls: type, layout: dict[str, Any], writeable: bool, filename: object) -> np.ndarray:
+def _view(
+    whole: np.memmap,
+    cls: type,
+    layout: dict[str, Any],
+    writeable: bool,
+    filename: object,
+) -> np.ndarray:
     view: np.ndarray = np.ndarray(buffer=whole, **layout).view(cls)
     if isinstance(view, np.memmap):
         vars(view).update(vars(whole), filename=filename)

@@ -87,17 +87,27 @@ def is_shared_type(kind: type) -> bool:
     if any(package_of(base.__module__) == "multiprocessing" for base in kind.__mro__):
         return True
     is_code = kind is MethodType or kind.__module__ in ("builtins", "functools")
-    return kind in _registered() and not is_code and package_of(kind.__module__) != "torch"
+    return (
+        kind in _registered() and not is_code and package_of(kind.__module__) != "torch"
+    )
 
 # %% ../../nbs/source/pickling/mp_objects.ipynb #d2bb9923
 def reduce_shared(obj: Any) -> Any:
     "What multiprocessing itself does with `obj`."
-    is_a_lock = isinstance(obj, type_if_imported("multiprocessing.synchronize", "SemLock"))
-    if is_a_lock and os.name != "nt" and not obj._semlock.name:  # The fork context gives its semaphores no name.
+    is_a_lock = isinstance(
+        obj, type_if_imported("multiprocessing.synchronize", "SemLock")
+    )
+    if (
+        is_a_lock and os.name != "nt" and not obj._semlock.name
+    ):  # The fork context gives its semaphores no name.
         fix = "make it with the workers' context, as in worker_context('spawn').Lock() or .Value('i', 0)"
         reason = "a multiprocessing lock, value or queue made in the fork context cannot go to a spawned worker"
         raise Refused(reason, fix)
-    if os.name != "nt" and type(obj) is heap.Arena and isinstance(context.get_spawning_popen(), Handover):
+    if (
+        os.name != "nt"
+        and type(obj) is heap.Arena
+        and isinstance(context.get_spawning_popen(), Handover)
+    ):
         return _rebuild_arena, (obj.size, reduction.DupFd(obj.fd))
     kind = torch.Tensor if isinstance(obj, torch.Tensor) else type(obj)
     return _registered()[kind](obj) if kind in _registered() else NotImplemented

@@ -35,9 +35,13 @@ def _translates_newlines(decoder: io.IncrementalNewlineDecoder) -> bool:
     """
 
     def flags(each: io.IncrementalNewlineDecoder) -> int:
-        return ctypes.c_uint8.from_address(id(each) + object.__basicsize__ + 2 * ctypes.sizeof(ctypes.c_void_p)).value
+        return ctypes.c_uint8.from_address(
+            id(each) + object.__basicsize__ + 2 * ctypes.sizeof(ctypes.c_void_p)
+        ).value
 
-    known = [io.IncrementalNewlineDecoder(None, translate) for translate in (False, True)]
+    known = [
+        io.IncrementalNewlineDecoder(None, translate) for translate in (False, True)
+    ]
     bit = 2
     if [flags(each) & bit for each in known] != [0, bit]:
         raise Refused("this Python does not show how the text file treats line ends")
@@ -51,8 +55,14 @@ def _newline(file: io.TextIOWrapper) -> str | None:
     then this string, unless it was `None`. A file that reads universal newlines has an `IncrementalNewlineDecoder`.
     """
     fields = gc.get_referents(file)
-    codec_types = (codecs.IncrementalEncoder, codecs.IncrementalDecoder, io.IncrementalNewlineDecoder)
-    last_codec = max(i for i, field in enumerate(fields) if isinstance(field, codec_types))
+    codec_types = (
+        codecs.IncrementalEncoder,
+        codecs.IncrementalDecoder,
+        io.IncrementalNewlineDecoder,
+    )
+    last_codec = max(
+        i for i, field in enumerate(fields) if isinstance(field, codec_types)
+    )
     if isinstance(fields[last_codec], io.IncrementalNewlineDecoder):
         return None if _translates_newlines(fields[last_codec]) else ""
     following = fields[last_codec + 1]
@@ -66,18 +76,32 @@ def _text_options(file: io.TextIOWrapper) -> dict[str, object]:
 # %% ../../nbs/source/pickling/open_files.ipynb #b6c50d80
 def _closed_file(name: Any, is_text: bool) -> IO[Any]:
     path = os.devnull if isinstance(name, int) else name
-    with open(path, "r" if is_text else "rb", opener=lambda _, flags: os.open(os.devnull, flags)) as file:
+    with open(
+        path,
+        "r" if is_text else "rb",
+        opener=lambda _, flags: os.open(os.devnull, flags),
+    ) as file:
         return file
 
 # %% ../../nbs/source/pickling/open_files.ipynb #4014ee27
-reopened_files: "weakref.WeakSet[io.FileIO]" = weakref.WeakSet()  # In a worker, those that its job has opened again.
+reopened_files: "weakref.WeakSet[io.FileIO]" = (
+    weakref.WeakSet()
+)  # In a worker, those that its job has opened again.
 
 # %% ../../nbs/source/pickling/open_files.ipynb #a6385a5b
-def _open_again(known: KnownFile, name: Any, mode: str, buffering: int, text_options: dict[str, Any] | None) -> object:
+def _open_again(
+    known: KnownFile,
+    name: Any,
+    mode: str,
+    buffering: int,
+    text_options: dict[str, Any] | None,
+) -> object:
     "Open the file under the `name` that the user gave, which need not lead to it any more."
     path = known.checked_path()
     shown = path if isinstance(name, int) else name
-    binary: Any = open(shown, mode + "b", buffering, opener=lambda _, flags: os.open(path, flags))
+    binary: Any = open(
+        shown, mode + "b", buffering, opener=lambda _, flags: os.open(path, flags)
+    )
     reopened_files.add(getattr(binary, "raw", binary))
     if text_options is None:
         return binary
@@ -113,15 +137,35 @@ def reduce_file(file: Any) -> tuple[object, ...]:
         raise Refused("this stream is not a file that can be opened again")
     if raw.writable() and raw.mode != "ab":
         fix = "open it read-only, or give each process a file of its own with per_worker(...)"
-        raise Refused("a file that is open for writing cannot be shared: workers would overwrite each other", fix)
-    path = path_of(raw.fileno(), raw.name) if stat.S_ISREG(os.fstat(raw.fileno()).st_mode) else None
+        raise Refused(
+            "a file that is open for writing cannot be shared: workers would overwrite each other",
+            fix,
+        )
+    path = (
+        path_of(raw.fileno(), raw.name)
+        if stat.S_ISREG(os.fstat(raw.fileno()).st_mode)
+        else None
+    )
     if path is None:
         raise Refused("a pipe, a device or a deleted file cannot be opened again")
     if raw.writable():
         file.flush()  # What was written before the loop comes before what the workers append.
     buffering = 0 if binary is raw else -1
-    arguments = KnownFile.at(path), raw.name, raw.mode[0], buffering, _text_options(file) if is_text else None
-    return _open_again, arguments, _position(file) if raw.readable() else 0, None, None, _seek
+    arguments = (
+        KnownFile.at(path),
+        raw.name,
+        raw.mode[0],
+        buffering,
+        _text_options(file) if is_text else None,
+    )
+    return (
+        _open_again,
+        arguments,
+        _position(file) if raw.readable() else 0,
+        None,
+        None,
+        _seek,
+    )
 
 # %% ../../nbs/source/pickling/open_files.ipynb #ea7c3bdf
 def _position(file: IO[Any]) -> int:
@@ -129,12 +173,19 @@ def _position(file: IO[Any]) -> int:
         return file.tell()
     except OSError:
         fix = "read it with readline(), which keeps the position known, or open it in the method that reads it"
-        raise Refused("a text file that is part way through a `for` loop has no known position", fix) from None
+        raise Refused(
+            "a text file that is part way through a `for` loop has no known position",
+            fix,
+        ) from None
 
 # %% ../../nbs/source/pickling/open_files.ipynb #a48490fc
 def reduce_npz(archive: Any) -> tuple[object, ...]:
     "The reduction of what `np.load` gives for an `.npz` file."
-    return (type(archive), (archive.zip.fp, True, archive.allow_pickle)) if archive.zip else (type(None), ())
+    return (
+        (type(archive), (archive.zip.fp, True, archive.allow_pickle))
+        if archive.zip
+        else (type(None), ())
+    )
 
 # %% ../../nbs/source/pickling/open_files.ipynb #d0265918
 def _decompress_again(cls: type, file: IO[bytes], offset: int) -> object:
@@ -150,5 +201,9 @@ def reduce_compressed(stream: Any) -> tuple[object, ...]:
         return _closed_file, (0, False)
     if not stream.readable():
         raise Refused("a compressed file that is open for writing cannot be shared")
-    file = stream.fileobj if isinstance(stream, type_if_imported("gzip", "GzipFile")) else stream._fp
+    file = (
+        stream.fileobj
+        if isinstance(stream, type_if_imported("gzip", "GzipFile"))
+        else stream._fp
+    )
     return _decompress_again, (type(stream), file, stream.tell())

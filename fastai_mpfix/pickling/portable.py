@@ -31,13 +31,21 @@ from typing import Any
 from ..core import cloudpickle_internals
 from ..core.functions import functions_in, globals_of, nested_code
 from ..core.origins import MAIN, look_up, namespace
-from .by_value import Call, DefinitionPickler, ReducerMethod, as_method, same_as
+from fastai_mpfix.pickling.by_value import (
+    Call,
+    DefinitionPickler,
+    ReducerMethod,
+    as_method,
+    same_as,
+)
 from .source import compile_function, source_of
 from ..shadows import unshadow_class
 
 # %% ../../nbs/source/pickling/portable.ipynb #7d820a5b
 _LABEL = "fastai_mpfix"
-_loaded_sources: weakref.WeakKeyDictionary[CodeType, str] = weakref.WeakKeyDictionary()  # For saving it again.
+_loaded_sources: weakref.WeakKeyDictionary[CodeType, str] = (
+    weakref.WeakKeyDictionary()
+)  # For saving it again.
 
 # %% ../../nbs/source/pickling/portable.ipynb #5e0372a7
 def python_version() -> str:
@@ -50,23 +58,48 @@ def _path_class() -> Call:
     return Call(getattr, Call(importlib.import_module, "pathlib"), "Path")
 
 # %% ../../nbs/source/pickling/portable.ipynb #5dad750d
-_FIELD_OPTIONS = ("default", "default_factory", "init", "repr", "hash", "compare", "kw_only")
+_FIELD_OPTIONS = (
+    "default",
+    "default_factory",
+    "init",
+    "repr",
+    "hash",
+    "compare",
+    "kw_only",
+)
 _CLASS_OPTIONS = ("init", "repr", "eq", "order", "unsafe_hash", "frozen")
 
 # %% ../../nbs/source/pickling/portable.ipynb #c1fda7fe
 def _options(record: object, names: tuple[str, ...]) -> dict[str, Any]:
     values = {name: getattr(record, name) for name in names}
-    return {name: value for name, value in values.items() if value is not dataclasses.MISSING}
+    return {
+        name: value
+        for name, value in values.items()
+        if value is not dataclasses.MISSING
+    }
 
 # %% ../../nbs/source/pickling/portable.ipynb #ed4c985b
 def _reduce_field(field: object) -> object:
     "Each Python gives a dataclass's records other slots, so start from a new one and set those that all have."
-    return dataclasses.field, (), (None, _options(field, (*_FIELD_OPTIONS, "name", "type", "metadata", "_field_type")))
+    return (
+        dataclasses.field,
+        (),
+        (
+            None,
+            _options(
+                field, (*_FIELD_OPTIONS, "name", "type", "metadata", "_field_type")
+            ),
+        ),
+    )
 
 # %% ../../nbs/source/pickling/portable.ipynb #83b23e21
 def _reduce_class_options(options: object) -> object:
     blank = Call(dataclasses.make_dataclass, "Blank", ())
-    return getattr, (blank, "__dataclass_params__"), (None, _options(options, _CLASS_OPTIONS))
+    return (
+        getattr,
+        (blank, "__dataclass_params__"),
+        (None, _options(options, _CLASS_OPTIONS)),
+    )
 
 # %% ../../nbs/source/pickling/portable.ipynb #f6746875
 class PortablePickler(DefinitionPickler):
@@ -87,11 +120,17 @@ class PortablePickler(DefinitionPickler):
         "The bytecode, labelled with its version and its source."
         make, arguments = self.dispatch_table[CodeType](code)
         source = _loaded_sources.get(code) or source_of(code)
-        return same_as(Call(make, *arguments), (_LABEL, python_version(), source, code.co_name))
+        return same_as(
+            Call(make, *arguments), (_LABEL, python_version(), source, code.co_name)
+        )
 
     def reduce_class(self, cls: type) -> object:
-        if cls in (pathlib.Path, pathlib.PosixPath, pathlib.WindowsPath) or isinstance(cls, _ForeignPath):
-            return same_as(_path_class())  # fastai keeps the types of items, and tests new items against them.
+        if cls in (pathlib.Path, pathlib.PosixPath, pathlib.WindowsPath) or isinstance(
+            cls, _ForeignPath
+        ):
+            return same_as(
+                _path_class()
+            )  # fastai keeps the types of items, and tests new items against them.
         return super().reduce_class(cls)
 
 # %% ../../nbs/source/pickling/portable.ipynb #33e57260
@@ -99,7 +138,11 @@ class _ForeignPath(type):
     "The path class of another system: calling it gives this system's path."
 
     def __call__(cls, *parts: str) -> pathlib.Path:
-        pure = pathlib.PureWindowsPath if cls.__name__ == "WindowsPath" else pathlib.PurePosixPath
+        pure = (
+            pathlib.PureWindowsPath
+            if cls.__name__ == "WindowsPath"
+            else pathlib.PurePosixPath
+        )
         return pathlib.Path(pure(*parts).as_posix())
 
     def __instancecheck__(cls, obj: object) -> bool:
@@ -132,8 +175,18 @@ class _Bytecode:
         bytecode = next(value for value in self.arguments if isinstance(value, bytes))
         offsets = [offset for offset in range(0, len(bytecode), 2) if bytecode[offset]]
         names = [dis.opname[bytecode[offset]] for offset in offsets]
-        opening = ("MAKE_CELL", "COPY_FREE_VARS", "RETURN_GENERATOR", "POP_TOP", "EXTENDED_ARG", "NOP")
-        if len(self.arguments) != 18 or next((name for name in names if name not in opening), "") != "RESUME":
+        opening = (
+            "MAKE_CELL",
+            "COPY_FREE_VARS",
+            "RETURN_GENERATOR",
+            "POP_TOP",
+            "EXTENDED_ARG",
+            "NOP",
+        )
+        if (
+            len(self.arguments) != 18
+            or next((name for name in names if name not in opening), "") != "RESUME"
+        ):
             return False
         return offsets == [step[0] for step in dis._unpack_opargs(bytecode)]  # type: ignore[attr-defined]
 
@@ -147,14 +200,31 @@ def _remake_generated_methods(cls: type, attributes: dict[str, Any]) -> dict[str
     "The methods that `namedtuple` or `dataclass` would write for `cls` on this Python. They have no source."
     if issubclass(cls, tuple) and "_fields" in attributes:
         defaults = attributes.get("_field_defaults", {}).values()
-        return dict(vars(collections.namedtuple(cls.__name__, attributes["_fields"], rename=True, defaults=defaults)))
+        return dict(
+            vars(
+                collections.namedtuple(
+                    cls.__name__, attributes["_fields"], rename=True, defaults=defaults
+                )
+            )
+        )
     if "__dataclass_fields__" not in attributes:
         return {}
     stored = attributes["__dataclass_fields__"].values()
-    fields = [(each.name, each.type, dataclasses.field(**_options(each, _FIELD_OPTIONS))) for each in stored]
+    fields = [
+        (each.name, each.type, dataclasses.field(**_options(each, _FIELD_OPTIONS)))
+        for each in stored
+    ]
     options = _options(attributes["__dataclass_params__"], _CLASS_OPTIONS)
-    hook = {"__post_init__": None} if "__post_init__" in attributes or hasattr(cls, "__post_init__") else {}
-    return dict(vars(dataclasses.make_dataclass(cls.__name__, fields, namespace=hook, **options)))
+    hook = (
+        {"__post_init__": None}
+        if "__post_init__" in attributes or hasattr(cls, "__post_init__")
+        else {}
+    )
+    return dict(
+        vars(
+            dataclasses.make_dataclass(cls.__name__, fields, namespace=hook, **options)
+        )
+    )
 
 # %% ../../nbs/source/pickling/portable.ipynb #b23896a6
 def _outermost_name(function: FunctionType) -> str:
@@ -168,10 +238,18 @@ def _redefine(empty: FunctionType, found: object) -> bool:
     again. The rules of a transform share a name, and are told apart by their annotations.
     """
     outermost = _outermost_name(empty)
-    namesakes = functions_in(getattr(found, "encodes", found))  # A name may now mean a transform of the function.
+    namesakes = functions_in(
+        getattr(found, "encodes", found)
+    )  # A name may now mean a transform of the function.
     for own in [each for each in namesakes if each.__qualname__ == outermost]:
-        is_same_rule = len(namesakes) == 1 or repr(own.__annotations__) == repr(empty.__annotations__)
-        codes = [code for code in nested_code(own.__code__) if code.co_name == empty.__qualname__.rpartition(".")[2]]
+        is_same_rule = len(namesakes) == 1 or repr(own.__annotations__) == repr(
+            empty.__annotations__
+        )
+        codes = [
+            code
+            for code in nested_code(own.__code__)
+            if code.co_name == empty.__qualname__.rpartition(".")[2]
+        ]
         is_known = is_same_rule and len(codes) == 1 and codes[0].co_name != "<lambda>"
         if is_known and len(codes[0].co_freevars) == len(empty.__code__.co_freevars):
             empty.__code__ = codes[0]
@@ -203,13 +281,19 @@ class PortableLoading:
         return next((each for each in definitions if each is not None), None)
 
     def find_class(self, module: str, name: str) -> object:
-        if module in MAIN and (definition := self._defined_again(module, name)) is not None:
+        if (
+            module in MAIN
+            and (definition := self._defined_again(module, name)) is not None
+        ):
             return definition
         if module in ("pathlib", "pathlib._local"):
             module = "pathlib"
             if name == ("PosixPath" if os.name == "nt" else "WindowsPath"):
                 return _ForeignPath(name, (), {})
-        if (module, name) == ("dataclasses", "_replace"):  # A dataclass's `__replace__`, from Python 3.13.
+        if (module, name) == (
+            "dataclasses",
+            "_replace",
+        ):  # A dataclass's `__replace__`, from Python 3.13.
             return dataclasses.replace
         found = super().find_class(module, name)  # type: ignore[misc]
         if found is operator.getitem:
@@ -229,7 +313,10 @@ class PortableLoading:
         obj = super().load()  # type: ignore[misc]
         lost = {}
         for function, code in self._sourceless.items():
-            if not _redefine(function, self._defined_again(function.__module__, _outermost_name(function))):
+            if not _redefine(
+                function,
+                self._defined_again(function.__module__, _outermost_name(function)),
+            ):
                 lost[function.__qualname__] = code.version
         for version in lost.values():
             raise pickle.UnpicklingError(
@@ -256,14 +343,24 @@ class PortableLoading:
     def _find_builtin_type(self, find: Callable[[str], object], name: str) -> object:
         return _Bytecode if name == "CodeType" else find(name)
 
-    def _new_function(self, make: Callable[..., object], code: object, *arguments: Any) -> object:
+    def _new_function(
+        self, make: Callable[..., object], code: object, *arguments: Any
+    ) -> object:
         if isinstance(code, _Bytecode):
-            code = code.build() if code.looks_native() else _Sourceless("of another version")
+            code = (
+                code.build()
+                if code.looks_native()
+                else _Sourceless("of another version")
+            )
         if not isinstance(code, _Sourceless):
             return make(code, *arguments)
         # An empty function with as many free variables, so that loading goes on and `load` can name what is lost.
         free = [f"free{i}" for i in range(len(arguments[-1] or ()))]
-        empty = compile(f"lambda {','.join(free)}: lambda: [{','.join(free)}]", "<no source>", "eval")
+        empty = compile(
+            f"lambda {','.join(free)}: lambda: [{','.join(free)}]",
+            "<no source>",
+            "eval",
+        )
         function = make(eval(empty)(*free).__code__, *arguments)
         self._sourceless[function] = code
         return function
@@ -275,11 +372,17 @@ class PortableLoading:
             _made_by_loading.add(cls)
         return cls
 
-    def _fill_class(self, set_state: Callable[..., object], cls: type, state: Any) -> None:
+    def _fill_class(
+        self, set_state: Callable[..., object], cls: type, state: Any
+    ) -> None:
         if cls not in _made_by_loading:
             return  # The user's own class, in the process that pickled it: cloudpickle would overwrite its methods.
         attributes = state[0]
-        lost = [name for name, value in attributes.items() if self._sourceless.keys() & functions_in(value)]
+        lost = [
+            name
+            for name, value in attributes.items()
+            if self._sourceless.keys() & functions_in(value)
+        ]
         remade = _remake_generated_methods(cls, attributes) if lost else {}
         for name in remade.keys() & lost:
             for function in functions_in(attributes[name]):

@@ -37,10 +37,20 @@ def fingerprint(code: CodeType) -> list[object]:
         if isinstance(step.argval, CodeType):
             marks.append(fingerprint(step.argval))
         elif step.opname not in _NOISE:
-            value = None if step.opcode in dis.hasjrel or step.opcode in dis.hasjabs else step.argval
-            if isinstance(value, str) and "<locals>." in value:  # Python 3.10 loads a nested function's full name.
+            value = (
+                None
+                if step.opcode in dis.hasjrel or step.opcode in dis.hasjabs
+                else step.argval
+            )
+            if (
+                isinstance(value, str) and "<locals>." in value
+            ):  # Python 3.10 loads a nested function's full name.
                 value = value.rpartition(".")[2]
-            shown = sorted(map(repr, value)) if isinstance(value, frozenset) else repr(value)
+            shown = (
+                sorted(map(repr, value))
+                if isinstance(value, frozenset)
+                else repr(value)
+            )
             marks.append((step.opname.replace("LOAD_METHOD", "LOAD_ATTR"), shown))
     return marks
 
@@ -49,7 +59,9 @@ def _functions(node: ast.AST, class_name: str = "") -> Iterator[tuple[Any, str]]
     for child in ast.iter_child_nodes(node):
         if isinstance(child, _Function):
             yield child, class_name
-        yield from _functions(child, child.name if isinstance(child, ast.ClassDef) else class_name)
+        yield from _functions(
+            child, child.name if isinstance(child, ast.ClassDef) else class_name
+        )
 
 # %% ../../nbs/source/pickling/source.ipynb #bee4e982
 @functools.lru_cache(maxsize=64)
@@ -60,7 +72,9 @@ def _by_first_line(text: str) -> dict[int, list[tuple[Any, str]]]:
         return {}
     lines: dict[int, list[tuple[object, str]]] = {}
     for node, class_name in _functions(tree):
-        first = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
+        first = min(
+            part.lineno for part in [node, *getattr(node, "decorator_list", [])]
+        )
         lines.setdefault(first, []).append((node, class_name))
     return lines
 
@@ -80,7 +94,11 @@ def _standalone(node: Any, class_name: str, code: CodeType) -> str:
     scope.body[-1] = ast.Expr(node) if isinstance(node, ast.Lambda) else node
     tree: Any = ast.parse(f"class {class_name}: pass" if class_name else "")
     (tree.body[0] if class_name else tree).body = [scope]
-    future = "from __future__ import annotations\n" if code.co_flags & __future__.annotations.compiler_flag else ""
+    future = (
+        "from __future__ import annotations\n"
+        if code.co_flags & __future__.annotations.compiler_flag
+        else ""
+    )
     return future + ast.unparse(tree)
 
 # %% ../../nbs/source/pickling/source.ipynb #9839b4be
@@ -88,16 +106,24 @@ def compile_function(source: str, filename: str) -> CodeType:
     "The code of the function in a text from `source_of`."
     module = compile(source, filename, "exec", dont_inherit=True)
     scope = next(code for code in nested_code(module) if code.co_name == _SCOPE)
-    return next(constant for constant in scope.co_consts if isinstance(constant, CodeType))
+    return next(
+        constant for constant in scope.co_consts if isinstance(constant, CodeType)
+    )
 
 # %% ../../nbs/source/pickling/source.ipynb #f23747bb
 def source_of(code: CodeType) -> str | None:
     "A text that compiles to `code` on any Python, or `None` if there is none to be found."
-    for node, class_name in _by_first_line("".join(linecache.getlines(code.co_filename))).get(code.co_firstlineno, []):
+    for node, class_name in _by_first_line(
+        "".join(linecache.getlines(code.co_filename))
+    ).get(code.co_firstlineno, []):
         source = _standalone(node, class_name, code)
         try:
-            if fingerprint(compile_function(source, code.co_filename)) == fingerprint(code):
+            if fingerprint(compile_function(source, code.co_filename)) == fingerprint(
+                code
+            ):
                 return source
-        except SyntaxError:  # Another function on the same line, which needs other free variables.
+        except (
+            SyntaxError
+        ):  # Another function on the same line, which needs other free variables.
             continue
     return None

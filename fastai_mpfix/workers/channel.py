@@ -34,8 +34,12 @@ from ..core.locks import register_at_fork
 Received = TypeVar("Received")
 _DESCRIPTORS_AT_ONCE = 200  # Linux takes 253 in one message.
 _PATIENCE = 60  # Seconds for room in the socket.
-_MOST_HANDLES = 60 if os.name == "nt" else 1 << 30  # Before Python 3.13, one wait on Windows takes at most 63.
-_open_channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()  # Added to by any thread; read only after a fork.
+_MOST_HANDLES = (
+    60 if os.name == "nt" else 1 << 30
+)  # Before Python 3.13, one wait on Windows takes at most 63.
+_open_channels: "weakref.WeakSet[Channel]" = (
+    weakref.WeakSet()
+)  # Added to by any thread; read only after a fork.
 
 # %% ../../nbs/source/workers/channel.ipynb #e6a7afde
 class Channel:
@@ -43,10 +47,14 @@ class Channel:
 
     def __init__(self, connection: Any) -> None:
         self.connection = connection
-        self._is_sending = self.is_half_read = False  # Each stays true if Ctrl-C cuts its message short.
+        self._is_sending = self.is_half_read = (
+            False  # Each stays true if Ctrl-C cuts its message short.
+        )
         self._socket: socket.socket | None = None
         if os.name == "posix":
-            os.set_inheritable(connection.fileno(), False)  # A program that the dataset runs must not hold it open.
+            os.set_inheritable(
+                connection.fileno(), False
+            )  # A program that the dataset runs must not hold it open.
             # Made once, before any thread reads: under `setdefaulttimeout`, making it turns blocking off for a moment.
             self._socket = socket.socket(fileno=os.dup(connection.fileno()))
             self._socket.setblocking(True)
@@ -77,7 +85,10 @@ class Channel:
                 return
             except OSError as error:
                 # When the socket's buffer is nearly full, macOS refuses descriptors where Linux would wait.
-                if error.errno not in (errno.EMSGSIZE, errno.ENOBUFS) or time.monotonic() > deadline:
+                if (
+                    error.errno not in (errno.EMSGSIZE, errno.ENOBUFS)
+                    or time.monotonic() > deadline
+                ):
                     raise
             time.sleep(0.002)
 
@@ -96,11 +107,16 @@ class Channel:
         descriptors: list[int] = []
         while len(descriptors) < count:
             assert self._socket is not None
-            data, arrived, flags, _ = socket.recv_fds(self._socket, 1, _DESCRIPTORS_AT_ONCE)
+            data, arrived, flags, _ = socket.recv_fds(
+                self._socket, 1, _DESCRIPTORS_AT_ONCE
+            )
             if not data:
                 raise EOFError
             if flags & socket.MSG_CTRUNC:
-                raise OSError(errno.EMFILE, "Too many open files: raise the limit with `ulimit -n`")
+                raise OSError(
+                    errno.EMFILE,
+                    "Too many open files: raise the limit with `ulimit -n`",
+                )
             descriptors += arrived
         result = handle(message, descriptors)
         self.is_half_read = False
@@ -112,20 +128,35 @@ def pickle_message(message: object, descriptors: Sequence[int] = ()) -> bytes:
     return pickle.dumps((message, len(descriptors)), pickle.HIGHEST_PROTOCOL)
 
 # %% ../../nbs/source/workers/channel.ipynb #bde5b162
-def wait_for_any(connections: Sequence[Any], seconds: float, most: int = _MOST_HANDLES) -> list[Any]:
+def wait_for_any(
+    connections: Sequence[Any], seconds: float, most: int = _MOST_HANDLES
+) -> list[Any]:
     "Those of `connections` that can be read, after up to `seconds`. More than `most` are asked in groups, in turn."
-    if hasattr(select, "poll") and len(connections) <= most:  # multiprocessing builds a selector for each wait.
+    if (
+        hasattr(select, "poll") and len(connections) <= most
+    ):  # multiprocessing builds a selector for each wait.
         poll = select.poll()
-        by_descriptor = {each if type(each) is int else each.fileno(): each for each in connections}
+        by_descriptor = {
+            each if type(each) is int else each.fileno(): each for each in connections
+        }
         for descriptor in by_descriptor:
             poll.register(descriptor, select.POLLIN)
-        return [by_descriptor[descriptor] for descriptor, _ in poll.poll(max(seconds, 0) * 1000)]
+        return [
+            by_descriptor[descriptor]
+            for descriptor, _ in poll.poll(max(seconds, 0) * 1000)
+        ]
     if len(connections) <= most:
         return multiprocessing.connection.wait(connections, seconds)
-    groups = [connections[start : start + most] for start in range(0, len(connections), most)]
+    groups = [
+        connections[start : start + most] for start in range(0, len(connections), most)
+    ]
     deadline = time.monotonic() + seconds
     while True:
-        ready = [each for group in groups for each in multiprocessing.connection.wait(group, 0)]
+        ready = [
+            each
+            for group in groups
+            for each in multiprocessing.connection.wait(group, 0)
+        ]
         if ready or time.monotonic() >= deadline:
             return ready
         time.sleep(0.001)

@@ -51,10 +51,14 @@ class DefaultCount(int):
         return int, (int(self),)
 
 # %% ../../nbs/source/workers/executor.ipynb #57fa3ef2
-def _job_for(content: object, name: str, replayed: frozenset[str] | None, is_first: bool) -> Job:
+def _job_for(
+    content: object, name: str, replayed: frozenset[str] | None, is_first: bool
+) -> Job:
     "`content` as a job. One that `is_first` in its process brings the user's `on_worker_start` functions."
     with naming_culprits(_GOAL, lambda: find_problems(JobPickler, name, content)):
-        packing = pack(content, with_hooks=is_first, is_for_new_workers=is_first, replayed=replayed)
+        packing = pack(
+            content, with_hooks=is_first, is_for_new_workers=is_first, replayed=replayed
+        )
         return packing.delivery(set())[0]
 
 # %% ../../nbs/source/workers/executor.ipynb #a6cd701e
@@ -82,7 +86,9 @@ class _Target:
     pickled.
     """
 
-    def __init__(self, call: Callable[[], object], replayed: frozenset[str] | None) -> None:
+    def __init__(
+        self, call: Callable[[], object], replayed: frozenset[str] | None
+    ) -> None:
         self.call, self.replayed = call, replayed
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -99,14 +105,19 @@ class ByValueProcess(multiprocessing.process.BaseProcess):
     def __init__(self, method: str, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # `BaseProcess.run` calls `_target(*_args, **_kwargs)`, so the whole call goes in the first of these.
-        call, replayed = functools.partial(self._target or int, *self._args, **self._kwargs), replayed_names()
+        call, replayed = (
+            functools.partial(self._target or int, *self._args, **self._kwargs),
+            replayed_names(),
+        )
         self._target, self._args, self._kwargs = _Target(call, replayed), (), {}
         self._start_method, self._replays_script = method, replayed is not None
 
     def _Popen(self, process: object) -> object:
         "`BaseProcess.start` calls this, and each start method's class defines it."
         with launching(self._replays_script, pooled=False):
-            return multiprocessing.get_context(self._start_method).Process._Popen(process)  # type: ignore[attr-defined]
+            return multiprocessing.get_context(self._start_method).Process._Popen(
+                process
+            )  # type: ignore[attr-defined]
 
 # %% ../../nbs/source/workers/executor.ipynb #da11f00e
 class _Raised(Exception):
@@ -126,7 +137,9 @@ class _SentFunction(NamedTuple):
 
 # %% ../../nbs/source/workers/executor.ipynb #7114dc8c
 _numbers = itertools.count()
-_last_function: dict[int, Callable[..., Any]] = {}  # In a pool's process, by number. Only its main thread uses it.
+_last_function: dict[
+    int, Callable[..., Any]
+] = {}  # In a pool's process, by number. Only its main thread uses it.
 
 # %% ../../nbs/source/workers/executor.ipynb #436e9973
 def _call(number: int, function: Job, arguments: bytes) -> Any:
@@ -138,14 +151,19 @@ def _call(number: int, function: Job, arguments: bytes) -> Any:
             _last_function[number] = _load(function)
         args, kwargs = pickle.loads(arguments)
         result = _last_function[number](*args, **kwargs)
-        return Call(pickle.loads, dumps(result))  # It loads in the parent with the parent's own classes.
+        return Call(
+            pickle.loads, dumps(result)
+        )  # It loads in the parent with the parent's own classes.
     except Exception as error:
         raise _Raised(WorkerError(where="in a pool's process")) from error
 
 # %% ../../nbs/source/workers/executor.ipynb #caaee514
 def _is_one_map(function: object) -> bool:
     "`Executor.map` submits one partial of `_process_chunk` for all its chunks, before the program goes on."
-    return isinstance(function, functools.partial) and getattr(function.func, "__name__", "") == "_process_chunk"
+    return (
+        isinstance(function, functools.partial)
+        and getattr(function.func, "__name__", "") == "_process_chunk"
+    )
 
 # %% ../../nbs/source/workers/executor.ipynb #90f16ffa
 def _state_of(function: object, replayed: frozenset[str] | None) -> bytes:
@@ -158,22 +176,37 @@ def _state_of(function: object, replayed: frozenset[str] | None) -> bytes:
     return file.getvalue()
 
 # %% ../../nbs/source/workers/executor.ipynb #8f6bc61e
-def _as_it_is_now(function: Callable[..., object], last: _SentFunction | None) -> _SentFunction:
+def _as_it_is_now(
+    function: Callable[..., object], last: _SentFunction | None
+) -> _SentFunction:
     "`function` with its job. That of the `last` call serves again, if nothing in it has changed."
     if last is not None and last.function is function and _is_one_map(function):
         return last
     replayed = replayed_names()
     state = _state_of(function, replayed)
-    if last is not None and last.function is function and last.state == state and not last.job.variables:
+    if (
+        last is not None
+        and last.function is function
+        and last.state == state
+        and not last.job.variables
+    ):
         return last._replace(number=next(_numbers))
     job = _job_for(function, name_of(function, "f"), replayed, is_first=False)
     return _SentFunction(function, next(_numbers), job, replayed, state)
 
 # %% ../../nbs/source/workers/executor.ipynb #45f415b7
-def submit_by_value(executor: Any, function: Callable[..., object], args: Any, kwargs: dict[str, object]) -> object:
+def submit_by_value(
+    executor: Any, function: Callable[..., object], args: Any, kwargs: dict[str, object]
+) -> object:
     "What `executor.submit` does, with everything going by value."
-    sent = executor._mpfix_sent = _as_it_is_now(function, vars(executor).get("_mpfix_sent"))
+    sent = executor._mpfix_sent = _as_it_is_now(
+        function, vars(executor).get("_mpfix_sent")
+    )
     file = io.BytesIO()
-    with naming_culprits(_GOAL, lambda: find_problems(JobPickler, "args", (*args, *kwargs.values()))):
+    with naming_culprits(
+        _GOAL, lambda: find_problems(JobPickler, "args", (*args, *kwargs.values()))
+    ):
         JobPickler(file, replayed=sent.replayed).dump((args, kwargs))
-    return concurrent.futures.ProcessPoolExecutor.submit(executor, _call, sent.number, sent.job, file.getvalue())
+    return concurrent.futures.ProcessPoolExecutor.submit(
+        executor, _call, sent.number, sent.job, file.getvalue()
+    )

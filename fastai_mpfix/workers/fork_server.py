@@ -48,7 +48,9 @@ gc.freeze()
 def _stop(server: Any, owner: int) -> None:
     "`ForkServer` has no public way to stop. `_stop` waits for the process, and removes its socket."
     if os.getpid() == owner and server._forkserver_pid is not None:
-        os.kill(server._forkserver_pid, signal.SIGKILL)  # It holds nothing, and is slow to unload torch.
+        os.kill(
+            server._forkserver_pid, signal.SIGKILL
+        )  # It holds nothing, and is slow to unload torch.
         server._stop()
 
 # %% ../../nbs/source/workers/fork_server.ipynb #793bfedd
@@ -65,7 +67,9 @@ class Server:
 
     def __init__(self) -> None:
         self.modules = ["fastai_mpfix", *fastai_modules_to_preload()]
-        self._specs = {name: _spec_of(name) for name in list(sys.modules) if name not in MAIN}
+        self._specs = {
+            name: _spec_of(name) for name in list(sys.modules) if name not in MAIN
+        }
         self._server: Any = forkserver.ForkServer()
         weakref.finalize(self, _stop, self._server, os.getpid()).atexit = False
         _servers.add(self)
@@ -79,9 +83,13 @@ class Server:
         return set(fastai_modules_to_preload()).issubset(self.modules)
 
     def _preloading(self, spawn: Callable[..., int]) -> Callable[..., int]:
-        def spawn_with_preload(executable: str, arguments: list[str], descriptors: object) -> int:
+        def spawn_with_preload(
+            executable: str, arguments: list[str], descriptors: object
+        ) -> int:
             *options, command = arguments
-            if "multiprocessing.forkserver" in str(command):  # The resource tracker is started in the same way.
+            if "multiprocessing.forkserver" in str(
+                command
+            ):  # The resource tracker is started in the same way.
                 path = [str(entry) for entry in sys.path]
                 command = _PRELOAD.format(path=path, modules=self.modules) + command
             return spawn(executable, [*options, command], descriptors)
@@ -101,7 +109,9 @@ class Server:
             self._server._forkserver_alive_fd = None
 
 # %% ../../nbs/source/workers/fork_server.ipynb #fda6b3b5
-_servers: "weakref.WeakSet[Server]" = weakref.WeakSet()  # Added to under the lock around a start.
+_servers: "weakref.WeakSet[Server]" = (
+    weakref.WeakSet()
+)  # Added to under the lock around a start.
 
 # %% ../../nbs/source/workers/fork_server.ipynb #83d20697
 # The server that new workers come from. It must not be an attribute of a class: Python can crash if replacing one runs

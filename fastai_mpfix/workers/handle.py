@@ -36,7 +36,14 @@ from . import messages
 from .channel import Channel, pickle_message, wait_for_any
 from .fork_server import Server, current_server
 from .launch import launching, starting
-from .messages import Envelope, FromWorker, Mode, Output, State, ToWorker
+from fastai_mpfix.workers.messages import (
+    Envelope,
+    FromWorker,
+    Mode,
+    Output,
+    State,
+    ToWorker,
+)
 from .output import output_settings, show
 from .watching.children import descendants, kill_all, orphans
 from .watching.progress import STACK_SIGNAL, Progress
@@ -44,15 +51,22 @@ from .watching.progress import STACK_SIGNAL, Progress
 # %% ../../nbs/source/workers/handle.ipynb #eac93c1c
 LOOK_EVERY = 0.25  # Seconds between looks at whether a silent worker is alive.
 EXIT_SECONDS = 5  # What stock gives a worker to exit.
-_PIPE_ROOM = 1 << 16 if os.name == "posix" and os.uname().sysname == "Linux" else 1 << 12
-_MESSAGE_COST = 1 << 10  # Linux charges a socket's buffer for far more than a short message's length.
+_PIPE_ROOM = (
+    1 << 16 if os.name == "posix" and os.uname().sysname == "Linux" else 1 << 12
+)
+_MESSAGE_COST = (
+    1 << 10
+)  # Linux charges a socket's buffer for far more than a short message's length.
 
 # %% ../../nbs/source/workers/handle.ipynb #1483f570
 class Crew:
     "Stands for the loaders that share kept workers. Each of them holds it, and the workers end when it is gone."
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # A copy of a loader has workers of its own, and a file names nothing of this package.
+        return (
+            type(None),
+            (),
+        )  # A copy of a loader has workers of its own, and a file names nothing of this package.
 
 # %% ../../nbs/source/workers/handle.ipynb #12fa21d1
 class Origin(NamedTuple):
@@ -61,7 +75,9 @@ class Origin(NamedTuple):
     method: str
     replays_script: bool = False
     code_version: int = 0  # It goes up whenever the user reloads a module.
-    crew: weakref.ref[Crew] | None = None  # `None` for a worker that lives for one loop.
+    crew: weakref.ref[Crew] | None = (
+        None  # `None` for a worker that lives for one loop.
+    )
 
 # %% ../../nbs/source/workers/handle.ipynb #a1136613
 class Received(NamedTuple):
@@ -84,13 +100,17 @@ class Worker:
         # The borrower puts its own list here, for the paths of the user's objects that loading has changed. They are
         # added as they are received, since they may come while the pool is taking the worker back.
         self.changes: list[str] = []
-        self.advanced: messages.Advanced | None = None  # This too may come then, and the borrower takes it.
+        self.advanced: messages.Advanced | None = (
+            None  # This too may come then, and the borrower takes it.
+        )
         self.has_had_a_job = False
         self.idle_since = time.monotonic()
         self.pid: int | None = None
         self.exit_code: int | None = None
         self.process: Any = None
-        self._held_items: set[int] = set()  # The keys of the large containers that it has been sent, and keeps.
+        self._held_items: set[int] = (
+            set()
+        )  # The keys of the large containers that it has been sent, and keeps.
         self._job_segments: list[Segment] = []
         self._server: Server | None = None  # Held for as long as the process runs.
         self._doomed_children: list[Any] = []
@@ -103,13 +123,19 @@ class Worker:
     def start(self, target: Callable[..., None], *arguments: object) -> None:
         "Start the process, which runs `target(its_connection, its_progress, *arguments)`."
         context: Any = multiprocessing.get_context(self.origin.method)
-        self.process = context.Process(target=target, args=(self._there, self.progress, *arguments), daemon=True)
+        self.process = context.Process(
+            target=target, args=(self._there, self.progress, *arguments), daemon=True
+        )
         if self.is_forked:
             self.process.start()
         else:
             with starting:
-                self._server = current_server() if self.origin.method == "forkserver" else None
-                with launching(self.origin.replays_script, pooled=True, server=self._server):
+                self._server = (
+                    current_server() if self.origin.method == "forkserver" else None
+                )
+                with launching(
+                    self.origin.replays_script, pooled=True, server=self._server
+                ):
                     self.process.start()
         self.pid = self.process.pid
         self._there.close()
@@ -144,7 +170,9 @@ class Worker:
 
     def _wait_until_ready(self) -> bool:
         "Whether it came to read its pipe. Its `Ready` is left for whoever receives."
-        while not self.is_ready and not wait_for_any([self.channel.connection], LOOK_EVERY):
+        while not self.is_ready and not wait_for_any(
+            [self.channel.connection], LOOK_EVERY
+        ):
             if not self.is_alive():
                 return False
         return True
@@ -163,13 +191,22 @@ class Worker:
         except ConnectionError:
             self.has_hung_up = True
 
-    def assign(self, mode: Mode, packing: Packing, argument: object = None, shows_output: bool = False) -> None:
+    def assign(
+        self,
+        mode: Mode,
+        packing: Packing,
+        argument: object = None,
+        shows_output: bool = False,
+    ) -> None:
         "Send a job. The output of a check is dropped, since the loop that follows will give it again."
         self._shows_output = shows_output
         job, descriptors, segments = packing.delivery(self._held_items)
         self.state = State.SENDING
         self._held_items, self._job_segments = job.kept_items, segments
-        self.tell(messages.Work(mode, job, argument, output_settings(), self.is_kept), descriptors)
+        self.tell(
+            messages.Work(mode, job, argument, output_settings(), self.is_kept),
+            descriptors,
+        )
         self.state = State.LOADING
 
     def _open(self, envelope: Envelope | Output, descriptors: list[int]) -> Received:
@@ -192,7 +229,9 @@ class Worker:
 
     def receive(self) -> Received:
         "Wait for the next message. Raises `EOFError` if the worker has died."
-        while not self.channel.connection.closed and not wait_for_any([self.channel.connection], LOOK_EVERY):
+        while not self.channel.connection.closed and not wait_for_any(
+            [self.channel.connection], LOOK_EVERY
+        ):
             if self.is_dead_and_drained():
                 raise EOFError
         return self.receive_now()
@@ -228,17 +267,27 @@ class Worker:
         other code has reaped the process.
         """
         deadline = time.monotonic() + seconds
-        while self.process is not None and self.pid is not None:  # Ctrl-C may have cut its start short.
+        while (
+            self.process is not None and self.pid is not None
+        ):  # Ctrl-C may have cut its start short.
             is_alive = self.is_alive()
             may_speak = self.state is State.EXITING and self.channel.is_sound
-            signs = [self.process.sentinel, self.channel.connection] if may_speak else [self.process.sentinel]
+            signs = (
+                [self.process.sentinel, self.channel.connection]
+                if may_speak
+                else [self.process.sentinel]
+            )
             left = deadline - time.monotonic() if is_alive else 0
             ready = wait_for_any(signs, min(max(left, 0), LOOK_EVERY))
             if self.channel.connection in ready and left > -LOOK_EVERY:
-                with contextlib.suppress(EOFError, OSError):  # Its end is closed, and the channel is now unsound.
+                with contextlib.suppress(
+                    EOFError, OSError
+                ):  # Its end is closed, and the channel is now unsound.
                     self.receive_now()
             elif self.process.sentinel in ready:
-                self.process.join(LOOK_EVERY)  # The pipe closes a moment before the status can be had.
+                self.process.join(
+                    LOOK_EVERY
+                )  # The pipe closes a moment before the status can be had.
                 return
             elif left <= 0:
                 return
@@ -250,10 +299,17 @@ class Worker:
         opening = f"DataLoader worker (pid {self.pid}) exited unexpectedly"
         if code is None or code >= 0:
             return f"{opening}: it ended with exit code {code}, and any traceback went to the terminal."
-        name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
-        hints = {"SIGKILL": ", which is often the system running out of memory", "SIGSEGV": ", a crash in native code"}
+        name = next(
+            (each.name for each in signal.Signals if each == -code), f"signal {-code}"
+        )
+        hints = {
+            "SIGKILL": ", which is often the system running out of memory",
+            "SIGSEGV": ", a crash in native code",
+        }
         as_torch_says = f"DataLoader worker (pid {self.pid}) is killed by signal: {signal.strsignal(-code)}. "
-        return f"{opening}: it was killed by {name}{hints.get(name, '')}. {as_torch_says}"
+        return (
+            f"{opening}: it was killed by {name}{hints.get(name, '')}. {as_torch_says}"
+        )
 
     def begin_exit(self, is_abandoned: bool = False) -> None:
         """Ask an idle worker to exit in good order. One that is busy or still importing is killed.

@@ -54,9 +54,13 @@ def read_positions(also: Collection[int] = ()) -> dict[int, Position]:
         if descriptor <= 2 or not stat.S_ISREG(status.st_mode):
             continue
         with contextlib.suppress(OSError):  # Another thread has closed it.
-            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
+            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (
+                os.O_ACCMODE | os.O_APPEND
+            )
             if flags & os.O_ACCMODE == os.O_RDONLY or descriptor in also:
-                positions[descriptor] = Position(descriptor, flags, os.lseek(descriptor, 0, os.SEEK_CUR))
+                positions[descriptor] = Position(
+                    descriptor, flags, os.lseek(descriptor, 0, os.SEEK_CUR)
+                )
     return positions
 
 # %% ../../nbs/source/workers/inherited_files.ipynb #c409ecae
@@ -119,7 +123,12 @@ def _detach_unless_read_on(file: io.IOBase, position: Position) -> None:
     "For a read-only file of a dataset with an index. Native code may seek in it unseen, so it is detached at once."
     shared = os.dup(position.descriptor)
     detach(position)
-    watch_first_use(file, lambda: os.close(shared), lambda: _replace(position.descriptor, shared), tell_counts=False)
+    watch_first_use(
+        file,
+        lambda: os.close(shared),
+        lambda: _replace(position.descriptor, shared),
+        tell_counts=False,
+    )
 
 # %% ../../nbs/source/workers/inherited_files.ipynb #d4eddeee
 def separate_positions(files: Inherited) -> None:

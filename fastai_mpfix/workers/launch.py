@@ -43,23 +43,36 @@ starting = fork_safe_lock()  # Held around each start.
 # %% ../../nbs/source/workers/launch.ipynb #474e0c8f
 def usable_cores() -> int:
     "How many cores this process may run on."
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return (
+        len(os.sched_getaffinity(0))
+        if hasattr(os, "sched_getaffinity")
+        else os.cpu_count() or 1
+    )
 
 # %% ../../nbs/source/workers/launch.ipynb #30d1e3b9
 def may_start_processes() -> bool:
     "A daemonic process may have no children, and a frozen program that does not expect one runs again in each."
-    return not multiprocessing.current_process().daemon and not getattr(sys, "frozen", False)
+    return not multiprocessing.current_process().daemon and not getattr(
+        sys, "frozen", False
+    )
 
 # %% ../../nbs/source/workers/launch.ipynb #c72c5abc
 def program_method() -> str:
     "The program's start method, read without fixing it."
-    return multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    return (
+        multiprocessing.get_start_method(allow_none=True)
+        or multiprocessing.get_all_start_methods()[0]
+    )
 
 # %% ../../nbs/source/workers/launch.ipynb #4a0e6607
 def default_method() -> str:
     "The start method for workers. On macOS fastai forces fork, which is unsafe there."
     method = program_method()
-    return "spawn" if sys.platform == "win32" or (sys.platform == "darwin" and method == "fork") else method
+    return (
+        "spawn"
+        if sys.platform == "win32" or (sys.platform == "darwin" and method == "fork")
+        else method
+    )
 
 # %% ../../nbs/source/workers/launch.ipynb #54139761
 def safer_method() -> str:
@@ -67,7 +80,9 @@ def safer_method() -> str:
     return "spawn" if sys.platform == "darwin" else "forkserver"
 
 # %% ../../nbs/source/workers/launch.ipynb #9648d317
-def launch_patches(replay: bool, pooled: bool, server: Server | None = None) -> list[Patch]:
+def launch_patches(
+    replay: bool, pooled: bool, server: Server | None = None
+) -> list[Patch]:
     "What is changed while a process starts. `replay` says whether it runs the main script."
     thread = threading.get_ident()
 
@@ -82,37 +97,71 @@ def launch_patches(replay: bool, pooled: bool, server: Server | None = None) -> 
 
         return make
 
-    def preparation(original: Callable[[str], dict[str, object]], name: str) -> dict[str, object]:
-        data = {key: value for key, value in original(name).items() if replay or not key.startswith("init_main")}
+    def preparation(
+        original: Callable[[str], dict[str, object]], name: str
+    ) -> dict[str, object]:
+        data = {
+            key: value
+            for key, value in original(name).items()
+            if replay or not key.startswith("init_main")
+        }
         if pooled:
             # The child unpickles this before anything else, and ignores keys that it does not know. So these calls come
             # first, and its imports are neither slowed by the collector nor ended by Ctrl-C.
-            data["fastai_mpfix"] = [Call(gc.disable), Call(signal.signal, signal.SIGINT, signal.SIG_IGN)]
+            data["fastai_mpfix"] = [
+                Call(gc.disable),
+                Call(signal.signal, signal.SIGINT, signal.SIG_IGN),
+            ]
         if server is not None:
             # The server has the environment of its own start, and the script's top level must see the present one.
-            data["fastai_mpfix_state"] = Call(ProcessState.enter, ProcessState.capture())
+            data["fastai_mpfix_state"] = Call(
+                ProcessState.enter, ProcessState.capture()
+            )
         return data
 
-    def start_method(original: Callable[..., str | None], allow_none: bool = False) -> str | None:
+    def start_method(
+        original: Callable[..., str | None], allow_none: bool = False
+    ) -> str | None:
         "Before Python 3.14, multiprocessing asks in the way that fixes the program's start method for good."
         return original(allow_none=True) if allow_none else program_method()
 
     patches = [
-        Patch(spawn.__name__, "get_preparation_data", here(preparation), "An unguarded script does not run again."),
-        Patch(spawn.__name__, "get_start_method", here(start_method), "The start method stays unset."),
+        Patch(
+            spawn.__name__,
+            "get_preparation_data",
+            here(preparation),
+            "An unguarded script does not run again.",
+        ),
+        Patch(
+            spawn.__name__,
+            "get_start_method",
+            here(start_method),
+            "The start method stays unset.",
+        ),
     ]
     if server is not None:
         connect = here(lambda _, descriptors: server.connect(descriptors))
-        patches.append(Patch(forkserver.__name__, "connect_to_new_process", connect, "Uses our own fork server."))
+        patches.append(
+            Patch(
+                forkserver.__name__,
+                "connect_to_new_process",
+                connect,
+                "Uses our own fork server.",
+            )
+        )
     return patches
 
 # %% ../../nbs/source/workers/launch.ipynb #e1267f6b
 @contextlib.contextmanager
-def launching(replay: bool, pooled: bool, server: Server | None = None) -> Iterator[None]:
+def launching(
+    replay: bool, pooled: bool, server: Server | None = None
+) -> Iterator[None]:
     "Around the start of a spawned process. With a `server`, it is forked from that."
     with starting, Undo() as undo:
         apply_all(launch_patches(replay, pooled, server), undo)
         main = sys.modules["__main__"]
-        if not hasattr(main, "__spec__"):  # IPython's `%reset` removes it, and multiprocessing reads it.
+        if not hasattr(
+            main, "__spec__"
+        ):  # IPython's `%reset` removes it, and multiprocessing reads it.
             undo.set(main, "__spec__", None)
         yield

@@ -28,7 +28,17 @@ from ..batches.batch_pickler import dump_batch
 from ..batches.buffers import Outbox
 from ..jobs.session import Session
 from .channel import Channel, pickle_message
-from .messages import Batch, Envelope, FromWorker, Notice, Output, ShowStack, Stop, ToWorker, Work
+from fastai_mpfix.workers.messages import (
+    Batch,
+    Envelope,
+    FromWorker,
+    Notice,
+    Output,
+    ShowStack,
+    Stop,
+    ToWorker,
+    Work,
+)
 from .watching.children import descendants, kill_all
 from .watching.progress import Progress
 
@@ -44,18 +54,26 @@ def _exit_now(status: int) -> None:
 class Link:
     "Holds what the parent has sent, and sends to it."
 
-    def __init__(self, connection: object, progress: Progress, buffers: dict[int, np.ndarray]) -> None:
+    def __init__(
+        self, connection: object, progress: Progress, buffers: dict[int, np.ndarray]
+    ) -> None:
         self.progress = progress
         self.session = Session(self.warn).begin()
         self._sending = threading.RLock()
         self.channel = Channel(connection)
         self.outbox = Outbox.current = Outbox(buffers)
-        self.inbound: queue.SimpleQueue[tuple[ToWorker, list[int]]] = queue.SimpleQueue()
-        self.stopped = threading.Event()  # Set as soon as a `Stop` arrives, ahead of the messages before it.
+        self.inbound: queue.SimpleQueue[tuple[ToWorker, list[int]]] = (
+            queue.SimpleQueue()
+        )
+        self.stopped = (
+            threading.Event()
+        )  # Set as soon as a `Stop` arrives, ahead of the messages before it.
         # Ctrl-C reaches the whole process group, and is the parent's to act on. A handler, unlike SIG_IGN, is not
         # inherited by the programs that a dataset runs.
         signal.signal(signal.SIGINT, lambda *_: None)
-        listener = threading.Thread(target=self._listen, daemon=True, name="fastai_mpfix-link")
+        listener = threading.Thread(
+            target=self._listen, daemon=True, name="fastai_mpfix-link"
+        )
         listener.start()
         progress.listen_for_requests(listener)
 
@@ -84,15 +102,23 @@ class Link:
     def send(self, message: FromWorker, value: object = None) -> None:
         "From the main thread. Raises `PickleCheckError` if `value` cannot be pickled."
         stream, parts = (_NONE, []) if value is None else dump_batch(value)
-        manifest, segments = (None, []) if isinstance(message, Batch) and not parts else self.outbox.post(parts)
-        descriptors = [segment.handle for segment in segments if isinstance(segment.handle, int)]
+        manifest, segments = (
+            (None, [])
+            if isinstance(message, Batch) and not parts
+            else self.outbox.post(parts)
+        )
+        descriptors = [
+            segment.handle for segment in segments if isinstance(segment.handle, int)
+        ]
         self.notify((message, stream, manifest), descriptors)
 
     def warn(self, text: str) -> None:
         "Have the parent give a warning of ours. A forked worker's own would pass the program's handlers by."
         self.notify(Notice(text))
 
-    def notify(self, message: Envelope | Output, descriptors: Sequence[int] = ()) -> None:
+    def notify(
+        self, message: Envelope | Output, descriptors: Sequence[int] = ()
+    ) -> None:
         "Send what needs none of the outbox's buffers, from any thread."
         try:
             with self._sending:

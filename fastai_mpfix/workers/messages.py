@@ -165,13 +165,17 @@ class Done(NamedTuple):
     "The job is over."
 
 # %% ../../nbs/source/workers/messages.ipynb #deee3923
-FromWorker = Ready | Loaded | Batch | Skipped | Changed | Advanced | Result | Failed | Done
+FromWorker = (
+    Ready | Loaded | Batch | Skipped | Changed | Advanced | Result | Failed | Done
+)
 
 # %% ../../nbs/source/workers/messages.ipynb #86d33bc8
 class Logged(NamedTuple):
     "A log record that some handler of the parent would otherwise miss."
 
-    forms: list[bytes]  # Pickles of its fields: whole if that can be done, and then as plain text.
+    forms: list[
+        bytes
+    ]  # Pickles of its fields: whole if that can be done, and then as plain text.
     handlers: list[HandlerNote]  # The worker's own, which have had it.
     filters: set[str]  # The names of the logger's filters that it has passed.
 
@@ -179,7 +183,9 @@ class Logged(NamedTuple):
 class Warned(NamedTuple):
     "A warning that passed the worker's filters."
 
-    forms: list[bytes]  # Pickles of it: whole if that can be done, and then as its nearest built-in class.
+    forms: list[
+        bytes
+    ]  # Pickles of it: whole if that can be done, and then as its nearest built-in class.
     action: str  # That of the filter that passed it, such as "always".
     filename: str
     line: int

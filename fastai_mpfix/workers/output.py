@@ -31,7 +31,15 @@ from ..core.notices import warn_once
 from ..core.objects import IMMUTABLE, Overlay
 from ..core.origins import callers, namespace
 from ..core.patching import Patch
-from .messages import HandlerNote, Logged, Notice, Output, OutputSettings, Printed, Warned
+from fastai_mpfix.workers.messages import (
+    HandlerNote,
+    Logged,
+    Notice,
+    Output,
+    OutputSettings,
+    Printed,
+    Warned,
+)
 
 # %% ../../nbs/source/workers/output.ipynb #45d2a48c
 def _all_loggers() -> list[logging.Logger]:
@@ -52,24 +60,38 @@ def _is_at_or_above(name: str, logger_name: str) -> bool:
     return name in ("root", logger_name) or logger_name.startswith(f"{name}.")
 
 # %% ../../nbs/source/workers/output.ipynb #6221ce36
-def _handlers_of(loggers: Iterable[logging.Logger]) -> list[tuple[logging.Handler, HandlerNote]]:
+def _handlers_of(
+    loggers: Iterable[logging.Logger],
+) -> list[tuple[logging.Handler, HandlerNote]]:
     "The handlers of `loggers`, each with the note by which another process knows it."
     found = []
     for logger in loggers:
         for handler in logger.handlers:
             path = getattr(handler, "baseFilename", None)
-            found.append((handler, HandlerNote(logger.name, type(handler).__name__, path, handler.level)))
+            found.append(
+                (
+                    handler,
+                    HandlerNote(
+                        logger.name, type(handler).__name__, path, handler.level
+                    ),
+                )
+            )
     return found
 
 # %% ../../nbs/source/workers/output.ipynb #9a8ee39d
-def _twins(in_worker: list[HandlerNote], in_parent: list[HandlerNote]) -> dict[int, int]:
+def _twins(
+    in_worker: list[HandlerNote], in_parent: list[HandlerNote]
+) -> dict[int, int]:
     """For the position of each handler of the parent that the worker has too, the position of the worker's.
 
     Two handlers that write one file are twins. Of the rest, so are two of one class on one logger: a script that logs
     to `f"run-{time.time()}.log"` gives each process a file of its own.
     """
     twins: dict[int, int] = {}
-    for key_of in (operator.attrgetter("destination"), operator.attrgetter("logger", "kind")):
+    for key_of in (
+        operator.attrgetter("destination"),
+        operator.attrgetter("logger", "kind"),
+    ):
         taken = set(twins.values())
         free: dict[object, list[int]] = {}
         for own_position, own in enumerate(in_worker):
@@ -113,16 +135,22 @@ def _log(message: Logged) -> None:
         return
 
     filterer = logging.Filterer()
-    filterer.filters = [each for each in logger.filters if _filter_name(each) not in message.filters]
+    filterer.filters = [
+        each for each in logger.filters if _filter_name(each) not in message.filters
+    ]
     verdict = filterer.filter(record)
     if not verdict:
         return
-    if isinstance(verdict, logging.LogRecord):  # From Python 3.12, a filter may give a record in its place.
+    if isinstance(
+        verdict, logging.LogRecord
+    ):  # From Python 3.12, a filter may give a record in its place.
         record = verdict
 
     found = _handlers_of(_chain(logger))
     served = _twins(message.handlers, [note for _, note in found])
-    handlers = [handler for position, (handler, _) in enumerate(found) if position not in served]
+    handlers = [
+        handler for position, (handler, _) in enumerate(found) if position not in served
+    ]
     if not found and not message.handlers and logging.lastResort is not None:
         handlers = [logging.lastResort]
     for handler in handlers:
@@ -130,13 +158,17 @@ def _log(message: Logged) -> None:
             handler.handle(record)
 
 # %% ../../nbs/source/workers/output.ipynb #b64f161a
-_registries: dict[str, dict[Any, Any]] = {}  # Which warnings were shown, for modules that this process lacks.
+_registries: dict[
+    str, dict[Any, Any]
+] = {}  # Which warnings were shown, for modules that this process lacks.
 
 # %% ../../nbs/source/workers/output.ipynb #68a2c951
 def _warn(message: Warned) -> None:
     "Show a worker's warning as often as the filter that passed it says. This process's filters have no second say."
     # Python keeps the warnings that a module has shown in its globals, so one that was shown here is not repeated.
-    variables = namespace(sys.modules.get(message.module)) or _registries.setdefault(message.module, {})
+    variables = namespace(sys.modules.get(message.module)) or _registries.setdefault(
+        message.module, {}
+    )
     registry = variables.setdefault("__warningregistry__", {})
     warning = _load_either(message.forms)
 
@@ -145,7 +177,14 @@ def _warn(message: Warned) -> None:
     rule = message.action, None, type(warning), None, message.line
     filters.insert(0, rule)
     try:
-        warnings.warn_explicit(warning, type(warning), message.filename, message.line, message.module, registry)
+        warnings.warn_explicit(
+            warning,
+            type(warning),
+            message.filename,
+            message.line,
+            message.module,
+            registry,
+        )
     finally:
         filters.remove(rule)
 
@@ -178,10 +217,15 @@ def _record_forms(record: logging.LogRecord) -> list[bytes]:
     "A traceback's frames cannot be pickled, so its text goes in `exc_text`, which is what a formatter prints."
     whole = dict(vars(record))
     if record.exc_info:
-        whole["exc_text"] = record.exc_text or logging.Formatter().formatException(record.exc_info)
+        whole["exc_text"] = record.exc_text or logging.Formatter().formatException(
+            record.exc_info
+        )
         whole["exc_info"] = *record.exc_info[:2], None
     plain = whole | {"msg": record.getMessage(), "args": None, "exc_info": None}
-    plain = {name: value if type(value) in IMMUTABLE else repr(value) for name, value in plain.items()}
+    plain = {
+        name: value if type(value) in IMMUTABLE else repr(value)
+        for name, value in plain.items()
+    }
     return _dump_both(whole, plain)
 
 # %% ../../nbs/source/workers/output.ipynb #115a1178
@@ -195,8 +239,15 @@ def _action_for(warning: Warning, module: str, line: int) -> str:
 
     for action, text, category, module_pattern, only_line in warnings.filters:
         is_like_it = issubclass(type(warning), category)
-        if is_like_it and matches(text, str(warning)) and matches(module_pattern, module) and only_line in (0, line):
-            return "always" if action in ("error", "ignore") else action  # The program has called `showwarning`.
+        if (
+            is_like_it
+            and matches(text, str(warning))
+            and matches(module_pattern, module)
+            and only_line in (0, line)
+        ):
+            return (
+                "always" if action in ("error", "ignore") else action
+            )  # The program has called `showwarning`.
     return "default"
 
 # %% ../../nbs/source/workers/output.ipynb #f86dccbd
@@ -222,14 +273,19 @@ class _PrintedStream(Overlay):
 class Forwarder:
     "Sends one job's output to the parent. Any of the worker's threads may use it."
 
-    def __init__(self, send: Callable[[Output], None], settings: OutputSettings) -> None:
+    def __init__(
+        self, send: Callable[[Output], None], settings: OutputSettings
+    ) -> None:
         self.send = send
         self.settings = settings
         self._process = os.getpid()
 
     def is_on(self) -> bool:
         "A child that the job forks has no pipe to the parent. What an import says, the parent's own import has said."
-        is_importing = any(frame.f_code.co_filename == "<frozen importlib._bootstrap>" for frame in callers())
+        is_importing = any(
+            frame.f_code.co_filename == "<frozen importlib._bootstrap>"
+            for frame in callers()
+        )
         return self._process == os.getpid() and not is_importing
 
     def take_on_levels(self) -> None:
@@ -242,11 +298,15 @@ class Forwarder:
             logging.disable(self.settings.disabled_up_to)
 
         own = _handlers_of(_all_loggers())
-        for position, own_position in _twins([note for _, note in own], self.settings.handlers).items():
+        for position, own_position in _twins(
+            [note for _, note in own], self.settings.handlers
+        ).items():
             handler, _ = own[own_position]
             handler.setLevel(self.settings.handlers[position].level)
 
-    def _relay(self, logger: logging.Logger, record: logging.LogRecord, own: list[HandlerNote]) -> None:
+    def _relay(
+        self, logger: logging.Logger, record: logging.LogRecord, own: list[HandlerNote]
+    ) -> None:
         try:
             forms = _record_forms(record)
         except Exception:  # As in `logging`, a faulty message is reported, and does not stop the program.
@@ -254,17 +314,25 @@ class Forwarder:
             return
         self.send(Logged(forms, own, set(map(_filter_name, logger.filters))))
 
-    def _patch_call_handlers(self, original: Callable[..., None]) -> Callable[..., None]:
+    def _patch_call_handlers(
+        self, original: Callable[..., None]
+    ) -> Callable[..., None]:
         def call_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
             if not self.is_on():
                 return original(logger, record)
             own = _handlers_of(_chain(logger))
             if own:
                 original(logger, record)
-            if any(isinstance(handler, logging.handlers.QueueHandler) for handler, _ in own):
+            if any(
+                isinstance(handler, logging.handlers.QueueHandler) for handler, _ in own
+            ):
                 return  # The program relays its records itself.
 
-            in_parent = [note for note in self.settings.handlers if _is_at_or_above(note.logger, logger.name)]
+            in_parent = [
+                note
+                for note in self.settings.handlers
+                if _is_at_or_above(note.logger, logger.name)
+            ]
             notes = [note for _, note in own]
             if not own or len(_twins(notes, in_parent)) < len(in_parent):
                 self._relay(logger, record, notes)
@@ -276,7 +344,9 @@ class Forwarder:
 
         def basic_config(**options: object) -> None:
             is_implicit = sys._getframe(1).f_globals is vars(logging)
-            if not is_implicit or not any(note.logger == "root" for note in self.settings.handlers):
+            if not is_implicit or not any(
+                note.logger == "root" for note in self.settings.handlers
+            ):
                 original(**options)
 
         return basic_config
@@ -285,27 +355,64 @@ class Forwarder:
         if original.__module__ not in ("warnings", "_py_warnings"):
             return original  # The script's top level has set its own, as `logging.captureWarnings` does.
 
-        def show_warning(message: Any, category: type, filename: str, line: int, *rest: object) -> None:
+        def show_warning(
+            message: Any, category: type, filename: str, line: int, *rest: object
+        ) -> None:
             if not self.is_on() or not isinstance(message, Warning):
                 return original(message, category, filename, line, *rest)
-            modules = [frame.f_globals.get("__name__") for frame in callers() if frame.f_code.co_filename == filename]
+            modules = [
+                frame.f_globals.get("__name__")
+                for frame in callers()
+                if frame.f_code.co_filename == filename
+            ]
             module = str(modules[0]) if modules else filename
-            built_in = next(cls for cls in category.__mro__ if cls.__module__ == "builtins")
+            built_in = next(
+                cls for cls in category.__mro__ if cls.__module__ == "builtins"
+            )
             forms = _dump_both(message, built_in(str(message)))
             action = _action_for(message, module, line)
-            self.send(Warned(forms, action, filename, line, module.replace("__mp_main__", "__main__")))
+            self.send(
+                Warned(
+                    forms,
+                    action,
+                    filename,
+                    line,
+                    module.replace("__mp_main__", "__main__"),
+                )
+            )
 
         return show_warning
 
     def patches(self) -> list[Patch]:
         "What a spawned worker changes for one job."
         patches = [
-            Patch("logging", "Logger.callHandlers", self._patch_call_handlers, "A notebook's handlers get records."),
-            Patch("logging", "basicConfig", self._patch_basic_config, "They do not go to the console as well."),
-            Patch("warnings", "showwarning", self._patch_show_warning, "Warnings reach the notebook, once."),
+            Patch(
+                "logging",
+                "Logger.callHandlers",
+                self._patch_call_handlers,
+                "A notebook's handlers get records.",
+            ),
+            Patch(
+                "logging",
+                "basicConfig",
+                self._patch_basic_config,
+                "They do not go to the console as well.",
+            ),
+            Patch(
+                "warnings",
+                "showwarning",
+                self._patch_show_warning,
+                "Warnings reach the notebook, once.",
+            ),
         ]
         if self.settings.forwards_print:
             for name in ("stdout", "stderr"):
-                stream = functools.partial(_PrintedStream, _forwarder=self, _stream=name)
-                patches.append(Patch("sys", name, stream, "On Windows, `print` reaches the notebook."))
+                stream = functools.partial(
+                    _PrintedStream, _forwarder=self, _stream=name
+                )
+                patches.append(
+                    Patch(
+                        "sys", name, stream, "On Windows, `print` reaches the notebook."
+                    )
+                )
         return patches

@@ -45,14 +45,20 @@ def _drain(workers: list[Worker], seconds: float) -> None:
     "Discard messages until every worker has sent `Done` or has died, for up to `seconds`."
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
-        busy = {each.channel.connection: each for each in workers if each.is_busy and each.channel.is_sound}
+        busy = {
+            each.channel.connection: each
+            for each in workers
+            if each.is_busy and each.channel.is_sound
+        }
         if not busy:
             return
         ready = wait_for_any(list(busy), LOOK_EVERY)
         if not ready and not any(each.is_alive() for each in busy.values()):
             return
         for connection in ready:
-            with contextlib.suppress(EOFError, OSError):  # Its channel is now unsound, so it will be ended.
+            with contextlib.suppress(
+                EOFError, OSError
+            ):  # Its channel is now unsound, so it will be ended.
                 busy[connection].receive_now()
 
 # %% ../../nbs/source/workers/pool.ipynb #9e5a8793
@@ -70,7 +76,12 @@ LapsedLoans = dict[Worker, weakref.ref[Loan]]
 
 # %% ../../nbs/source/workers/pool.ipynb #33a57c84
 def _origin(method: str, replays_script: bool, crew: Crew | None) -> Origin:
-    return Origin(method, replays_script, code_watch.version(), None if crew is None else weakref.ref(crew))
+    return Origin(
+        method,
+        replays_script,
+        code_watch.version(),
+        None if crew is None else weakref.ref(crew),
+    )
 
 # %% ../../nbs/source/workers/pool.ipynb #1aec1fda
 def _crew_of(worker: Worker) -> Crew | None:
@@ -81,16 +92,26 @@ class Pool:
     "Every worker of this process."
 
     def __init__(self) -> None:
-        self._lock = fork_safe_lock()  # Over the tables and the spare inboxes. Nothing waits while it is held.
+        self._lock = (
+            fork_safe_lock()
+        )  # Over the tables and the spare inboxes. Nothing waits while it is held.
         self._reset()
 
     def _reset(self) -> None:
         "Start with no workers. A forked child calls this too."
-        self._loans: dict[Worker, weakref.ref[Loan] | None] = {}  # `None` for a kept worker that is idle.
-        self._finishing: dict[Worker, float] = {}  # Those that wait for their items' threads, each with its deadline.
-        self._spare_inboxes: list[Inbox] = []  # The buffers of forked workers that have ended.
+        self._loans: dict[
+            Worker, weakref.ref[Loan] | None
+        ] = {}  # `None` for a kept worker that is idle.
+        self._finishing: dict[
+            Worker, float
+        ] = {}  # Those that wait for their items' threads, each with its deadline.
+        self._spare_inboxes: list[
+            Inbox
+        ] = []  # The buffers of forked workers that have ended.
         self._last_spawned_loop = time.monotonic()
-        self._starter: threading.Thread | None = None  # A race over it only starts more workers than are needed.
+        self._starter: threading.Thread | None = (
+            None  # A race over it only starts more workers than are needed.
+        )
         self._is_tidying = self._has_exit_hook = self._is_exiting = False
 
     @property
@@ -101,7 +122,9 @@ class Pool:
     @property
     def on_loan(self) -> list[Worker]:
         "The workers that are lent."
-        return [worker for worker, loan in list(self._loans.items()) if loan is not None]
+        return [
+            worker for worker, loan in list(self._loans.items()) if loan is not None
+        ]
 
     # Starting
 
@@ -109,7 +132,13 @@ class Pool:
         self._loans[worker] = loan.reference
         loan.workers.append(worker)
 
-    def _start(self, loan: Loan, worker: Worker, target: Callable[..., None], *arguments: object) -> None:
+    def _start(
+        self,
+        loan: Loan,
+        worker: Worker,
+        target: Callable[..., None],
+        *arguments: object,
+    ) -> None:
         "Start a new worker. It is lent first, so that Ctrl-C cannot leave a process that the table lacks."
         self._lend(loan, worker)
         worker.start(target, *arguments)
@@ -122,9 +151,16 @@ class Pool:
         "Lend up to `count` of the crew's idle workers, once those that are dead or have old code are ended."
         self._wait_for_starter()
         is_in_use = any(each.origin == origin for each in self.on_loan)
-        if is_in_use and len([each for each in self.idle if each.origin == origin]) < count:
+        if (
+            is_in_use
+            and len([each for each in self.idle if each.origin == origin]) < count
+        ):
             gc.collect()  # An abandoned loop may be waiting in a cycle, and this costs less than a new process.
-        self._end_idle(lambda each: each.origin.code_version != origin.code_version or not each.is_alive())
+        self._end_idle(
+            lambda each: (
+                each.origin.code_version != origin.code_version or not each.is_alive()
+            )
+        )
         with self._lock:
             for worker in [each for each in self.idle if each.origin == origin][:count]:
                 self._lend(loan, worker)
@@ -149,9 +185,13 @@ class Pool:
         self._end_lapsed()
         with self._lock:
             inbox = self._spare_inboxes.pop() if self._spare_inboxes else Inbox()
-        self._start(loan, Worker(Origin("fork"), inbox), serve_forked, inbox.buffers, *arguments)
+        self._start(
+            loan, Worker(Origin("fork"), inbox), serve_forked, inbox.buffers, *arguments
+        )
 
-    def start_early(self, crew: Crew, method: str, imports: list[str], count: int) -> None:
+    def start_early(
+        self, crew: Crew, method: str, imports: list[str], count: int
+    ) -> None:
         """Work towards `count` idle workers for `crew`, which make their `imports` while the program goes on.
 
         The starts are made on a thread, since a fork server answers only after its own imports.
@@ -159,8 +199,13 @@ class Pool:
         origin = _origin(method, False, crew)
 
         def start_all() -> None:
-            with contextlib.suppress(Exception):  # The first loop starts what is lacking, and raises the error then.
-                while not self._is_exiting and sum(each.origin == origin for each in list(self._loans)) < count:
+            with contextlib.suppress(
+                Exception
+            ):  # The first loop starts what is lacking, and raises the error then.
+                while (
+                    not self._is_exiting
+                    and sum(each.origin == origin for each in list(self._loans)) < count
+                ):
                     loan = Loan()
                     self._spawn(loan, origin, imports)
                     self._shelve(loan.workers[0])
@@ -172,7 +217,11 @@ class Pool:
 
     def _wait_for_starter(self) -> None:
         starter = self._starter
-        if starter is not None and starter.is_alive() and starter is not threading.current_thread():
+        if (
+            starter is not None
+            and starter.is_alive()
+            and starter is not threading.current_thread()
+        ):
             starter.join()
 
     # Taking back
@@ -216,17 +265,27 @@ class Pool:
         ending = []
         for worker in workers:
             # One that is still importing will find the `Stop`, and drop its job unopened.
-            can_serve = worker.state in (State.IDLE, State.LOADING) and worker.channel.is_sound and worker.is_alive()
+            can_serve = (
+                worker.state in (State.IDLE, State.LOADING)
+                and worker.channel.is_sound
+                and worker.is_alive()
+            )
             if worker.is_kept and can_serve and not is_abandoned:
                 self._shelve(worker)
             else:
                 ending.append(worker)
-        inboxes = [each.inbox for each in ending if each.is_forked and each.state is State.EXITING]
+        inboxes = [
+            each.inbox
+            for each in ending
+            if each.is_forked and each.state is State.EXITING
+        ]
         self._end(ending, is_abandoned)
 
         with self._lock:
             self._spare_inboxes += inboxes
-            del self._spare_inboxes[: -3 * max(len(workers), 2)]  # Enough for loaders that run side by side.
+            del self._spare_inboxes[
+                : -3 * max(len(workers), 2)
+            ]  # Enough for loaders that run side by side.
         if not all(each.is_forked for each in workers):
             self._last_spawned_loop = time.monotonic()
 
@@ -236,7 +295,9 @@ class Pool:
         "End workers that are lent to the caller, side by side. One that waits for a thread is left to finish."
         for worker in workers:
             worker.begin_exit(is_abandoned)
-        deadline = time.monotonic() + (_HURRIED_SECONDS if is_abandoned else EXIT_SECONDS)
+        deadline = time.monotonic() + (
+            _HURRIED_SECONDS if is_abandoned else EXIT_SECONDS
+        )
         for worker in workers:
             worker.wait_for_exit(deadline - time.monotonic())
             if worker.state is State.EXITING and worker.is_alive() and not is_abandoned:
@@ -256,7 +317,9 @@ class Pool:
                 worker.finish_exit()
                 self._finishing.pop(worker, None)
             if is_overdue:
-                with contextlib.suppress(Warning):  # A filter may make it an error, which this thread cannot raise.
+                with contextlib.suppress(
+                    Warning
+                ):  # A filter may make it an error, which this thread cannot raise.
                     warn_once(
                         f"A worker was ended, since a thread or process that an item had started was still running "
                         f"{EXIT_SECONDS + _FINISH_SECONDS} s after the loop. If it has work to finish, wait for it in "
@@ -272,15 +335,27 @@ class Pool:
 
     def _lapsed(self) -> LapsedLoans:
         "The workers whose borrower has gone, each with its loan."
-        lent = {worker: reference for worker, reference in list(self._loans.items()) if reference is not None}
-        return {worker: reference for worker, reference in lent.items() if getattr(reference(), "is_over", True)}
+        lent = {
+            worker: reference
+            for worker, reference in list(self._loans.items())
+            if reference is not None
+        }
+        return {
+            worker: reference
+            for worker, reference in lent.items()
+            if getattr(reference(), "is_over", True)
+        }
 
     def _end_lapsed(self, seen_earlier: LapsedLoans | None = None) -> None:
         "End the workers whose borrower has gone: all of them, or those that were `seen_earlier`."
         ending = Loan()
         with self._lock:
-            for worker, loan in (self._lapsed() if seen_earlier is None else seen_earlier).items():
-                if self._loans.get(worker) is loan:  # It may have been given back and lent again since.
+            for worker, loan in (
+                self._lapsed() if seen_earlier is None else seen_earlier
+            ).items():
+                if (
+                    self._loans.get(worker) is loan
+                ):  # It may have been given back and lent again since.
                     self._lend(ending, worker)
         self._end(ending.workers, is_abandoned=True)
 
@@ -317,7 +392,10 @@ class Pool:
 
     def _tidy(self) -> None:
         def is_unwanted(worker: Worker) -> bool:
-            return _crew_of(worker) is None or time.monotonic() >= worker.idle_since + options.idle_seconds
+            return (
+                _crew_of(worker) is None
+                or time.monotonic() >= worker.idle_since + options.idle_seconds
+            )
 
         while True:
             lapsed = self._lapsed()  # A loop that is being collected looks so for a moment, and then gives them back.
@@ -327,7 +405,10 @@ class Pool:
             self._end_finished()
             large_data.forget_unused()
             is_unused = all(worker.is_forked for worker in list(self._loans))
-            if is_unused and time.monotonic() >= self._last_spawned_loop + options.idle_seconds:
+            if (
+                is_unused
+                and time.monotonic() >= self._last_spawned_loop + options.idle_seconds
+            ):
                 stop_server()
             with self._lock:
                 if not self._has_work() or (self._is_exiting and not self._finishing):
@@ -345,7 +426,11 @@ class Pool:
     def _exit(self) -> None:
         "Let every worker write out its files. multiprocessing goes on to end any that is stuck, as it ends stock's."
         self._is_exiting = True
-        running = [worker for worker in self.on_loan if worker.state is State.RUNNING and not worker.is_kept]
+        running = [
+            worker
+            for worker in self.on_loan
+            if worker.state is State.RUNNING and not worker.is_kept
+        ]
         for worker in running:
             worker.tell(Stop())
         self.stop()

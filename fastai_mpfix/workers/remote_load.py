@@ -57,7 +57,10 @@ def _ask(worker: Worker, mode: Mode, packing: Packing) -> tuple[Any, str]:
 
 # %% ../../nbs/source/workers/remote_load.ipynb #c4ca23f1
 def _load_elsewhere(
-    method: str, replay: bool, pack_for: Callable[[Worker], Packing], crew: Crew | None = None
+    method: str,
+    replay: bool,
+    pack_for: Callable[[Worker], Packing],
+    crew: Crew | None = None,
 ) -> tuple[Packing, Any, str]:
     """The packing that a worker tried, the objects that did not load by their memo index, and the load's failure.
 
@@ -81,33 +84,61 @@ def _load_elsewhere(
     return packing, unloadable, failure
 
 # %% ../../nbs/source/workers/remote_load.ipynb #2d996451
-def _problems(pickler: object, roots: dict[str, object], unloadable: Any, failure: str) -> list[Problem]:
+def _problems(
+    pickler: object, roots: dict[str, object], unloadable: Any, failure: str
+) -> list[Problem]:
     "Those of the objects that failed, or else one for a load that failed where no single object is to blame."
     reason = f"it pickles, but does not load in another process ({failure})"
     fix = "mend the on_worker_start hook, import or __setstate__ that the error names"
-    return problems_in(pickler, roots, unloadable) or ([Problem(next(iter(roots)), reason, fix)] if failure else [])
+    return problems_in(pickler, roots, unloadable) or (
+        [Problem(next(iter(roots)), reason, fix)] if failure else []
+    )
 
 # %% ../../nbs/source/workers/remote_load.ipynb #0247a29a
 def diagnose_job(
-    payload: Any, roots: dict[str, object], method: str, omit: Omitted, crew: Crew | None = None
+    payload: Any,
+    roots: dict[str, object],
+    method: str,
+    omit: Omitted,
+    crew: Crew | None = None,
 ) -> tuple[list[Problem], Packing]:
     "Why `payload` cannot reach a spawned worker, with paths from `roots`; and the tolerant packing that was tried."
     replayed = replayed_names()
-    roots = roots | {getattr(hook, "__name__", "hook"): hook for hook in list(start_hooks.hooks.values())}
+    roots = roots | {
+        getattr(hook, "__name__", "hook"): hook
+        for hook in list(start_hooks.hooks.values())
+    }
 
     def pack_for(worker: Worker) -> Packing:
-        return pack(payload, worker.process, is_tolerant=True, omit=omit, replayed=replayed)
+        return pack(
+            payload, worker.process, is_tolerant=True, omit=omit, replayed=replayed
+        )
 
-    packing, unloadable, failure = _load_elsewhere(method, replayed is not None, pack_for, crew)
-    packing.pickler.dry_run = True  # The search for paths may reduce more objects, and their worker has gone.
+    packing, unloadable, failure = _load_elsewhere(
+        method, replayed is not None, pack_for, crew
+    )
+    packing.pickler.dry_run = (
+        True  # The search for paths may reduce more objects, and their worker has gone.
+    )
     return _problems(packing.pickler, roots, unloadable, failure), packing
 
 # %% ../../nbs/source/workers/remote_load.ipynb #86588234
-def diagnose_pickle(pickler: Any, file: io.BytesIO, roots: dict[str, object], replay: bool = False) -> list[Problem]:
+def diagnose_pickle(
+    pickler: Any, file: io.BytesIO, roots: dict[str, object], replay: bool = False
+) -> list[Problem]:
     "The problems of what a tolerant `pickler` has dumped to `file`, which another process then tries to load."
     unloadable, failure = None, ""
-    names = [obj for obj, reduction in pickler.reductions.values() if reduction is NotImplemented]
-    is_plain_data = all(obj is Placeholder or (isinstance(obj, type) and obj in IMMUTABLE) for obj in names)
+    names = [
+        obj
+        for obj, reduction in pickler.reductions.values()
+        if reduction is NotImplemented
+    ]
+    is_plain_data = all(
+        obj is Placeholder or (isinstance(obj, type) and obj in IMMUTABLE)
+        for obj in names
+    )
     if pickler.fatal_error is None and not is_plain_data:
-        _, unloadable, failure = _load_elsewhere(spawning_method(), replay, lambda _: pack_bare(file.getvalue()))
+        _, unloadable, failure = _load_elsewhere(
+            spawning_method(), replay, lambda _: pack_bare(file.getvalue())
+        )
     return _problems(pickler, roots, unloadable, failure)

@@ -36,16 +36,35 @@ from ..jobs.unpacking import find_unloadable, keep_snapshots, load_payload
 from ..lazy import has_made_per_worker, release_per_worker
 from .inherited_files import Inherited, separate_positions
 from .link import Link
-from .messages import Done, Exit, Failed, Loaded, Mode, Ready, Result, Work
+from fastai_mpfix.workers.messages import (
+    Done,
+    Exit,
+    Failed,
+    Loaded,
+    Mode,
+    Ready,
+    Result,
+    Work,
+)
 from .output import Forwarder
 from .watching.children import patch_start
 from .watching.progress import Progress, Stage
-from .written_files import close_all, flush_all, flush_around, freeze_objects, written_files
+from fastai_mpfix.workers.written_files import (
+    close_all,
+    flush_all,
+    flush_around,
+    freeze_objects,
+    written_files,
+)
 
 # %% ../../nbs/source/workers/serve.ipynb #274aa75d
 Task = Callable[[Link, Any], None]
-_IDLE_FOLDER = os.path.abspath(os.sep)  # Windows cannot delete a folder that is some process's working folder.
-_LAST_PRIORITY = -100  # multiprocessing runs the finalizers with the lowest priority last.
+_IDLE_FOLDER = os.path.abspath(
+    os.sep
+)  # Windows cannot delete a folder that is some process's working folder.
+_LAST_PRIORITY = (
+    -100
+)  # multiprocessing runs the finalizers with the lowest priority last.
 _FREEZING_JOBS = 4  # By then a kept worker has had each of its loaders, and so has their modules and long lists.
 
 # %% ../../nbs/source/workers/serve.ipynb #785a91fb
@@ -54,20 +73,38 @@ def _no_breakpoint(*args: object, **kwargs: object) -> None:
 
 # %% ../../nbs/source/workers/serve.ipynb #9bf2a374
 def _patch_breakpoint(original: Callable[..., object]) -> Callable[..., Any]:
-    has_another_debugger = sys.gettrace() is not None or os.environ.get("PYTHONBREAKPOINT")
-    return original if has_another_debugger or original is not sys.__breakpointhook__ else _no_breakpoint
+    has_another_debugger = sys.gettrace() is not None or os.environ.get(
+        "PYTHONBREAKPOINT"
+    )
+    return (
+        original
+        if has_another_debugger or original is not sys.__breakpointhook__
+        else _no_breakpoint
+    )
 
 # %% ../../nbs/source/workers/serve.ipynb #4d14acae
 def any_worker_patches(progress: Progress) -> list[Patch]:
     "What every worker changes for as long as it lives."
     start = functools.partial(patch_start, progress)
     return [
-        Patch("multiprocessing.process", "BaseProcess.start", start, "Stock refuses an item that starts a process."),
-        Patch("sys", "breakpointhook", _patch_breakpoint, "In stock, `breakpoint()` fails with no advice."),
+        Patch(
+            "multiprocessing.process",
+            "BaseProcess.start",
+            start,
+            "Stock refuses an item that starts a process.",
+        ),
+        Patch(
+            "sys",
+            "breakpointhook",
+            _patch_breakpoint,
+            "In stock, `breakpoint()` fails with no advice.",
+        ),
     ]
 
 # %% ../../nbs/source/workers/serve.ipynb #023e2cee
-def _link_up(connection: object, progress: Progress, buffers: dict[int, np.ndarray]) -> Link:
+def _link_up(
+    connection: object, progress: Progress, buffers: dict[int, np.ndarray]
+) -> Link:
     "The first step of every worker. `buffers` are the shared buffers for batches that a forked one takes over."
     link = Link(connection, progress, buffers)
     keep_freed_memory()  # So that the C library does not give each batch's memory back, only to ask for it again.
@@ -156,7 +193,9 @@ def _finish_spawned(session: Session, is_from_a_server: bool) -> None:
         warnings.simplefilter("ignore", ResourceWarning)
 
 # %% ../../nbs/source/workers/serve.ipynb #bb7cee01
-def serve(connection: object, progress: Progress, is_from_a_server: bool, imports: list[str]) -> None:
+def serve(
+    connection: object, progress: Progress, is_from_a_server: bool, imports: list[str]
+) -> None:
     "The life of a spawned worker. It makes the `imports` that its first job is likely to need while it waits."
     link = _link_up(connection, progress, {})
     import_quietly(imports)
@@ -196,7 +235,12 @@ def _finish_forked(files: Inherited) -> None:
 
 # %% ../../nbs/source/workers/serve.ipynb #2927b99c
 def serve_forked(
-    connection: Any, progress: Progress, buffers: dict, files: Inherited, task: Task, argument: Any
+    connection: Any,
+    progress: Progress,
+    buffers: dict,
+    files: Inherited,
+    task: Task,
+    argument: Any,
 ) -> None:
     "The life of a forked worker, which has its task already."
     gc.freeze()  # The collector then copies no inherited page, and `jobs.definitions` can tell what is inherited.

@@ -25,19 +25,32 @@ def is_written(file: Any) -> bool:
     "Whether `file` is open for writing, on a descriptor other than those of the standard streams."
     try:
         return file.writable() and file.fileno() > 2
-    except (OSError, ValueError, AttributeError):  # It is closed, in memory, or only half made.
+    except (
+        OSError,
+        ValueError,
+        AttributeError,
+    ):  # It is closed, in memory, or only half made.
         return False
 
 # %% ../../nbs/source/workers/written_files.ipynb #9589f751
-_frozen_files: "weakref.WeakSet[Any]" = weakref.WeakSet()  # Only a worker's main thread uses it.
+_frozen_files: "weakref.WeakSet[Any]" = (
+    weakref.WeakSet()
+)  # Only a worker's main thread uses it.
 
 # %% ../../nbs/source/workers/written_files.ipynb #9dc4e180
 def written_files() -> list[Any]:
     "The files that this worker has opened for writing: text, then layers such as gzip, then the buffers under them."
     objects = [*gc.get_objects(), *_frozen_files]
-    kinds = tuple(kind for kind in set(map(type, objects)) if issubclass(kind, io.IOBase))
+    kinds = tuple(
+        kind for kind in set(map(type, objects)) if issubclass(kind, io.IOBase)
+    )
     files = filter(is_written, values_of_kind(objects, kinds))
-    layers: dict[type, int] = {io.TextIOWrapper: 0, io.BufferedWriter: 2, io.BufferedRandom: 2, io.FileIO: 3}
+    layers: dict[type, int] = {
+        io.TextIOWrapper: 0,
+        io.BufferedWriter: 2,
+        io.BufferedRandom: 2,
+        io.FileIO: 3,
+    }
     return sorted(files, key=lambda file: layers.get(type(file), 1))
 
 # %% ../../nbs/source/workers/written_files.ipynb #4bfa0a3b
@@ -66,7 +79,9 @@ def flush_around(release: Callable[[], None]) -> None:
     release()
     gc.collect()  # The files outlive their owners, whose `__del__` may write.
     flush_all(files)
-    while files:  # Each layer closes as it is let go, while those under it are still held.
+    while (
+        files
+    ):  # Each layer closes as it is let go, while those under it are still held.
         layer = type(files[0])
         files = [file for file in files if type(file) is not layer]
         gc.collect()

@@ -32,7 +32,9 @@ def in_time_units(seconds: float) -> str:
     "A duration, as people write it."
     if seconds >= 0.9995:
         return f"{seconds:.3g} s"
-    return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.0f} us"
+    return (
+        f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.0f} us"
+    )
 
 # %% ../../../nbs/source/checks/profiler/profile_report.ipynb #42823d78
 @dataclass(repr=False)
@@ -41,12 +43,18 @@ class LoaderProfile:
 
     name: str
     workers: int  # The loader's own count, or the nearest that was measured.
-    stages: dict[str, float] = field(default_factory=dict)  # Seconds for an item, the slowest first.
-    throughput: dict[int, float] = field(default_factory=dict)  # Items a second, by worker count.
+    stages: dict[str, float] = field(
+        default_factory=dict
+    )  # Seconds for an item, the slowest first.
+    throughput: dict[int, float] = field(
+        default_factory=dict
+    )  # Items a second, by worker count.
     step_seconds: float | None = None  # These two for a Learner only.
     waiting_share: float | None = None
     notes: list[str] = field(default_factory=list)
-    batch_stages: frozenset[str] = frozenset()  # The stages that the main process runs on whole batches.
+    batch_stages: frozenset[str] = (
+        frozenset()
+    )  # The stages that the main process runs on whole batches.
 
     must_keep_workers: bool = False  # Whether workers are spawned, and so as fast as this only if they are kept.
 
@@ -66,44 +74,90 @@ class LoaderProfile:
     def _findings(self) -> list[str]:
         findings = []
         if self.step_seconds is not None and self.waiting_share is not None:
-            verdict = "is a bottleneck" if self.waiting_share >= _NOTICEABLE_WAIT else "is not the bottleneck"
-            wait = f"training spends {self.waiting_share:.0%} of its time waiting for data"
+            verdict = (
+                "is a bottleneck"
+                if self.waiting_share >= _NOTICEABLE_WAIT
+                else "is not the bottleneck"
+            )
+            wait = (
+                f"training spends {self.waiting_share:.0%} of its time waiting for data"
+            )
             step = f"A step takes {in_time_units(self.step_seconds)}"
-            findings.append(f"The loader {verdict}: with num_workers={self.workers}, {wait}. {step}.")
+            findings.append(
+                f"The loader {verdict}: with num_workers={self.workers}, {wait}. {step}."
+            )
         if self.stages:
             slowest = max(self.stages, key=self.stages.__getitem__)
             share = self.stages[slowest] / sum(self.stages.values())
-            findings.append(f"The slowest stage is {slowest}, with {share:.0%} of an item's time.")
-        after_workers = sum(self.stages.get(name, 0) for name in self.batch_stages) / (sum(self.stages.values()) or 1)
+            findings.append(
+                f"The slowest stage is {slowest}, with {share:.0%} of an item's time."
+            )
+        after_workers = sum(self.stages.get(name, 0) for name in self.batch_stages) / (
+            sum(self.stages.values()) or 1
+        )
         if after_workers:
-            findings.append(f"Workers cannot speed up the stages marked (batch), with {after_workers:.0%} of the time.")
+            findings.append(
+                f"Workers cannot speed up the stages marked (batch), with {after_workers:.0%} of the time."
+            )
         advice = f"The fewest workers that are about as fast as any: {self.arguments}."
         if not self.best_workers and len(self.throughput) > 1:
-            why = "the batch stages take most of the time" if after_workers > 0.5 else "sending batches eats the gain"
+            why = (
+                "the batch stages take most of the time"
+                if after_workers > 0.5
+                else "sending batches eats the gain"
+            )
             advice += f" Workers do not help, since {why}."
         return [*findings, advice, *self.notes]
 
     def _tables(self) -> dict[tuple[str, str], list[_Row]]:
-        slowest, fastest = max(self.stages.values(), default=0), max(self.throughput.values())
-        marked = {name + " (batch)" * (name in self.batch_stages): seconds for name, seconds in self.stages.items()}
-        stages = [_Row(name, in_time_units(seconds), seconds / slowest) for name, seconds in marked.items()]
+        slowest, fastest = (
+            max(self.stages.values(), default=0),
+            max(self.throughput.values()),
+        )
+        marked = {
+            name + " (batch)" * (name in self.batch_stages): seconds
+            for name, seconds in self.stages.items()
+        }
+        stages = [
+            _Row(name, in_time_units(seconds), seconds / slowest)
+            for name, seconds in marked.items()
+        ]
         rates = sorted(self.throughput.items())
-        speeds = [_Row(str(count), f"{rate:,.{0 if rate >= 100 else 1}f}", rate / fastest) for count, rate in rates]
-        tables = {("Stage", "For an item"): stages, ("Workers", "Items a second"): speeds}
+        speeds = [
+            _Row(str(count), f"{rate:,.{0 if rate >= 100 else 1}f}", rate / fastest)
+            for count, rate in rates
+        ]
+        tables = {
+            ("Stage", "For an item"): stages,
+            ("Workers", "Items a second"): speeds,
+        }
         return {titles: rows for titles, rows in tables.items() if rows}
 
     def __repr__(self) -> str:
         blocks = ["\n".join([f"Profile of {self.name}", *self._findings()])]
         for titles, rows in self._tables().items():
             lines = [_Row(*titles, 0), *rows]
-            left, right = (max(len(line[column]) for line in lines) for column in (0, 1))  # type: ignore[arg-type]
-            texts = [f"  {row.label:<{left}}  {row.figure:>{right}}  {'#' * round(row.bar * _BAR)}" for row in lines]
+            left, right = (
+                max(len(line[column]) for line in lines) for column in (0, 1)
+            )  # type: ignore[arg-type]
+            texts = [
+                f"  {row.label:<{left}}  {row.figure:>{right}}  {'#' * round(row.bar * _BAR)}"
+                for row in lines
+            ]
             blocks.append("\n".join(map(str.rstrip, texts)))
         return "\n\n".join(blocks)
 
     def _repr_html_(self) -> str:
-        bar, tables = '<div style="background:#4a90c8;height:0.9em;width:{:.0%}"></div>', []
+        bar, tables = (
+            '<div style="background:#4a90c8;height:0.9em;width:{:.0%}"></div>',
+            [],
+        )
         for titles, rows in self._tables().items():
-            cells = [(html.escape(row.label), row.figure, bar.format(row.bar)) for row in rows]
+            cells = [
+                (html.escape(row.label), row.figure, bar.format(row.bar))
+                for row in rows
+            ]
             tables.append(html_table([*titles, ""], cells))
-        return html_page(f"Profile of {self.name}", html_list(self._findings()), *tables)
+        return html_page(
+            f"Profile of {self.name}", html_list(self._findings()), *tables
+        )

@@ -31,7 +31,11 @@ from ..summary import describe_copies
 from ..targets import is_learner, loaders_in, usual_name
 from ...core.groups import FASTAI_LOADERS, require
 from ...core.objects import instance_variables
-from ...core.random_state import default_device, keep_device_draws, random_state_kept
+from fastai_mpfix.core.random_state import (
+    default_device,
+    keep_device_draws,
+    random_state_kept,
+)
 from ...core.undo import Undo
 from ...loaders.count.worker_count import count_that_fits
 from ...loaders.items.draws import find_generators
@@ -52,11 +56,20 @@ def _device_of(obj: Any, view: TorchView) -> torch.device | None:
     devices = [getattr(view.own_loader, "device", None)]
     if is_learner(obj):
         devices += [parameter.device for parameter in obj.model.parameters()]
-    return next((each for each in devices if isinstance(each, torch.device) and each.type not in ("cpu", "meta")), None)
+    return next(
+        (
+            each
+            for each in devices
+            if isinstance(each, torch.device) and each.type not in ("cpu", "meta")
+        ),
+        None,
+    )
 
 # %% ../../../nbs/source/checks/profiler/profiling.ipynb #839ef3dd
 @contextlib.contextmanager
-def _left_as_it_was(obj: Any, view: TorchView, device: torch.device | None) -> Iterator[Undo]:
+def _left_as_it_was(
+    obj: Any, view: TorchView, device: torch.device | None
+) -> Iterator[Undo]:
     "Afterwards, every random generator is as it is now."
     holders = [*view.state_roots, *([obj.model, *obj.cbs] if is_learner(obj) else [])]
     generators = find_generators([*view.drawers, *map(instance_variables, holders)])
@@ -68,10 +81,23 @@ def _left_as_it_was(obj: Any, view: TorchView, device: torch.device | None) -> I
 
 # %% ../../../nbs/source/checks/profiler/profiling.ipynb #171323d8
 class _Profiler:
-    def __init__(self, obj: object, name: str, view: TorchView, device: torch.device | None, undo: Undo) -> None:
+    def __init__(
+        self,
+        obj: object,
+        name: str,
+        view: TorchView,
+        device: torch.device | None,
+        undo: Undo,
+    ) -> None:
         self.obj, self.view, self.undo = obj, view, undo
-        self.finish = None if device is None else functools.partial(torch.accelerator.synchronize, device)
-        self.deadline = time.monotonic() + _TOTAL_SECONDS - _STEP_SECONDS * is_learner(obj)
+        self.finish = (
+            None
+            if device is None
+            else functools.partial(torch.accelerator.synchronize, device)
+        )
+        self.deadline = (
+            time.monotonic() + _TOTAL_SECONDS - _STEP_SECONDS * is_learner(obj)
+        )
         self.bench = Bench(view, name)
         self.result = LoaderProfile(name, view.loader.num_workers)
         self.batch_seconds, self.can_use_workers = 0.0, False
@@ -79,9 +105,14 @@ class _Profiler:
     def counts(self) -> list[int]:
         "The worker counts that the cores and the memory allow, the largest first, so that all start side by side."
         own = self.view.loader.num_workers
-        most = min(usable_cores(), max(_COUNTS[-1], own)) if may_start_processes() else 0
+        most = (
+            min(usable_cores(), max(_COUNTS[-1], own)) if may_start_processes() else 0
+        )
         most = most if self.bench.method == "fork" else count_that_fits(most)
-        return sorted({count for count in (*_COUNTS, own, most) if 0 < count <= most}, reverse=True)
+        return sorted(
+            {count for count in (*_COUNTS, own, most) if 0 < count <= most},
+            reverse=True,
+        )
 
     def steps(self) -> list[Callable[[], None]]:
         "The measures, in order."
@@ -104,7 +135,9 @@ class _Profiler:
         except Exception as error:
             if not self.view.loader.num_workers:
                 raise
-            self.result.notes.append(f"Its items do not load in this process ({describe_error(error)}).")
+            self.result.notes.append(
+                f"Its items do not load in this process ({describe_error(error)})."
+            )
             self.bench.items_in_a_batch = self.view.batch_size
             return
         if item_seconds is None or self.view.batch_count == 0:
@@ -122,26 +155,40 @@ class _Profiler:
 
     def start_workers(self, count: int) -> None:
         if self.bench.trial(count) is None:
-            self.result.notes.append("Workers were not measured, since its before_iter may prepare the dataset.")
+            self.result.notes.append(
+                "Workers were not measured, since its before_iter may prepare the dataset."
+            )
             return
         if not self._has_time_for(4 * self.batch_seconds):
-            self.result.notes.append("Workers were not measured, since its items are too slow for the time.")
+            self.result.notes.append(
+                "Workers were not measured, since its items are too slow for the time."
+            )
             return
         try:
             self.bench.start_workers(count)
         except Exception as error:
             if not self.result.throughput:  # It loads nowhere.
                 raise
-            reason = error.report if isinstance(error, PickleCheckError) else f"they raise {describe_error(error)}"
+            reason = (
+                error.report
+                if isinstance(error, PickleCheckError)
+                else f"they raise {describe_error(error)}"
+            )
             self.result.notes.append(f"Workers were not measured, since {reason}")
             return
         self.can_use_workers = True
 
     def time_workers(self, count: int) -> None:
-        if self.can_use_workers and self._has_time_for(_COUNT_SECONDS + 3 * self.batch_seconds):
-            self.result.throughput[count] = self.bench.items_per_second(count, _COUNT_SECONDS)
+        if self.can_use_workers and self._has_time_for(
+            _COUNT_SECONDS + 3 * self.batch_seconds
+        ):
+            self.result.throughput[count] = self.bench.items_per_second(
+                count, _COUNT_SECONDS
+            )
         elif self.can_use_workers:
-            self.result.notes.append(f"There was no time left to measure num_workers={count}.")
+            self.result.notes.append(
+                f"There was no time left to measure num_workers={count}."
+            )
 
     def choose_count(self) -> None:
         "Settle on the measured count that the loader would come to use."
@@ -157,14 +204,20 @@ class _Profiler:
             result.notes.append(
                 f"These figures are for kept workers. New ones took {took} to give their first batches."
             )
-        result.workers = min(result.throughput, key=lambda count: abs(count - result.workers))
+        result.workers = min(
+            result.throughput, key=lambda count: abs(count - result.workers)
+        )
 
     def time_training(self) -> None:
         try:
             with contextlib.closing(self.bench.endless(self.result.workers)) as batches:
-                step, wait = time_steps(self.obj, batches, _STEP_SECONDS, self.finish or int)
+                step, wait = time_steps(
+                    self.obj, batches, _STEP_SECONDS, self.finish or int
+                )
         except Exception as error:
-            self.result.notes.append(f"A training step could not be timed ({describe_error(error)}).")
+            self.result.notes.append(
+                f"A training step could not be timed ({describe_error(error)})."
+            )
             return
         self.result.step_seconds, self.result.waiting_share = step, wait / (step + wait)
 
@@ -180,12 +233,16 @@ def profile_loader(obj: object) -> LoaderProfile:
     require(FASTAI_LOADERS)
     name, view = next(loaders_in(obj, usual_name(obj)), ("", None))
     if view is None:
-        raise TypeError(f"profile_loader takes a DataLoader, DataLoaders or a Learner, not {obj!r:.80}")
+        raise TypeError(
+            f"profile_loader takes a DataLoader, DataLoaders or a Learner, not {obj!r:.80}"
+        )
     device = _device_of(obj, view)
     with _left_as_it_was(obj, view, device) as undo, on_a_copy(view) as (twin, _):
         profiler = _Profiler(obj, name, twin, device, undo)
         for step in progress_bar(profiler.steps(), leave=False):
             step()
     result = profiler.result
-    result.notes += describe_copies(view, name, view.loader.num_workers or result.best_workers)
+    result.notes += describe_copies(
+        view, name, view.loader.num_workers or result.best_workers
+    )
     return result

@@ -43,7 +43,9 @@ def _name_of(transform: object) -> str:
     if isinstance(transform, type_if_imported("fasttransform.transform", "Transform")):
         name = transform_name(transform)
     else:
-        function = getattr(transform, "func", transform)  # A partial is known by its function.
+        function = getattr(
+            transform, "func", transform
+        )  # A partial is known by its function.
         name = getattr(function, "__qualname__", type(function).__name__)
     return name.rpartition("<locals>.")[2]
 
@@ -57,11 +59,17 @@ class StageTimer:
         self._names: dict[int, str] = {}
         self._inner_seconds = 0.0
 
-    def timed(self, name: str, function: Callable[..., object]) -> Callable[..., object]:
+    def timed(
+        self, name: str, function: Callable[..., object]
+    ) -> Callable[..., object]:
         "`function`, timed as the stage `name`."
 
         def call(*args: object, **kwargs: object) -> Any:
-            outer_so_far, self._inner_seconds, began = self._inner_seconds, 0.0, time.perf_counter()
+            outer_so_far, self._inner_seconds, began = (
+                self._inner_seconds,
+                0.0,
+                time.perf_counter(),
+            )
             try:
                 result = function(*args, **kwargs)
                 self.finish()
@@ -76,27 +84,47 @@ class StageTimer:
     def _unique_name(self, transform: object) -> str:
         if id(transform) not in self._names:
             name = _name_of(transform)
-            namesakes = sum(each.partition(" (")[0] == name for each in self._names.values())
-            self._names[id(transform)] = f"{name} ({namesakes + 1})" if namesakes else name
+            namesakes = sum(
+                each.partition(" (")[0] == name for each in self._names.values()
+            )
+            self._names[id(transform)] = (
+                f"{name} ({namesakes + 1})" if namesakes else name
+            )
         return self._names[id(transform)]
 
     def _stand_in(self, transform: object, undo: Undo) -> Any:
         "What takes the place of `transform`. One that only holds others stays, and has those swapped."
-        if type(transform) is _Timed or not callable(transform) or _name_of(transform) in ("noop", "Pipeline"):
+        if (
+            type(transform) is _Timed
+            or not callable(transform)
+            or _name_of(transform) in ("noop", "Pipeline")
+        ):
             return transform
         self._swap_in(transform, undo)
         if type(transform).__name__ == "Compose":
             return transform
-        return _Timed(transform, _call=self.timed(self._unique_name(transform), transform))
+        return _Timed(
+            transform, _call=self.timed(self._unique_name(transform), transform)
+        )
 
     def _swap_in(self, owner: object, undo: Undo) -> None:
         variables = instance_variables(owner)
-        is_pipeline = isinstance(owner, type_if_imported("fasttransform.transform", "Pipeline"))
+        is_pipeline = isinstance(
+            owner, type_if_imported("fasttransform.transform", "Pipeline")
+        )
         lists = (list, tuple, type_if_imported("fastcore.foundation", "L"))
-        for name in [each for each in (("fs",) if is_pipeline else _ATTRIBUTES) if each in variables]:
+        for name in [
+            each
+            for each in (("fs",) if is_pipeline else _ATTRIBUTES)
+            if each in variables
+        ]:
             value = variables[name]
             if type(value) in lists:
-                undo.set(variables, name, type(value)([self._stand_in(each, undo) for each in value]))
+                undo.set(
+                    variables,
+                    name,
+                    type(value)([self._stand_in(each, undo) for each in value]),
+                )
             else:
                 undo.set(variables, name, self._stand_in(value, undo))
 

@@ -26,8 +26,17 @@ from ...core.undo import Undo, refill
 from ...jobs.state.snapshot import variables_kept
 
 # %% ../../../nbs/source/checks/profiler/step_time.ipynb #9791833b
-_STEP_EVENTS = ("before_batch", "after_pred", "after_loss", "before_backward", "after_backward", "before_step")
-_LOGGING_MODULES = tuple(f"fastai.callback.{name}" for name in ("wandb", "tensorboard", "comet", "neptune"))
+_STEP_EVENTS = (
+    "before_batch",
+    "after_pred",
+    "after_loss",
+    "before_backward",
+    "after_backward",
+    "before_step",
+)
+_LOGGING_MODULES = tuple(
+    f"fastai.callback.{name}" for name in ("wandb", "tensorboard", "comet", "neptune")
+)
 _WARM_UP_STEPS = 2
 
 # %% ../../../nbs/source/checks/profiler/step_time.ipynb #4b904b9a
@@ -52,7 +61,10 @@ def _use_copies_of_weights(model: torch.nn.Module, undo: Undo) -> None:
     if any(map(torch.nn.parameter.is_lazy, tensors)):
         raise ValueError("a step would initialise the model's lazy layers")
     for module in model.modules():
-        for table in [vars(module), *(each for each in vars(module).values() if isinstance(each, dict))]:
+        for table in [
+            vars(module),
+            *(each for each in vars(module).values() if isinstance(each, dict)),
+        ]:
             undo.callback(refill, table, dict(table))
     for tensor in tensors:
         # A gradient must match its tensor's type and device, so it is `None` whenever the data is swapped.
@@ -77,12 +89,18 @@ class _TimedLoader(Overlay):
             arrived = time.perf_counter()
             yield batch
             self.finish()
-            self.times.append(StepTime(step=time.perf_counter() - arrived, wait=arrived - began))
+            self.times.append(
+                StepTime(step=time.perf_counter() - arrived, wait=arrived - began)
+            )
 
 # %% ../../../nbs/source/checks/profiler/step_time.ipynb #b14a16b7
-def time_steps(learn: Any, batches: Iterator[object], seconds: float, finish: Callable[[], object]) -> StepTime:
+def time_steps(
+    learn: Any, batches: Iterator[object], seconds: float, finish: Callable[[], object]
+) -> StepTime:
     "The mean times of training on the endless `batches` for about this many `seconds`. `finish` waits for the device."
-    loader = _TimedLoader(learn.dls.train, batches=batches, seconds=seconds, finish=finish, times=[])
+    loader = _TimedLoader(
+        learn.dls.train, batches=batches, seconds=seconds, finish=finish, times=[]
+    )
     twin, callbacks = copy.copy(learn), list(filter(_shapes_a_step, learn.cbs))
     twin.dls, twin.opt, twin.cbs = copy.copy(learn.dls), None, type(learn.cbs)()
     twin.dls.loaders = [loader, []]

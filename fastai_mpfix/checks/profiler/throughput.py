@@ -46,18 +46,24 @@ class Bench:
         self.start_seconds = 0.0
         self.batch_stages: set[str] = set()  # Those that come after the workers.
         if could_be_used_up(view) or self.trial(0) is None:
-            raise ValueError(f"{name} may be readable only once, so a profile would use up its data.")
+            raise ValueError(
+                f"{name} may be readable only once, so a profile would use up its data."
+            )
 
     def trial(self, workers: int) -> object:
         "A loader like the user's, with this many workers. `None` if there can be none."
-        return self.view.trial_loader(workers, worker_context(self.method), self.seed, _MOST_BATCHES)
+        return self.view.trial_loader(
+            workers, worker_context(self.method), self.seed, _MOST_BATCHES
+        )
 
     def batches(self, trial: Any) -> Generator[object, None, None]:
         "One epoch of `trial`, as a loop over the user's loader would give it."
         if not trial.num_workers:
             yield from map(self.view.as_yielded, self.view.batches_here(trial))
             return
-        with planned_iterator(trial, Plan(self.seed, is_trial=True, crew=crew_of(self.view.loader))) as batches:
+        with planned_iterator(
+            trial, Plan(self.seed, is_trial=True, crew=crew_of(self.view.loader))
+        ) as batches:
             yield from map(self.view.as_yielded, batches)
 
     def item_seconds(self) -> float | None:
@@ -74,7 +80,9 @@ class Bench:
                 times.append(time.perf_counter() - began)
         return min(times, default=None)
 
-    def stages(self, seconds: float, finish_on_device: Callable[[], object] | None = None) -> dict[str, float]:
+    def stages(
+        self, seconds: float, finish_on_device: Callable[[], object] | None = None
+    ) -> dict[str, float]:
         "The seconds of each stage for one item, over about this many `seconds`."
         timer, trial, sizes = StageTimer(), self.trial(0), list[int]()
 
@@ -84,10 +92,17 @@ class Bench:
 
         with Undo() as undo:
             timer.time_transforms(self.view.state_roots, undo)
-            self.view.wrap_collation(trial, lambda original: functools.partial(collate, original), undo)
-            load = timer.timed(f"{type(self.view.item_makers[0]).__name__} itself", next)
+            self.view.wrap_collation(
+                trial, lambda original: functools.partial(collate, original), undo
+            )
+            load = timer.timed(
+                f"{type(self.view.item_makers[0]).__name__} itself", next
+            )
             deliver = timer.timed("to the device", self.view.as_yielded)
-            deadline, batches = time.monotonic() + seconds, self.view.batches_here(trial)
+            deadline, batches = (
+                time.monotonic() + seconds,
+                self.view.batches_here(trial),
+            )
             while (batch := load(batches, _END)) is not _END:
                 before, timer.finish = timer.seconds.copy(), finish_on_device or int
                 deliver(batch)
@@ -97,19 +112,32 @@ class Bench:
         self.items_in_a_batch = statistics.fmean(sizes or [1])
         if finish_on_device is None:
             del timer.seconds["to the device"]
-        return {name: total / max(sum(sizes), 1) for name, total in timer.seconds.most_common()}
+        return {
+            name: total / max(sum(sizes), 1)
+            for name, total in timer.seconds.most_common()
+        }
 
     def _batch_seconds(self, trial: Any, deadline: float) -> float:
         "From one epoch. One that outlasts `deadline` is cut short, and its start is spread over its whole length."
-        at_once = max(trial.num_workers, 1)  # Workers deliver in rounds, so only whole rounds are counted.
+        at_once = max(
+            trial.num_workers, 1
+        )  # Workers deliver in rounds, so only whole rounds are counted.
         began, arrivals = time.perf_counter(), list[float]()
         with contextlib.closing(self.batches(trial)) as batches:
             for _ in batches:
                 arrivals.append(time.perf_counter() - began)
-                if time.monotonic() > deadline and len(arrivals) > at_once and len(arrivals) % at_once == 0:
-                    steady = (arrivals[-1] - arrivals[at_once - 1]) / (len(arrivals) - at_once)
+                if (
+                    time.monotonic() > deadline
+                    and len(arrivals) > at_once
+                    and len(arrivals) % at_once == 0
+                ):
+                    steady = (arrivals[-1] - arrivals[at_once - 1]) / (
+                        len(arrivals) - at_once
+                    )
                     start = max(arrivals[at_once - 1] - at_once * steady, 0)
-                    return steady + start / max(self.view.batch_count or _MOST_BATCHES, len(arrivals))
+                    return steady + start / max(
+                        self.view.batch_count or _MOST_BATCHES, len(arrivals)
+                    )
         return (time.perf_counter() - began) / max(len(arrivals), 1)
 
     def items_per_second(self, workers: int, seconds: float) -> float:

@@ -22,8 +22,13 @@ if sys.platform == "win32":
     import msvcrt
 
     def _windows_path(descriptor: int) -> str:
-        path, handle = ctypes.create_unicode_buffer(32768), ctypes.c_void_p(msvcrt.get_osfhandle(descriptor))
-        ctypes.windll.kernel32.GetFinalPathNameByHandleW(handle, path, len(path), 0)  # Leaves it empty on failure.
+        path, handle = (
+            ctypes.create_unicode_buffer(32768),
+            ctypes.c_void_p(msvcrt.get_osfhandle(descriptor)),
+        )
+        ctypes.windll.kernel32.GetFinalPathNameByHandleW(
+            handle, path, len(path), 0
+        )  # Leaves it empty on failure.
         return path.value
 else:
     import fcntl
@@ -32,14 +37,18 @@ else:
 # %% ../../../nbs/source/core/memory/descriptors.ipynb #4314d47f
 def path_of(descriptor: int, name: object = None) -> str | None:
     "A path that opens the same file as `descriptor`, even after a rename or a change of folder."
-    candidates = [os.path.abspath(name)] if isinstance(name, (str, bytes, os.PathLike)) else []
+    candidates = (
+        [os.path.abspath(name)] if isinstance(name, (str, bytes, os.PathLike)) else []
+    )
     if sys.platform == "win32":
         candidates.append(_windows_path(descriptor))
     elif os.path.isdir("/proc/self/fd"):
         link = f"/proc/{os.getpid()}/fd/{descriptor}"
         candidates += [os.readlink(link), link]  # The link opens even a deleted file.
     elif hasattr(fcntl, "F_GETPATH"):
-        candidates.append(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
+        candidates.append(
+            fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0")
+        )
     for path in candidates:
         with contextlib.suppress(OSError):
             if os.path.samestat(os.stat(path), os.fstat(descriptor)):
@@ -49,10 +58,19 @@ def path_of(descriptor: int, name: object = None) -> str | None:
 # %% ../../../nbs/source/core/memory/descriptors.ipynb #75394c3a
 def open_descriptors() -> dict[int, os.stat_result]:
     "The status of each descriptor of this process. Windows cannot list them, so there the first 256 are tried."
-    folder = next((each for each in ("/proc/self/fd", "/dev/fd") if os.name == "posix" and os.path.isdir(each)), None)
+    folder = next(
+        (
+            each
+            for each in ("/proc/self/fd", "/dev/fd")
+            if os.name == "posix" and os.path.isdir(each)
+        ),
+        None,
+    )
     found = {}
     for descriptor in map(int, os.listdir(folder)) if folder else range(256):
-        with contextlib.suppress(OSError):  # The listing's own descriptor is closed by now.
+        with contextlib.suppress(
+            OSError
+        ):  # The listing's own descriptor is closed by now.
             found[descriptor] = os.fstat(descriptor)
     return found
 
@@ -60,7 +78,9 @@ def open_descriptors() -> dict[int, os.stat_result]:
 def descriptor_limit() -> int:
     "How many descriptors this process may have open."
     if sys.platform == "win32":
-        return sys.maxsize  # Shared memory takes handles there, which have no such limit.
+        return (
+            sys.maxsize
+        )  # Shared memory takes handles there, which have no such limit.
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return sys.maxsize if limit == resource.RLIM_INFINITY else limit
 
@@ -74,7 +94,10 @@ def is_still_at(path: str) -> bool:
     descriptors, status = open_descriptors(), os.stat(path)
     for descriptor in descriptors:
         with contextlib.suppress(OSError):  # Only Linux has these links.
-            if os.readlink(f"/proc/self/fd/{descriptor}") == f"{os.path.realpath(path)} (deleted)":
+            if (
+                os.readlink(f"/proc/self/fd/{descriptor}")
+                == f"{os.path.realpath(path)} (deleted)"
+            ):
                 return False
     return any(os.path.samestat(status, each) for each in descriptors.values())
 
@@ -95,5 +118,7 @@ class KnownFile(NamedTuple):
     def checked_path(self) -> str:
         "The path. Raises `OSError` if it has come to lead to another file."
         if self.at(self.path) != self:
-            raise OSError(f"{self.path} was replaced by another file while the workers were starting")
+            raise OSError(
+                f"{self.path} was replaced by another file while the workers were starting"
+            )
         return self.path

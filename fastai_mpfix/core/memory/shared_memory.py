@@ -33,7 +33,12 @@ class Window:
 
     def __init__(self, address: int, size: int, owner: object = None) -> None:
         self.owner = owner
-        self.__array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 3}
+        self.__array_interface__ = {
+            "data": (address, False),
+            "shape": (size,),
+            "typestr": "|u1",
+            "version": 3,
+        }
 
 # %% ../../../nbs/source/core/memory/shared_memory.ipynb #e7a7cc6a
 def address_of(array: np.ndarray) -> int:
@@ -50,7 +55,14 @@ def bytes_at(address: int, size: int, owner: object) -> np.ndarray:
 def _libc() -> ctypes.CDLL:
     libc = ctypes.CDLL(None, use_errno=True)
     libc.mmap.restype = ctypes.c_void_p
-    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
+    libc.mmap.argtypes = [
+        ctypes.c_void_p,
+        ctypes.c_size_t,
+        ctypes.c_int,
+        ctypes.c_int,
+        ctypes.c_int,
+        ctypes.c_int64,
+    ]
     libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
     return libc
 
@@ -69,10 +81,14 @@ def map_segment(handle: Handle, size: int, private: bool = False) -> np.ndarray:
     "The bytes of a segment. Writes to a `private` mapping stay in this process, as after a fork."
     if isinstance(handle, str):
         access = mmap.ACCESS_COPY if private else mmap.ACCESS_WRITE
-        return np.frombuffer(mmap.mmap(-1, size, tagname=handle, access=access), np.uint8)  # type: ignore[call-arg]
+        return np.frombuffer(
+            mmap.mmap(-1, size, tagname=handle, access=access), np.uint8
+        )  # type: ignore[call-arg]
     # The `mmap` module would keep a descriptor for each mapping.
     flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
-    address = _libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, handle, 0)
+    address = _libc().mmap(
+        None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, handle, 0
+    )
     if address == ctypes.c_void_p(-1).value:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     window = Window(address, size)
@@ -88,7 +104,9 @@ def _memory_file() -> int:
         descriptor = -1 if create is None else create(b"fastai_mpfix", _CLOSE_ON_EXEC)
         if descriptor >= 0:
             return descriptor
-    with tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as file:
+    with tempfile.TemporaryFile(
+        dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+    ) as file:
         return os.dup(file.fileno())
 
 # %% ../../../nbs/source/core/memory/shared_memory.ipynb #7ee0910e
@@ -101,7 +119,9 @@ class Segment:
         if isinstance(self.handle, int):
             weakref.finalize(self, os.close, self.handle).atexit = False
             os.ftruncate(self.handle, size)
-            if hasattr(os, "posix_fallocate"):  # Claim the pages now: a lack of them later would be a SIGBUS.
+            if hasattr(
+                os, "posix_fallocate"
+            ):  # Claim the pages now: a lack of them later would be a SIGBUS.
                 os.posix_fallocate(self.handle, 0, size)
         self.size, self.memory = size, map_segment(self.handle, size)
 

@@ -30,7 +30,11 @@ class _Files(NamedTuple):
 
 # %% ../../../nbs/source/core/memory/system_memory.ipynb #15dab070
 _VERSION_1 = _Files(
-    "sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_cache", "total_shmem"
+    "sys/fs/cgroup/memory",
+    "memory.limit_in_bytes",
+    "memory.usage_in_bytes",
+    "total_cache",
+    "total_shmem",
 )
 _VERSION_2 = _Files("sys/fs/cgroup", "memory.max", "memory.current", "file", "shmem")
 
@@ -43,17 +47,26 @@ def _groups(root: Path) -> Iterator[tuple[Path, _Files]]:
         if controllers == "" or "memory" in controllers.split(","):
             files = _VERSION_1 if controllers else _VERSION_2
             group = Path(path.lstrip("/"))
-            yield from ((root / files.folder / each, files) for each in (group, *group.parents))
+            yield from (
+                (root / files.folder / each, files) for each in (group, *group.parents)
+            )
 
 # %% ../../../nbs/source/core/memory/system_memory.ipynb #0c3d3a14
 def free_memory(root: Path = Path("/")) -> int:
     "The bytes that this process and its children can still take. `root` is where `proc` and `sys` are."
     free = psutil.virtual_memory().available
     for folder, files in _groups(root):
-        with contextlib.suppress(OSError, ValueError):  # This level is hidden from us, or its limit is "max".
+        with contextlib.suppress(
+            OSError, ValueError
+        ):  # This level is hidden from us, or its limit is "max".
             limit = int((folder / files.limit).read_text())
             usage = int((folder / files.usage).read_text())
-            statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-            can_be_freed = int(statistics.get(files.cache, 0)) - int(statistics.get(files.shared, 0))
+            statistics = dict(
+                line.split()
+                for line in (folder / "memory.stat").read_text().splitlines()
+            )
+            can_be_freed = int(statistics.get(files.cache, 0)) - int(
+                statistics.get(files.shared, 0)
+            )
             free = min(free, limit - usage + can_be_freed)
     return free

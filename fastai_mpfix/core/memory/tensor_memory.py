@@ -21,7 +21,12 @@ from .shared_memory import bytes_at
 # %% ../../../nbs/source/core/memory/tensor_memory.ipynb #823a8803
 def is_simple(tensor: Tensor) -> bool:
     "Whether `tensor` is nothing but strided bytes on the CPU. Call it under `without_subclasses`."
-    is_special = tensor.is_quantized or tensor.is_nested or Tensor.is_conj(tensor) or Tensor.is_neg(tensor)
+    is_special = (
+        tensor.is_quantized
+        or tensor.is_nested
+        or Tensor.is_conj(tensor)
+        or Tensor.is_neg(tensor)
+    )
     return tensor.is_cpu and tensor.layout is torch.strided and not is_special
 
 # %% ../../../nbs/source/core/memory/tensor_memory.ipynb #7dd9a729
@@ -52,6 +57,14 @@ def storage_from(data: bytes) -> torch.UntypedStorage:
     return storage
 
 # %% ../../../nbs/source/core/memory/tensor_memory.ipynb #0d26d805
-def tensor_over(storage: torch.UntypedStorage, dtype: torch.dtype, offset: int, shape: tuple, strides: tuple) -> Tensor:
+def tensor_over(
+    storage: torch.UntypedStorage,
+    dtype: torch.dtype,
+    offset: int,
+    shape: tuple,
+    strides: tuple,
+) -> Tensor:
     "A tensor over `storage`; dense, if `strides` is empty. It is no view, so to autograd it is a tensor of its own."
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, shape, strides)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(
+        storage, offset, shape, strides
+    )

@@ -35,9 +35,17 @@ def _dotted(node: ast.AST) -> list[str]:
 def _assigned_path(node: ast.AST) -> list[str]:
     if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
         return _dotted(node)
-    if isinstance(node, ast.Call) and _dotted(node.func)[-1:] == ["setattr"] and len(node.args) == 3:
+    if (
+        isinstance(node, ast.Call)
+        and _dotted(node.func)[-1:] == ["setattr"]
+        and len(node.args) == 3
+    ):
         owner, name, _ = node.args
-        if _dotted(owner) and isinstance(name, ast.Constant) and isinstance(name.value, str):
+        if (
+            _dotted(owner)
+            and isinstance(name, ast.Constant)
+            and isinstance(name.value, str)
+        ):
             return [*_dotted(owner), name.value]
     return []
 
@@ -57,7 +65,10 @@ def _outline(source: str) -> tuple[set[tuple[str, ...]], dict[str, list[str]]]:
                 imported[alias.asname or path[0]] = path if alias.asname else path[:1]
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
             for alias in node.names:
-                imported[alias.asname or alias.name] = [*node.module.split("."), alias.name]
+                imported[alias.asname or alias.name] = [
+                    *node.module.split("."),
+                    alias.name,
+                ]
     paths = [path for path in map(_assigned_path, nodes) if path and path[0] != "self"]
     return set(map(tuple, paths)), imported
 
@@ -74,7 +85,11 @@ def _sources() -> Iterator[tuple[dict[str, Any], str]]:
 # %% ../../../nbs/source/jobs/state/assignments.ipynb #9870ec8c
 def _step(owner: object, name: str) -> object:
     "Only a module's or a class's own variables are read, so that no code runs."
-    return vars(owner).get(name) if issubclass(type(owner), type) else namespace(owner).get(name)
+    return (
+        vars(owner).get(name)
+        if issubclass(type(owner), type)
+        else namespace(owner).get(name)
+    )
 
 # %% ../../../nbs/source/jobs/state/assignments.ipynb #7aa9c7a3
 def assigned_attributes() -> list[tuple[ModuleType | type, str]]:
@@ -89,11 +104,17 @@ def assigned_attributes() -> list[tuple[ModuleType | type, str]]:
                 owner = functools.reduce(_step, [*inside, *middle], top)
             else:
                 owner = functools.reduce(_step, middle, variables.get(first))
-            if issubclass(type(owner), (type, ModuleType)) and not is_user_module(home_of(owner)):
+            if issubclass(type(owner), (type, ModuleType)) and not is_user_module(
+                home_of(owner)
+            ):
                 found.append((owner, name))
     return found
 
 # %% ../../../nbs/source/jobs/state/assignments.ipynb #bda6fd05
 def home_of(owner: Any) -> str:
     "The name of a module, or of the module that defines a class."
-    return owner.__module__ if isinstance(owner, type) else namespace(owner).get("__name__", "")
+    return (
+        owner.__module__
+        if isinstance(owner, type)
+        else namespace(owner).get("__name__", "")
+    )

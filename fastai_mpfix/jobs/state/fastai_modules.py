@@ -18,7 +18,12 @@ import re
 import sys
 
 from ...core.functions import functions_in, until_changed
-from ...core.origins import FASTAI, package_of, type_if_imported, until_next_import
+from fastai_mpfix.core.origins import (
+    FASTAI,
+    package_of,
+    type_if_imported,
+    until_next_import,
+)
 
 # %% ../../../nbs/source/jobs/state/fastai_modules.ipynb #90f16851
 # The modules that serve only training, which no worker does.
@@ -26,37 +31,78 @@ _TRAINING = re.compile(
     r"fastai\.(\w+\.)?(all|basics|callback|learner|models?|metrics|optimizer|interpret|distributed"
     r"|widgets|gan|collab)\b"
 )
-_PATCHED_BY_FASTAI = [("torch", "Tensor"), ("torch.nn", "Module"), ("pathlib", "Path"), ("PIL.Image", "Image")]
-_PATCHED_BY_FASTAI += [("pandas", "DataFrame"), ("pandas", "Series"), ("pydicom.dataset", "Dataset")]
+_PATCHED_BY_FASTAI = [
+    ("torch", "Tensor"),
+    ("torch.nn", "Module"),
+    ("pathlib", "Path"),
+    ("PIL.Image", "Image"),
+]
+_PATCHED_BY_FASTAI += [
+    ("pandas", "DataFrame"),
+    ("pandas", "Series"),
+    ("pydicom.dataset", "Dataset"),
+]
 
 # %% ../../../nbs/source/jobs/state/fastai_modules.ipynb #d81079a5
 @until_next_import
 def fastai_data_modules() -> list[str]:
     "The imported modules of fastai that loading data can depend on. Importing them patches other libraries."
-    names = [name for name in list(sys.modules) if name.startswith(("fastai.", "fasttransform"))]
-    core = [name for name in ("fastcore.foundation", "fastcore.xtras") if name in sys.modules]
+    names = [
+        name
+        for name in list(sys.modules)
+        if name.startswith(("fastai.", "fasttransform"))
+    ]
+    core = [
+        name
+        for name in ("fastcore.foundation", "fastcore.xtras")
+        if name in sys.modules
+    ]
     return core + [name for name in names if not _TRAINING.match(name)]
 
 # %% ../../../nbs/source/jobs/state/fastai_modules.ipynb #95e7f875
 def fastai_modules_to_preload() -> list[str]:
     "Those, and the modules such as `fastai.vision.all`, which a script's first line imports again in each worker."
-    entry_points = ["fastai.basics", "fastai.data.all", "fastai.vision.all", "fastai.text.all", "fastai.tabular.all"]
-    return [*fastai_data_modules(), *(name for name in entry_points if name in sys.modules)]
+    entry_points = [
+        "fastai.basics",
+        "fastai.data.all",
+        "fastai.vision.all",
+        "fastai.text.all",
+        "fastai.tabular.all",
+    ]
+    return [
+        *fastai_data_modules(),
+        *(name for name in entry_points if name in sys.modules),
+    ]
 
 # %% ../../../nbs/source/jobs/state/fastai_modules.ipynb #13ee1c6d
 def classes_that_fastai_patches() -> list[type]:
     "Those whose modules are imported."
-    return [type_if_imported(module, name) for module, name in _PATCHED_BY_FASTAI if module in sys.modules]
+    return [
+        type_if_imported(module, name)
+        for module, name in _PATCHED_BY_FASTAI
+        if module in sys.modules
+    ]
 
 # %% ../../../nbs/source/jobs/state/fastai_modules.ipynb #065e47b9
 @until_changed
 def _names_from_fastai(cls: type) -> set[str]:
-    functions = ((name, function) for name, value in vars(cls).items() for function in functions_in(value))
-    return {name for name, function in functions if package_of(function.__globals__.get("__name__")) in FASTAI}
+    functions = (
+        (name, function)
+        for name, value in vars(cls).items()
+        for function in functions_in(value)
+    )
+    return {
+        name
+        for name, function in functions
+        if package_of(function.__globals__.get("__name__")) in FASTAI
+    }
 
 # %% ../../../nbs/source/jobs/state/fastai_modules.ipynb #6b9a538b
 def needs_fastai(modules: set[str], names: set[str]) -> bool:
     "Whether a job that names these `modules`, and whose code uses these `names`, may rely on fastai."
     if any(package_of(module) in FASTAI for module in modules):
         return True
-    return any(not names.isdisjoint(_names_from_fastai(cls)) for cls in classes_that_fastai_patches())
+    return any(
+        not names.isdisjoint(_names_from_fastai(cls))
+        for cls in classes_that_fastai_patches()
+    )

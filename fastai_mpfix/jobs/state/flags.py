@@ -60,25 +60,50 @@ def _own_nodes(function: ast.AST) -> Iterator[Any]:
 class _Scope:
     "One function, and what each name means in it. `classes` are the names of those around it."
 
-    def __init__(self, function: Any, classes: tuple[str, ...], outer: "_Scope | None") -> None:
+    def __init__(
+        self, function: Any, classes: tuple[str, ...], outer: "_Scope | None"
+    ) -> None:
         self.function, self.outer = function, outer
         self.nodes = list(_own_nodes(function))
-        self.globals = {name for node in self.nodes if isinstance(node, ast.Global) for name in node.names}
-        cells = {name for node in self.nodes if isinstance(node, ast.Nonlocal) for name in node.names}
-        stored = [node for node in self.nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
+        self.globals = {
+            name
+            for node in self.nodes
+            if isinstance(node, ast.Global)
+            for name in node.names
+        }
+        cells = {
+            name
+            for node in self.nodes
+            if isinstance(node, ast.Nonlocal)
+            for name in node.names
+        }
+        stored = [
+            node
+            for node in self.nodes
+            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+        ]
         self.arguments = [node.arg for node in self.nodes if isinstance(node, ast.arg)]
         defined = [node.name for node in self.nodes if isinstance(node, _FUNCTIONS)]
-        self.locals = {*(node.id for node in stored), *self.arguments, *defined} - self.globals - cells
+        self.locals = (
+            {*(node.id for node in stored), *self.arguments, *defined}
+            - self.globals
+            - cells
+        )
 
         self.aliases = {name: Place(Start.ARGUMENT, (name,)) for name in self.arguments}
         if classes and self.arguments:
             self.aliases[self.arguments[0]] = Place(Start.SELF, (classes[-1],))
-        for argument, default in zip(reversed(function.args.args), reversed(function.args.defaults)):
+        for argument, default in zip(
+            reversed(function.args.args), reversed(function.args.defaults)
+        ):
             if not isinstance(default, ast.Constant):
                 kept = Place(Start.GLOBAL, (*classes, function.name, "__defaults__"))
                 self.aliases[argument.arg] = self.place_of(default) or kept
         for node in self.nodes:  # Such as `state = STATE`.
-            is_to_a_local = isinstance(node, ast.Assign) and getattr(node.targets[0], "id", None) in self.locals
+            is_to_a_local = (
+                isinstance(node, ast.Assign)
+                and getattr(node.targets[0], "id", None) in self.locals
+            )
             if is_to_a_local and (place := self.place_of(node.value)):
                 self.aliases[node.targets[0].id] = place
 
@@ -94,37 +119,78 @@ class _Scope:
         "The place of an expression. A key that is not constant stands for the whole container."
         if isinstance(node, ast.Name):
             return self._place_of_name(node.id)
-        if isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("type", "vars") and node.args:
+        if (
+            isinstance(node, ast.Call)
+            and getattr(node.func, "id", "") in ("type", "vars")
+            and node.args
+        ):
             return self.place_of(node.args[0])
-        holder = self.place_of(node.value) if isinstance(node, (ast.Attribute, ast.Subscript)) else None
+        holder = (
+            self.place_of(node.value)
+            if isinstance(node, (ast.Attribute, ast.Subscript))
+            else None
+        )
         if holder is None:
             return None
         if isinstance(node, ast.Attribute):
-            return holder if node.attr in ("__class__", "__dict__") else holder.then(node.attr)
-        return holder.then(node.slice.value) if isinstance(node.slice, ast.Constant) else holder
+            return (
+                holder
+                if node.attr in ("__class__", "__dict__")
+                else holder.then(node.attr)
+            )
+        return (
+            holder.then(node.slice.value)
+            if isinstance(node.slice, ast.Constant)
+            else holder
+        )
 
 # %% ../../../nbs/source/jobs/state/flags.ipynb #9efcd0c7
-def _scopes(node: ast.AST, classes: tuple[str, ...] = (), outer: _Scope | None = None) -> Iterator[_Scope]:
+def _scopes(
+    node: ast.AST, classes: tuple[str, ...] = (), outer: _Scope | None = None
+) -> Iterator[_Scope]:
     for child in ast.iter_child_nodes(node):
         if isinstance(child, _FUNCTIONS):
             scope = _Scope(child, classes, outer)
             yield scope
             yield from _scopes(child, (), scope)
         else:
-            inside = (*classes, child.name) if isinstance(child, ast.ClassDef) else classes
+            inside = (
+                (*classes, child.name) if isinstance(child, ast.ClassDef) else classes
+            )
             yield from _scopes(child, inside, outer)
 
 # %% ../../../nbs/source/jobs/state/flags.ipynb #8ccb9893
-_CHANGE_A_CONTAINER = {"add", "append", "extend", "insert", "update", "setdefault", "pop", "remove", "clear"}
+_CHANGE_A_CONTAINER = {
+    "add",
+    "append",
+    "extend",
+    "insert",
+    "update",
+    "setdefault",
+    "pop",
+    "remove",
+    "clear",
+}
 # A branch that calls only these sets nothing up, as in `if SIZE is None: print("using 64"); SIZE = 64`.
-_NO_SET_UP = {"debug", "info", "warning", "warn", "error", "sleep", *_CHANGE_A_CONTAINER, *vars(builtins)}
+_NO_SET_UP = {
+    "debug",
+    "info",
+    "warning",
+    "warn",
+    "error",
+    "sleep",
+    *_CHANGE_A_CONTAINER,
+    *vars(builtins),
+}
 
 # %% ../../../nbs/source/jobs/state/flags.ipynb #53f98c1d
 class FirstUse(NamedTuple):
     "One `if` that writes what it tests."
 
     tested: set[Place]  # What it tests and writes.
-    filled: set[Place]  # The containers that it adds to. With the main process's, it would add everything twice.
+    filled: set[
+        Place
+    ]  # The containers that it adds to. With the main process's, it would add everything twice.
     assigned: set[Place]
     is_set_up: bool  # Whether it calls something for its effect alone, which a copy of what it writes would lack.
     stores_a_bool: bool
@@ -135,7 +201,9 @@ def _called_name(node: object) -> str:
     return getattr(function, "attr", getattr(function, "id", ""))
 
 # %% ../../../nbs/source/jobs/state/flags.ipynb #5ff4b736
-def _reached(scope: _Scope, statements: list[Any], scopes: dict[str, _Scope]) -> list[tuple[_Scope, Any]]:
+def _reached(
+    scope: _Scope, statements: list[Any], scopes: dict[str, _Scope]
+) -> list[tuple[_Scope, Any]]:
     "The nodes of `statements`, and of the functions of the same file that they call, each with its scope."
     found = [(scope, node) for statement in statements for node in ast.walk(statement)]
     uncalled = dict(scopes)
@@ -146,7 +214,9 @@ def _reached(scope: _Scope, statements: list[Any], scopes: dict[str, _Scope]) ->
     return found
 
 # %% ../../../nbs/source/jobs/state/flags.ipynb #9eaa108b
-def _is_set_up(scope: _Scope, node: Any, written: set[Place], own_functions: Iterable[str]) -> bool:
+def _is_set_up(
+    scope: _Scope, node: Any, written: set[Place], own_functions: Iterable[str]
+) -> bool:
     "A method of a local variable, or of what the branch has just made, leaves nothing that a copy would lack."
     if getattr(node, "attr", "") == "environ":
         return True
@@ -162,13 +232,17 @@ def _is_set_up(scope: _Scope, node: Any, written: set[Place], own_functions: Ite
     return not is_a_local and holder not in written
 
 # %% ../../../nbs/source/jobs/state/flags.ipynb #2c519bef
-def _first_use(scope: _Scope, test: ast.expr, branch: list[Any], scopes: dict[str, _Scope]) -> FirstUse | None:
+def _first_use(
+    scope: _Scope, test: ast.expr, branch: list[Any], scopes: dict[str, _Scope]
+) -> FirstUse | None:
     nodes = _reached(scope, branch, scopes)
     assigned, filled = set[Any](), set[Any]()
     for own_scope, node in nodes:
         is_stored = isinstance(getattr(node, "ctx", None), ast.Store)
         if is_stored and getattr(node, "id", None) not in own_scope.locals:
-            is_by_key = isinstance(node, ast.Subscript) and not isinstance(node.slice, ast.Constant)
+            is_by_key = isinstance(node, ast.Subscript) and not isinstance(
+                node.slice, ast.Constant
+            )
             (filled if is_by_key else assigned).add(own_scope.place_of(node))
         elif isinstance(node, ast.Attribute) and node.attr in _CHANGE_A_CONTAINER:
             filled.add(own_scope.place_of(node.value))
@@ -178,19 +252,30 @@ def _first_use(scope: _Scope, test: ast.expr, branch: list[Any], scopes: dict[st
     in_test = _reached(scope, [test], scopes)
     read = {own_scope.place_of(node) for own_scope, node in in_test}
     read.add(Place(Start.GLOBAL, ()))  # For `"ready" in globals()`.
-    constants = {node.value for _, node in in_test if isinstance(node, ast.Constant)}  # For `STATE.get("ready")`.
+    constants = {
+        node.value for _, node in in_test if isinstance(node, ast.Constant)
+    }  # For `STATE.get("ready")`.
     tested = set()
     for place in assigned | filled:
-        if place in read or (Place(place.start, place.steps[:-1]) in read and place.steps[-1] in constants):
+        if place in read or (
+            Place(place.start, place.steps[:-1]) in read
+            and place.steps[-1] in constants
+        ):
             tested.add(place)
     if not tested:
         return None
 
     values = [node.value for _, node in nodes if isinstance(node, ast.Assign)]
     parts = [part for value in values for part in getattr(value, "elts", [value])]
-    stores_a_bool = any(isinstance(part, ast.Constant) and isinstance(part.value, bool) for part in parts)
+    stores_a_bool = any(
+        isinstance(part, ast.Constant) and isinstance(part.value, bool)
+        for part in parts
+    )
     has_a_call = any(isinstance(node, ast.Call) for _, node in nodes)
-    is_set_up = any(_is_set_up(own_scope, node, assigned | filled, scopes) for own_scope, node in nodes)
+    is_set_up = any(
+        _is_set_up(own_scope, node, assigned | filled, scopes)
+        for own_scope, node in nodes
+    )
     return FirstUse(tested, filled, assigned, is_set_up, stores_a_bool and has_a_call)
 
 # %% ../../../nbs/source/jobs/state/flags.ipynb #0caf4053
@@ -206,10 +291,20 @@ def _first_uses_in(source: str) -> list[FirstUse]:
     for scope in scopes:
         for node in [each for each in scope.nodes if isinstance(each, ast.If)]:
             branch = [*node.body, *node.orelse]
-            if isinstance(node.body[-1], ast.Return):  # The rest of the function is then the other branch.
-                branch += [each for each in scope.function.body if each.lineno > node.lineno]
-            given = {getattr(each.value, "id", None) for each in branch if isinstance(each, ast.Assign)}
-            if given.isdisjoint(scope.arguments) and (first_use := _first_use(scope, node.test, branch, by_name)):
+            if isinstance(
+                node.body[-1], ast.Return
+            ):  # The rest of the function is then the other branch.
+                branch += [
+                    each for each in scope.function.body if each.lineno > node.lineno
+                ]
+            given = {
+                getattr(each.value, "id", None)
+                for each in branch
+                if isinstance(each, ast.Assign)
+            }
+            if given.isdisjoint(scope.arguments) and (
+                first_use := _first_use(scope, node.test, branch, by_name)
+            ):
                 first_uses.append(first_use)
     return first_uses
 
@@ -234,14 +329,24 @@ class Flags:
     A first use that makes one of the `handles`, such as a connection that each process opens for itself, counts too.
     """
 
-    def __init__(self, files: Iterable[tuple[dict[str, Any], str]], handles: Set[str] = frozenset()) -> None:
+    def __init__(
+        self,
+        files: Iterable[tuple[dict[str, Any], str]],
+        handles: Set[str] = frozenset(),
+    ) -> None:
         self._by_owner: dict[int, set[Any]] = defaultdict(set)
-        self._by_class: dict[tuple[object, str], set[Any]] = defaultdict(set)  # By the names of its module and itself.
+        self._by_class: dict[tuple[object, str], set[Any]] = defaultdict(
+            set
+        )  # By the names of its module and itself.
         self._cells: set[tuple[str, str]] = set()  # The file and the name of each.
         self._in_any_object: set[Any] = set()
         for variables, filename in files:
             for use in _first_uses_in("".join(linecache.getlines(filename))):
-                made = {place for place in use.assigned | use.filled if place.steps[-1] in handles}
+                made = {
+                    place
+                    for place in use.assigned | use.filled
+                    if place.steps[-1] in handles
+                }
                 if use.is_set_up or use.stores_a_bool or made:
                     for place in use.tested | use.filled | made:
                         self._add(place, variables, filename)
@@ -273,7 +378,10 @@ class Flags:
         "Whether `value` is a function that has captured a flag."
         if type(value) is not FunctionType:
             return False
-        return any((value.__code__.co_filename, name) in self._cells for name in value.__code__.co_freevars)
+        return any(
+            (value.__code__.co_filename, name) in self._cells
+            for name in value.__code__.co_freevars
+        )
 
     def covers(self, owner: object, name: str, value: object) -> bool:
         "Whether the variable `name` of `owner` is a flag, or its `value` is a table that holds one."
@@ -282,4 +390,6 @@ class Flags:
         if isinstance(value, (type, ModuleType)):
             return False
         held = value if isinstance(value, dict) else instance_variables(value)
-        return id(value) in self._by_owner or any(each in held for each in self.names_in(value))
+        return id(value) in self._by_owner or any(
+            each in held for each in self.names_in(value)
+        )

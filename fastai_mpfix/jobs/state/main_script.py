@@ -43,7 +43,10 @@ def _is_guard(node: ast.AST) -> bool:
     "Whether a top-level statement runs only in the main process."
     if isinstance(node, ast.If):
         return _tests_for_main(node.test)
-    return any("call_parse" in ast.unparse(decorator) for decorator in getattr(node, "decorator_list", []))
+    return any(
+        "call_parse" in ast.unparse(decorator)
+        for decorator in getattr(node, "decorator_list", [])
+    )
 
 # %% ../../../nbs/source/jobs/state/main_script.ipynb #fdcb51d9
 def _bound_names(node: ast.AST) -> Iterator[str]:
@@ -54,7 +57,9 @@ def _bound_names(node: ast.AST) -> Iterator[str]:
     elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
         yield node.id
     else:
-        yield from (name for child in ast.iter_child_nodes(node) for name in _bound_names(child))
+        yield from (
+            name for child in ast.iter_child_nodes(node) for name in _bound_names(child)
+        )
 
 # %% ../../../nbs/source/jobs/state/main_script.ipynb #fd4966a1
 @functools.cache
@@ -68,10 +73,15 @@ def _outline(path: str) -> tuple[list[range], frozenset[str]]:
     except SyntaxError:  # Edited since it started.
         return [], frozenset()
     guards: list[Any] = [node for node in body if _is_guard(node)]
-    spans = [[*node.decorator_list, node] if hasattr(node, "decorator_list") else node.body for node in guards]
+    spans = [
+        [*node.decorator_list, node] if hasattr(node, "decorator_list") else node.body
+        for node in guards
+    ]
     inside = {name for node in guards for name in _bound_names(node)}
     outside = {name for node in body for name in _bound_names(node)} - inside
-    return [range(span[0].lineno, span[-1].end_lineno + 1) for span in spans], frozenset(outside)
+    return [
+        range(span[0].lineno, span[-1].end_lineno + 1) for span in spans
+    ], frozenset(outside)
 
 # %% ../../../nbs/source/jobs/state/main_script.ipynb #85673273
 @functools.cache
@@ -81,7 +91,12 @@ def always_assigned(path: str) -> frozenset[str]:
         body = ast.parse("".join(linecache.getlines(path))).body
     except SyntaxError:  # Edited since it started.
         return frozenset()
-    targets = [target for node in body if isinstance(node, ast.Assign) for target in node.targets]
+    targets = [
+        target
+        for node in body
+        if isinstance(node, ast.Assign)
+        for target in node.targets
+    ]
     return frozenset(target.id for target in targets if isinstance(target, ast.Name))
 
 # %% ../../../nbs/source/jobs/state/main_script.ipynb #a6616487
@@ -89,7 +104,11 @@ def _top_level_line(variables: dict[str, object]) -> int | None:
     "The line that the script's top level has reached, whichever thread asks. `None` once it has finished."
     # This call's own frame must not stay in `frames`: that cycle would keep the loader's iterator.
     frames = callers(sys._current_frames().get(threading.main_thread().ident or 0))
-    frames = [each for each in frames if each.f_globals is variables and each.f_code.co_name == "<module>"]
+    frames = [
+        each
+        for each in frames
+        if each.f_globals is variables and each.f_code.co_name == "<module>"
+    ]
     return frames[-1].f_lineno if frames else None
 
 # %% ../../../nbs/source/jobs/state/main_script.ipynb #c97cbb31
@@ -98,10 +117,16 @@ def replayed_names() -> frozenset[str] | None:
     global _seen_unguarded
     variables = namespace(sys.modules["__main__"])
     module_name = getattr(variables.get("__spec__"), "name", "")
-    if not isinstance(variables.get("__file__"), str) or module_name.rpartition(".")[2] == "__main__":
+    if (
+        not isinstance(variables.get("__file__"), str)
+        or module_name.rpartition(".")[2] == "__main__"
+    ):
         return None  # multiprocessing replays neither a notebook nor a package's `__main__.py`.
     guarded_lines, names = _outline(variables["__file__"])
-    if variables["__name__"] == "__mp_main__" and multiprocessing.parent_process() is not None:
+    if (
+        variables["__name__"] == "__mp_main__"
+        and multiprocessing.parent_process() is not None
+    ):
         return names  # This process was itself started by replaying the script.
     line = _top_level_line(variables)
     _seen_unguarded |= not any(line in lines for lines in guarded_lines)

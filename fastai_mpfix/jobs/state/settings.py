@@ -30,23 +30,55 @@ import math
 import re
 import sys
 from collections import OrderedDict, defaultdict
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
 import torch
 
 from ...core.fastai_internals import CLASS_DOCS
-from ...core.functions import functions_in, names_in, nested_code, until_changed, values_of_kind
-from ...core.objects import IMMUTABLE, attributes_of, instance_variables, items_in, levels
-from ...core.origins import MAIN, is_user_code, is_user_module, namespace, type_if_imported
+from fastai_mpfix.core.functions import (
+    functions_in,
+    names_in,
+    nested_code,
+    until_changed,
+    values_of_kind,
+)
+from fastai_mpfix.core.objects import (
+    IMMUTABLE,
+    attributes_of,
+    instance_variables,
+    items_in,
+    levels,
+)
+from fastai_mpfix.core.origins import (
+    MAIN,
+    is_user_code,
+    is_user_module,
+    namespace,
+    type_if_imported,
+)
 from ...core.plum_internals import is_dispatcher
 from ...core.random_state import GENERATOR_KINDS
 from ...core.undo import ABSENT
 from .user_modules import code_on_disk
 
 # %% ../../../nbs/source/jobs/state/settings.ipynb #14c72792
-_VALUES: tuple[type, ...] = (enum.Enum, type, FunctionType, BuiltinFunctionType, re.Pattern, range, slice)
+_VALUES: tuple[type, ...] = (
+    enum.Enum,
+    type,
+    FunctionType,
+    BuiltinFunctionType,
+    re.Pattern,
+    range,
+    slice,
+)
 _VALUES += (np.ufunc, np.dtype, np.generic, torch.dtype, torch.device)
 _VALUES += GENERATOR_KINDS
 _COLLECTIONS = (list, tuple, set, frozenset, collections.deque)
@@ -59,12 +91,17 @@ _NOT_DATA = object()
 def plain_parts(value: Any) -> list[object] | None:
     "What a plain value is made of, or `None` for a handle, a model or any other object of a library."
     kind = type(value)
-    tables = type_if_imported("pandas", "DataFrame"), type_if_imported("pandas", "Series")
+    tables = (
+        type_if_imported("pandas", "DataFrame"),
+        type_if_imported("pandas", "Series"),
+    )
     if issubclass(kind, (*_VALUES, *tables)):
         return []
     if issubclass(kind, dict):
         return [*dict.keys(value), *dict.values(value)]
-    if issubclass(kind, _COLLECTIONS) or kind is type_if_imported("fastcore.foundation", "L"):
+    if issubclass(kind, _COLLECTIONS) or kind is type_if_imported(
+        "fastcore.foundation", "L"
+    ):
         return list(items_in(value) or value)
     if kind is np.ndarray:
         return value.ravel().tolist() if value.dtype.hasobject else []
@@ -72,10 +109,17 @@ def plain_parts(value: Any) -> list[object] | None:
         return [] if value.is_cpu else None
     if kind is functools.partial:
         return [value.func, value.args, value.keywords]
-    is_record = kind in (SimpleNamespace, argparse.Namespace) or dataclasses.is_dataclass(kind)
+    is_record = kind in (
+        SimpleNamespace,
+        argparse.Namespace,
+    ) or dataclasses.is_dataclass(kind)
     is_record |= str(kind.__module__).startswith("torchvision.transforms")
     is_record |= is_user_code(kind) and not issubclass(kind, torch.nn.Module)
-    return list(attributes_of(value).values()) if is_record and not hasattr(kind, "__del__") else None
+    return (
+        list(attributes_of(value).values())
+        if is_record and not hasattr(kind, "__del__")
+        else None
+    )
 
 # %% ../../../nbs/source/jobs/state/settings.ipynb #d0cc2d20
 def is_plain(value: object, most_parts: float = math.inf) -> bool:
@@ -83,7 +127,11 @@ def is_plain(value: object, most_parts: float = math.inf) -> bool:
 
     def all_parts(values: list[object]) -> list[object]:
         parts = list(map(plain_parts, values))
-        return [_NOT_DATA] if any(each is None for each in parts) else [part for each in parts for part in each or ()]
+        return (
+            [_NOT_DATA]
+            if any(each is None for each in parts)
+            else [part for each in parts for part in each or ()]
+        )
 
     for level in levels([value], all_parts):
         most_parts -= len(level)
@@ -99,14 +147,23 @@ def own_table(value: Any) -> dict[Any, object]:
     """
     if type(value) in (dict, defaultdict, OrderedDict):
         return value
-    is_record = type(value) in (SimpleNamespace, argparse.Namespace) or is_user_code(type(value))
-    return instance_variables(value) if is_record and not isinstance(value, (dict, *_COLLECTIONS, type)) else {}
+    is_record = type(value) in (SimpleNamespace, argparse.Namespace) or is_user_code(
+        type(value)
+    )
+    return (
+        instance_variables(value)
+        if is_record and not isinstance(value, (dict, *_COLLECTIONS, type))
+        else {}
+    )
 
 # %% ../../../nbs/source/jobs/state/settings.ipynb #ab12586e
 def is_literal(value: Any, depth: int = 3) -> bool:
     "Whether `value` is small, and loads without importing anything."
     if type(value) in (list, tuple, set, dict) and depth > 0 and len(value) <= 200:
-        return all(is_literal(item, depth - 1) for item in (value.items() if type(value) is dict else value))
+        return all(
+            is_literal(item, depth - 1)
+            for item in (value.items() if type(value) is dict else value)
+        )
     return type(value) in IMMUTABLE
 
 # %% ../../../nbs/source/jobs/state/settings.ipynb #1096bee2
@@ -121,8 +178,14 @@ def _is_private(name: str) -> bool:
 def class_variables(cls: type) -> dict[str, object]:
     "The attributes of `cls` that are neither methods nor Python's own."
     attributes = () if issubclass(cls, (enum.Enum, tuple)) else list(vars(cls).items())
-    public = [(name, value) for name, value in attributes if not _is_private(name) and name != CLASS_DOCS]
-    return {name: value for name, value in public if not hasattr(type(value), "__get__")}
+    public = [
+        (name, value)
+        for name, value in attributes
+        if not _is_private(name) and name != CLASS_DOCS
+    ]
+    return {
+        name: value for name, value in public if not hasattr(type(value), "__get__")
+    }
 
 # %% ../../../nbs/source/jobs/state/settings.ipynb #694d7533
 def replaced_methods(cls: type) -> dict[str, object]:
@@ -130,7 +193,9 @@ def replaced_methods(cls: type) -> dict[str, object]:
     replaced = {}
     for name, value in list(vars(cls).items()):
         functions = [] if is_dispatcher(value) else functions_in(value)
-        is_another = any(is_user_code(each) and each.__name__ != name for each in functions[:1])
+        is_another = any(
+            is_user_code(each) and each.__name__ != name for each in functions[:1]
+        )
         if is_another or type(value) is functools.partialmethod:
             replaced[name] = value
     return replaced
@@ -139,20 +204,49 @@ def replaced_methods(cls: type) -> dict[str, object]:
 def _is_from_main(definition: object) -> bool:
     "Whether the notebook or script wrote this function or class."
     authors = [each.__globals__.get("__name__") for each in functions_in(definition)]
-    return any(author in MAIN for author in [getattr(definition, "__module__", None), *authors])
+    return any(
+        author in MAIN for author in [getattr(definition, "__module__", None), *authors]
+    )
 
 # %% ../../../nbs/source/jobs/state/settings.ipynb #b487433c
 def _per_process_names(source: str) -> set[str]:
     "The variables that the top level of a module makes from its process's id or a new temporary path."
-    names = {"getpid", "current_process", "mkdtemp", "mkstemp", "TemporaryDirectory", "NamedTemporaryFile"}
+    names = {
+        "getpid",
+        "current_process",
+        "mkdtemp",
+        "mkstemp",
+        "TemporaryDirectory",
+        "NamedTemporaryFile",
+    }
     statements = ast.parse(source).body if any(name in source for name in names) else []
-    nodes = [node for each in statements if not hasattr(each, "decorator_list") for node in ast.walk(each)]
-    pairs: list[Any] = [(node.target, node.value) for node in nodes if isinstance(node, ast.AnnAssign) and node.value]
-    pairs += [(target, node.value) for node in nodes if isinstance(node, ast.Assign) for target in node.targets]
+    nodes = [
+        node
+        for each in statements
+        if not hasattr(each, "decorator_list")
+        for node in ast.walk(each)
+    ]
+    pairs: list[Any] = [
+        (node.target, node.value)
+        for node in nodes
+        if isinstance(node, ast.AnnAssign) and node.value
+    ]
+    pairs += [
+        (target, node.value)
+        for node in nodes
+        if isinstance(node, ast.Assign)
+        for target in node.targets
+    ]
     for target, value in pairs:
-        if isinstance(target, ast.Tuple):  # Each name gets its own value, or else the whole, as from `mkstemp()`.
-            pairs += zip(target.elts, getattr(value, "elts", [value] * len(target.elts)))
-    for target, value in sorted(pairs, key=lambda pair: (pair[0].lineno, pair[0].col_offset)):
+        if isinstance(
+            target, ast.Tuple
+        ):  # Each name gets its own value, or else the whole, as from `mkstemp()`.
+            pairs += zip(
+                target.elts, getattr(value, "elts", [value] * len(target.elts))
+            )
+    for target, value in sorted(
+        pairs, key=lambda pair: (pair[0].lineno, pair[0].col_offset)
+    ):
         if names.intersection(re.findall(r"\w+", ast.unparse(value))):
             names.add(ast.unparse(target))
     return names
@@ -168,26 +262,54 @@ def own_names(module: ModuleType) -> list[str]:
     if "__file__" not in namespace(module):
         return []
     code = code_on_disk(module.__name__)
-    imported = [name for name in names_in(code, "IMPORT_NAME") if not is_user_module(name)]
+    imported = [
+        name for name in names_in(code, "IMPORT_NAME") if not is_user_module(name)
+    ]
     libraries = [namespace(sys.modules.get(name)) for name in imported]
-    per_process = _per_process_names("".join(linecache.getlines(code.co_filename))) if code.co_names else set()
-    by_name = [each.get(name) for each in libraries for name in names_in(code, "IMPORT_FROM")]
+    per_process = (
+        _per_process_names("".join(linecache.getlines(code.co_filename)))
+        if code.co_names
+        else set()
+    )
+    by_name = [
+        each.get(name) for each in libraries for name in names_in(code, "IMPORT_FROM")
+    ]
     imported_ids = set(map(id, values_of_kind(by_name, (dict, list, set))))
     defined = {inner.co_name for inner in nested_code(code)}
-    assigned = set(names_in(code, "STORE_NAME")).difference(names_in(code, "IMPORT_FROM"))
+    assigned = set(names_in(code, "STORE_NAME")).difference(
+        names_in(code, "IMPORT_FROM")
+    )
 
     def is_own(name: str, value: Any) -> bool:
-        is_a_library_s = id(value) in imported_ids or any(each.get(name, ABSENT) is value for each in libraries)
-        is_chosen_code = name in assigned and issubclass(type(value), _CODE)  # Such as `sqrt = math.sqrt`.
-        if _is_private(name) or name in per_process or (is_a_library_s and not is_chosen_code):
+        is_a_library_s = id(value) in imported_ids or any(
+            each.get(name, ABSENT) is value for each in libraries
+        )
+        is_chosen_code = name in assigned and issubclass(
+            type(value), _CODE
+        )  # Such as `sqrt = math.sqrt`.
+        if (
+            _is_private(name)
+            or name in per_process
+            or (is_a_library_s and not is_chosen_code)
+        ):
             return False
-        is_definition = issubclass(type(value), (type, FunctionType)) and value.__name__ == name
-        is_definition = name in defined and (is_definition or "__wrapped__" in instance_variables(value))
+        is_definition = (
+            issubclass(type(value), (type, FunctionType)) and value.__name__ == name
+        )
+        is_definition = name in defined and (
+            is_definition or "__wrapped__" in instance_variables(value)
+        )
         # The program may have replaced a definition with another module's, of the same name.
-        is_from_elsewhere = getattr(value, "__module__", None) != module.__name__ if is_definition else False
+        is_from_elsewhere = (
+            getattr(value, "__module__", None) != module.__name__
+            if is_definition
+            else False
+        )
         return not is_definition or is_from_elsewhere or _is_from_main(value)
 
-    return [name for name, value in list(namespace(module).items()) if is_own(name, value)]
+    return [
+        name for name, value in list(namespace(module).items()) if is_own(name, value)
+    ]
 
 # %% ../../../nbs/source/jobs/state/settings.ipynb #b713d323
 @functools.lru_cache(maxsize=4096)

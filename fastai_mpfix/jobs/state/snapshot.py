@@ -38,13 +38,30 @@ import numpy as np
 import torch
 import xxhash
 
-from ...core.functions import CACHED_FUNCTION, changed_variables, functions_in, names_in, set_variable
-from ...core.objects import IMMUTABLE, Omitted, attributes_of, instance_variables, items_in
+from fastai_mpfix.core.functions import (
+    CACHED_FUNCTION,
+    changed_variables,
+    functions_in,
+    names_in,
+    set_variable,
+)
+from fastai_mpfix.core.objects import (
+    IMMUTABLE,
+    Omitted,
+    attributes_of,
+    instance_variables,
+    items_in,
+)
 from ...core.origins import is_user_code, type_if_imported
 from ...core.random_state import GENERATOR_KINDS
 from ...core.undo import ABSENT, Undo, assign, refill
 from . import user_state
-from .user_state import is_opened, memory_digest, own_memory, user_objects
+from fastai_mpfix.jobs.state.user_state import (
+    is_opened,
+    memory_digest,
+    own_memory,
+    user_objects,
+)
 from ...pickling.handles import handle_rule
 
 # %% ../../../nbs/source/jobs/state/snapshot.ipynb #91afae2c
@@ -52,17 +69,41 @@ _MOST_CELLS = 1_000_000  # Of a larger table, only the shape counts.
 
 # %% ../../../nbs/source/jobs/state/snapshot.ipynb #ba751c14
 def _table_marks(table: Any) -> list[object]:
-    columns = [] if table.size > _MOST_CELLS else [table] if table.ndim == 1 else [each for _, each in table.items()]
-    return [*table.shape, *(memory_digest(each.to_numpy()) for each in columns if isinstance(each.dtype, np.dtype))]
+    columns = (
+        []
+        if table.size > _MOST_CELLS
+        else [table]
+        if table.ndim == 1
+        else [each for _, each in table.items()]
+    )
+    return [
+        *table.shape,
+        *(
+            memory_digest(each.to_numpy())
+            for each in columns
+            if isinstance(each.dtype, np.dtype)
+        ),
+    ]
 
 # %% ../../../nbs/source/jobs/state/snapshot.ipynb #490a577c
 def mark_reader(kind: type) -> Callable[[Any], object] | None:
     "For a class whose state the collector cannot see: what reads that state, as a value to compare."
     if kind is np.ndarray or issubclass(kind, torch.Tensor):
-        return lambda obj: None if (memory := own_memory(obj)) is None else memory_digest(memory)
-    if issubclass(kind, (type_if_imported("pandas", "DataFrame"), type_if_imported("pandas", "Series"))):
+        return lambda obj: (
+            None if (memory := own_memory(obj)) is None else memory_digest(memory)
+        )
+    if issubclass(
+        kind,
+        (type_if_imported("pandas", "DataFrame"), type_if_imported("pandas", "Series")),
+    ):
         return _table_marks
-    return xxhash.xxh3_64_intdigest if kind is bytearray else repr if kind is itertools.count else None
+    return (
+        xxhash.xxh3_64_intdigest
+        if kind is bytearray
+        else repr
+        if kind is itertools.count
+        else None
+    )
 
 # %% ../../../nbs/source/jobs/state/snapshot.ipynb #08799c40
 _MOST_BYTES = 64 << 20  # Of arrays and tensors, in all.
@@ -107,12 +148,17 @@ def _counts(old: object, new: object) -> bool:
     if kind in IMMUTABLE:
         is_equal = kind is type(old) and (new == old or new != new)
         return not is_equal and not (kind is int and new == os.getpid())
-    return not issubclass(kind, (io.IOBase, *GENERATOR_KINDS)) and handle_rule(kind) is None
+    return (
+        not issubclass(kind, (io.IOBase, *GENERATOR_KINDS))
+        and handle_rule(kind) is None
+    )
 
 # %% ../../../nbs/source/jobs/state/snapshot.ipynb #fa81ff45
 def _changed_keys(before: dict[Any, object], now: dict[Any, object]) -> list[Any]:
     keys = changed_variables(before, now)
-    return [key for key in keys if _counts(before.get(key, ABSENT), now.get(key, ABSENT))]
+    return [
+        key for key in keys if _counts(before.get(key, ABSENT), now.get(key, ABSENT))
+    ]
 
 # %% ../../../nbs/source/jobs/state/snapshot.ipynb #148efdf1
 def _updated_attributes(function: FunctionType) -> set[str]:
@@ -127,7 +173,12 @@ def _updated_attributes(function: FunctionType) -> set[str]:
 def _scratch_attributes(cls: type) -> set[str]:
     "The attributes that a library's methods assign as they run, and those that `before_call` assigns without reading."
     names: set[str] = set()
-    for name, value in [pair for base in cls.__mro__ for pair in vars(base).items() if pair[0] != "__init__"]:
+    for name, value in [
+        pair
+        for base in cls.__mro__
+        for pair in vars(base).items()
+        if pair[0] != "__init__"
+    ]:
         for function in functions_in(value):
             stored = set(names_in(function.__code__, "STORE_ATTR"))
             if not is_user_code(function):
@@ -145,7 +196,9 @@ def _has_other_contents(obj: Any, before: Any) -> bool:
     return len(before) != len(now) or any(itertools.starmap(_counts, replaced))
 
 # %% ../../../nbs/source/jobs/state/snapshot.ipynb #e328dcc3
-def _variable_paths(path: str, obj: Any, names: list[str], scratch_of: Callable[[object], set[str]]) -> list[str]:
+def _variable_paths(
+    path: str, obj: Any, names: list[str], scratch_of: Callable[[object], set[str]]
+) -> list[str]:
     if not names or type(obj) is FunctionType:
         return names
     if issubclass(type(obj), type):  # Python itself adds names such as `__slotnames__`.
@@ -169,11 +222,15 @@ class Snapshot:
     Without `caches`, it passes over those of `functools`.
     """
 
-    def __init__(self, roots: user_state.Roots, omit: Omitted, caches: bool = True) -> None:
+    def __init__(
+        self, roots: user_state.Roots, omit: Omitted, caches: bool = True
+    ) -> None:
         self._scratch_of = functools.cache(_scratch_attributes)
         self.kept: list[_Kept] = []
         bytes_left = _MOST_BYTES
-        for path, obj in itertools.islice(user_objects(roots, omit), user_state.MOST_OBJECTS):
+        for path, obj in itertools.islice(
+            user_objects(roots, omit), user_state.MOST_OBJECTS
+        ):
             size = getattr(own_memory(obj), "nbytes", 0)
             if size > bytes_left or (type(obj) is CACHED_FUNCTION and not caches):
                 continue
@@ -205,13 +262,29 @@ def _put_back(kept: _Kept, memory: np.ndarray | None) -> None:
         refill(obj, contents)
     elif position is not None and not obj.closed:
         obj.seek(position)
-    for name in changed_variables(variables, _variables(obj) or {}) if variables is not None else ():
+    for name in (
+        changed_variables(variables, _variables(obj) or {})
+        if variables is not None
+        else ()
+    ):
         value = variables.get(name, ABSENT)  # type: ignore[union-attr]
         if type(obj) is FunctionType:
-            set_variable(obj, name, None if value is ABSENT and name in obj.__code__.co_freevars else value)
+            set_variable(
+                obj,
+                name,
+                None if value is ABSENT and name in obj.__code__.co_freevars else value,
+            )
         else:
-            is_in_a_slot = name not in instance_variables(obj) and hasattr(type(obj), name)
-            assign(obj if is_in_a_slot or isinstance(obj, type) else instance_variables(obj), name, value)
+            is_in_a_slot = name not in instance_variables(obj) and hasattr(
+                type(obj), name
+            )
+            assign(
+                obj
+                if is_in_a_slot or isinstance(obj, type)
+                else instance_variables(obj),
+                name,
+                value,
+            )
 
 # %% ../../../nbs/source/jobs/state/snapshot.ipynb #6360d0f7
 @contextlib.contextmanager

@@ -23,14 +23,20 @@ from ...pickling.source import fingerprint
 
 # %% ../../../nbs/source/jobs/state/start_hooks.ipynb #10324efd
 Hook = TypeVar("Hook", bound=Callable[[], object])
-hooks: dict[object, Callable[[], object]] = {}  # Any thread may add one. Readers take a copy.
+hooks: dict[
+    object, Callable[[], object]
+] = {}  # Any thread may add one. Readers take a copy.
 
 # %% ../../../nbs/source/jobs/state/start_hooks.ipynb #e61eec27
 def _identity(f: Callable[[], object]) -> object:
     "Equal for two hooks with the same code over the same objects."
     if not isinstance(f, FunctionType):
         return id(f)
-    held = [*captured_by(f).values(), *(f.__defaults__ or ()), *(f.__kwdefaults__ or {}).values()]
+    held = [
+        *captured_by(f).values(),
+        *(f.__defaults__ or ()),
+        *(f.__kwdefaults__ or {}).values(),
+    ]
     return f.__module__, f.__qualname__, repr(fingerprint(f.__code__)), *map(id, held)
 
 # %% ../../../nbs/source/jobs/state/start_hooks.ipynb #c821338f
@@ -41,10 +47,17 @@ def _is_redefined(old: Any, new: Any) -> bool:
     one name in one script or cell stand on different lines.
     """
     old, new = inspect.unwrap(old), inspect.unwrap(new)
-    if not isinstance(old, FunctionType) or not isinstance(new, FunctionType) or "<" in new.__qualname__:
+    if (
+        not isinstance(old, FunctionType)
+        or not isinstance(new, FunctionType)
+        or "<" in new.__qualname__
+    ):
         return False
     before, now = old.__code__, new.__code__
-    is_namesake = (old.__module__, old.__qualname__) == (new.__module__, new.__qualname__)
+    is_namesake = (old.__module__, old.__qualname__) == (
+        new.__module__,
+        new.__qualname__,
+    )
     is_in_one_text = new.__module__ in MAIN and before.co_filename == now.co_filename
     is_beside_it = is_in_one_text and before.co_firstlineno != now.co_firstlineno
     return is_namesake and before is not now and not is_beside_it
@@ -53,7 +66,9 @@ def _is_redefined(old: Any, new: Any) -> bool:
 def on_worker_start(f: Hook) -> Hook:
     "Run `f()` in every worker, at the start of each epoch, before it loads anything. Works as a decorator."
     if not callable(f):
-        raise TypeError(f"on_worker_start takes a function with no arguments, not {f!r:.80}")
+        raise TypeError(
+            f"on_worker_start takes a function with no arguments, not {f!r:.80}"
+        )
     for key, hook in list(hooks.items()):
         if _is_redefined(hook, f):
             hooks.pop(key, None)

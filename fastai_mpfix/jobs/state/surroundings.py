@@ -48,17 +48,27 @@ def _attribute(module: str, path: str) -> _Setting:
     return _Setting(
         module,
         lambda module: getattr(functools.reduce(getattr, holders, module), name, None),
-        lambda value, module: setattr(functools.reduce(getattr, holders, module), name, value),
+        lambda value, module: setattr(
+            functools.reduce(getattr, holders, module), name, value
+        ),
     )
 
 # %% ../../../nbs/source/jobs/state/surroundings.ipynb #82865958
 def _pair(module: str, read: str, write: str) -> _Setting:
     "A setting that has a function to read it and one to write it."
-    return _Setting(module, operator.methodcaller(read), lambda value, module: getattr(module, write)(value))
+    return _Setting(
+        module,
+        operator.methodcaller(read),
+        lambda value, module: getattr(module, write)(value),
+    )
 
 # %% ../../../nbs/source/jobs/state/surroundings.ipynb #3bfec1f7
 def _read_defaults(module: Any) -> dict[str, object]:
-    return {name: value for name, value in vars(module.defaults).items() if is_literal(value)}
+    return {
+        name: value
+        for name, value in vars(module.defaults).items()
+        if is_literal(value)
+    }
 
 # %% ../../../nbs/source/jobs/state/surroundings.ipynb #83da2ca9
 def _address(cls: type) -> str:
@@ -95,7 +105,10 @@ def _write_filters(rules: list[tuple[Any, ...]], module: Any) -> None:
 # %% ../../../nbs/source/jobs/state/surroundings.ipynb #03ed9439
 def _read_numpy_errors(_: object) -> dict[str, Any]:
     "The two modes that need a callback go with that callback, in `jobs.library_hooks`."
-    return {error: "warn" if mode in ("call", "log") else mode for error, mode in np.geterr().items()}
+    return {
+        error: "warn" if mode in ("call", "log") else mode
+        for error, mode in np.geterr().items()
+    }
 
 # %% ../../../nbs/source/jobs/state/surroundings.ipynb #3812c064
 _LIBRARY_SETTINGS = [
@@ -104,7 +117,9 @@ _LIBRARY_SETTINGS = [
     _attribute("PIL.PngImagePlugin", "MAX_TEXT_CHUNK"),
     _attribute("PIL.PngImagePlugin", "MAX_TEXT_MEMORY"),
     _attribute("decord.bridge", "_CURRENT_BRIDGE.type"),
-    _attribute("torchvision.tv_tensors._torch_function_helpers", "_TORCHFUNCTION_SUBCLASS"),
+    _attribute(
+        "torchvision.tv_tensors._torch_function_helpers", "_TORCHFUNCTION_SUBCLASS"
+    ),
     _attribute("sys", "argv"),
     _pair("sys", "getrecursionlimit", "setrecursionlimit"),
     _pair("torch", "get_default_dtype", "set_default_dtype"),
@@ -113,14 +128,25 @@ _LIBRARY_SETTINGS = [
     _pair("torchvision", "get_image_backend", "set_image_backend"),
     _Setting("numpy", _read_numpy_errors, lambda value, _: np.seterr(**value)),
     _Setting("warnings", _read_filters, _write_filters),
-    _Setting("fastcore.basics", _read_defaults, lambda value, module: vars(module.defaults).update(value)),
+    _Setting(
+        "fastcore.basics",
+        _read_defaults,
+        lambda value, module: vars(module.defaults).update(value),
+    ),
 ]
 
 # %% ../../../nbs/source/jobs/state/surroundings.ipynb #3d62df4d
 def added_collate_rules() -> list[Change]:
     "The entries that the user has added to torch's table of collate functions."
-    table, rules = Call(pkgutil.resolve_name, COLLATE_TABLE), pkgutil.resolve_name(COLLATE_TABLE).items()
-    return [(table, kind, rule) for kind, rule in rules if is_user_code(rule) or is_user_code(kind)]
+    table, rules = (
+        Call(pkgutil.resolve_name, COLLATE_TABLE),
+        pkgutil.resolve_name(COLLATE_TABLE).items(),
+    )
+    return [
+        (table, kind, rule)
+        for kind, rule in rules
+        if is_user_code(rule) or is_user_code(kind)
+    ]
 
 # %% ../../../nbs/source/jobs/state/surroundings.ipynb #cf1021cb
 class ProcessState(NamedTuple):
@@ -163,7 +189,11 @@ class Surroundings:
     def capture(cls, imports: list[str]) -> "Surroundings":
         "The surroundings of this process, now."
         rows = enumerate(_LIBRARY_SETTINGS)
-        settings = {i: read(sys.modules[name]) for i, (name, read, _) in rows if sys.modules.get(name) is not None}
+        settings = {
+            i: read(sys.modules[name])
+            for i, (name, read, _) in rows
+            if sys.modules.get(name) is not None
+        }
         files = {name: str(module.__file__) for name, module in user_modules().items()}
         path = [str(entry) for entry in sys.path]
         return cls(os.getcwd(), path, ProcessState.capture(), settings, files, imports)

@@ -34,13 +34,24 @@ def top_level_handles(replayed: Iterable[str]) -> dict[str, object]:
     main = namespace(sys.modules["__main__"])
     roots = [(name, main[name]) for name in sorted(replayed) if name in main]
     for name, module in user_modules().items():
-        roots += [(f"{name}.{key}", namespace(module)[key]) for key in own_names(module)]
-        roots += [(f"{name}.{cls.__name__}", class_variables(cls)) for cls in own_classes(module)]
+        roots += [
+            (f"{name}.{key}", namespace(module)[key]) for key in own_names(module)
+        ]
+        roots += [
+            (f"{name}.{cls.__name__}", class_variables(cls))
+            for cls in own_classes(module)
+        ]
     data = [(path, value) for path, value in roots if type(value) is not FunctionType]
-    return {path: obj for path, obj in user_objects(data, {}, holds_state) if handle_rule(type(obj))}
+    return {
+        path: obj
+        for path, obj in user_objects(data, {}, holds_state)
+        if handle_rule(type(obj))
+    }
 
 # %% ../../../nbs/source/jobs/state/top_level_handles.ipynb #ea1c39e9
-def own_or_new(path: str, replayed: Iterable[str], make: Callable[..., object], arguments: tuple) -> object:
+def own_or_new(
+    path: str, replayed: Iterable[str], make: Callable[..., object], arguments: tuple
+) -> object:
     "In a worker: the handle at `path` if it is what `make(*arguments)` would give, or else a new one."
     own = top_level_handles(replayed).get(path)
     rule = handle_rule(type(own))

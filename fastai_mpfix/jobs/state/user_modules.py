@@ -24,22 +24,45 @@ from typing import NamedTuple
 
 import psutil
 
-from ...core.functions import functions_in, nested_code, own_classes, until_changed
+from fastai_mpfix.core.functions import (
+    functions_in,
+    nested_code,
+    own_classes,
+    until_changed,
+)
 from ...core.locks import fork_safe_lock
 from ...core.notices import warn_once
-from ...core.origins import MAIN, is_importable, is_user_module, namespace, until_next_import
+from fastai_mpfix.core.origins import (
+    MAIN,
+    is_importable,
+    is_user_module,
+    namespace,
+    until_next_import,
+)
 from ...pickling.source import fingerprint
 
 # %% ../../../nbs/source/jobs/state/user_modules.ipynb #34c213b3
 @until_next_import
 def _user_module_names() -> list[str]:
-    return [name for name in list(sys.modules) if name not in MAIN and is_importable(name) and is_user_module(name)]
+    return [
+        name
+        for name in list(sys.modules)
+        if name not in MAIN and is_importable(name) and is_user_module(name)
+    ]
 
 # %% ../../../nbs/source/jobs/state/user_modules.ipynb #684a8fe0
 def user_modules() -> dict[str, ModuleType]:
     "The imported modules that are the user's own files."
-    names = [name for name in _user_module_names() if "__file__" in namespace(sys.modules.get(name))]
-    return {name: sys.modules[name] for name in names if sys.modules[name] is not sys.modules["__main__"]}
+    names = [
+        name
+        for name in _user_module_names()
+        if "__file__" in namespace(sys.modules.get(name))
+    ]
+    return {
+        name: sys.modules[name]
+        for name in names
+        if sys.modules[name] is not sys.modules["__main__"]
+    }
 
 # %% ../../../nbs/source/jobs/state/user_modules.ipynb #2e9afd32
 def _stamp(path: str) -> tuple[int, int]:
@@ -55,7 +78,9 @@ def _stamp(path: str) -> tuple[int, int]:
 def _compile(path: str, stamp: tuple[int, int]) -> CodeType:
     try:
         with open(path, "rb") as file, warnings.catch_warnings():
-            warnings.simplefilter("ignore", SyntaxWarning)  # The import has shown these already.
+            warnings.simplefilter(
+                "ignore", SyntaxWarning
+            )  # The import has shown these already.
             return compile(file.read(), path, "exec", dont_inherit=True)
     except (OSError, SyntaxError):  # Deleted, or half edited: `CodeWatch` says so.
         return compile("", path, "exec")
@@ -75,15 +100,24 @@ def source_names(module_name: str) -> tuple[str, ...]:
 @until_changed
 def own_functions(module: ModuleType) -> list[FunctionType]:
     "The functions and methods that the file of `module` defines."
-    values = [*namespace(module).values(), *(each for cls in own_classes(module) for each in vars(cls).values())]
+    values = [
+        *namespace(module).values(),
+        *(each for cls in own_classes(module) for each in vars(cls).values()),
+    ]
     functions = [function for value in values for function in functions_in(value)]
-    return [function for function in functions if function.__code__.co_filename == module.__file__]
+    return [
+        function
+        for function in functions
+        if function.__code__.co_filename == module.__file__
+    ]
 
 # %% ../../../nbs/source/jobs/state/user_modules.ipynb #2c56ca50
 def _matches_its_file(module: ModuleType) -> bool:
     "Whether each running function of `module` is one that its file would define now."
     on_disk = [fingerprint(code) for code in nested_code(code_on_disk(module.__name__))]
-    return all(fingerprint(function.__code__) in on_disk for function in own_functions(module))
+    return all(
+        fingerprint(function.__code__) in on_disk for function in own_functions(module)
+    )
 
 # %% ../../../nbs/source/jobs/state/user_modules.ipynb #f8796a73
 class _Seen(NamedTuple):
@@ -104,11 +138,20 @@ class CodeWatch:
         "Bring what is known of a module up to date, and count a new version if its running code has changed."
         stamp, before = _stamp(str(module.__file__)), self._seen.get(name)
         if before is None:
-            is_rewritten = not isinstance(module.__loader__, SourceFileLoader)  # As by pytest, so it never matches.
-            is_older_than_this_process = 0 < stamp[0] / 1e9 < psutil.Process().create_time()
-            matches = is_rewritten or is_older_than_this_process or _matches_its_file(module)
+            is_rewritten = not isinstance(
+                module.__loader__, SourceFileLoader
+            )  # As by pytest, so it never matches.
+            is_older_than_this_process = (
+                0 < stamp[0] / 1e9 < psutil.Process().create_time()
+            )
+            matches = (
+                is_rewritten or is_older_than_this_process or _matches_its_file(module)
+            )
         else:
-            is_reloaded, is_same_file = before.spec is not module.__spec__, before.stamp == stamp
+            is_reloaded, is_same_file = (
+                before.spec is not module.__spec__,
+                before.stamp == stamp,
+            )
             if is_same_file and not is_reloaded and not before.is_edited:
                 return
             matches = (is_reloaded and is_same_file) or _matches_its_file(module)

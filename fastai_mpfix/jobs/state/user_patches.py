@@ -39,18 +39,37 @@ import torch
 
 from ...core import origins
 from ...core.fastai_internals import SAVED_METHOD_PREFIX
-from ...core.functions import functions_in, names_in, own_classes, until_changed, variables_in
-from ...core.origins import FASTAI, is_importable, is_importable_by_name, is_user_module
+from fastai_mpfix.core.functions import (
+    functions_in,
+    names_in,
+    own_classes,
+    until_changed,
+    variables_in,
+)
+from fastai_mpfix.core.origins import (
+    FASTAI,
+    is_importable,
+    is_importable_by_name,
+    is_user_module,
+)
 from ...core.plum_internals import is_dispatcher
 from .assignments import assigned_attributes, home_of
-from .fastai_modules import classes_that_fastai_patches, fastai_data_modules, needs_fastai
+from fastai_mpfix.jobs.state.fastai_modules import (
+    classes_that_fastai_patches,
+    fastai_data_modules,
+    needs_fastai,
+)
 from .settings import Change, class_variables, is_literal
 from .user_modules import code_on_disk, user_modules
 
 # %% ../../../nbs/source/jobs/state/user_patches.ipynb #97a15599
 def _is_the_user_s(author: object, home: str) -> bool:
     "Whether this module is the user's, and not `home`. Libraries generate code in modules made at run time."
-    return author != home and is_user_module(author) and (author in origins.MAIN or is_importable(author))
+    return (
+        author != home
+        and is_user_module(author)
+        and (author in origins.MAIN or is_importable(author))
+    )
 
 # %% ../../../nbs/source/jobs/state/user_patches.ipynb #33708bb4
 def _is_patch(function: FunctionType, home: str) -> bool:
@@ -68,10 +87,15 @@ def _gives_itself_arguments(home: str, name: str, value: Any) -> bool:
 
     Libraries do the same to their own private helpers. For those, only an assignment in the user's source counts.
     """
-    if type(value) not in (functools.partial, functools.partialmethod) or getattr(value.func, "__name__", "") != name:
+    if (
+        type(value) not in (functools.partial, functools.partialmethod)
+        or getattr(value.func, "__name__", "") != name
+    ):
         return False
     parts = [*home.split("."), name]
-    is_private = "experimental" in parts or any(part.startswith("_") and not part.endswith("__") for part in parts)
+    is_private = "experimental" in parts or any(
+        part.startswith("_") and not part.endswith("__") for part in parts
+    )
     return bool(value.args or value.keywords) and not is_private
 
 
@@ -92,7 +116,11 @@ def _suspects(owner: ModuleType | type) -> list[str]:
             return True  # An instance of the user's own wrapper.
         return any(_is_patch(function, home) for function in functions_in(value))
 
-    return [name for name, value in list(variables_in(owner).items()) if is_suspect(name, value)]
+    return [
+        name
+        for name, value in list(variables_in(owner).items())
+        if is_suspect(name, value)
+    ]
 
 # %% ../../../nbs/source/jobs/state/user_patches.ipynb #d9589c84
 _cached_suspects = until_changed(_suspects)
@@ -104,7 +132,9 @@ def _patches_of(owner: ModuleType | type, suspects: list[str]) -> Iterator[Chang
     if not suspects or (isinstance(owner, type) and not is_importable_by_name(owner)):
         return  # Such a class goes by value, with all its attributes.
     for name in suspects:
-        if not is_dispatcher(variables[name]) or has_added_rules(variables[name], home_of(owner)):
+        if not is_dispatcher(variables[name]) or has_added_rules(
+            variables[name], home_of(owner)
+        ):
             yield owner, name, variables[name]
             saved = SAVED_METHOD_PREFIX + name  # The new method may call the old one.
             if saved in variables:
@@ -125,11 +155,17 @@ def _contents(module: ModuleType) -> _Contents:
             modules.add(origins.namespace(value).get("__name__"))
         elif issubclass(type(value), (type, FunctionType)):
             modules.add(value.__module__)
-            if isinstance(value, type) and value.__module__ == module.__name__ and is_importable_by_name(value):
+            if (
+                isinstance(value, type)
+                and value.__module__ == module.__name__
+                and is_importable_by_name(value)
+            ):
                 classes.append(value)
         elif is_user_module(module.__name__):
             modules.add(type(value).__module__)
-    return _Contents(classes, [name for name in modules if isinstance(name, str)], _suspects(module))
+    return _Contents(
+        classes, [name for name in modules if isinstance(name, str)], _suspects(module)
+    )
 
 # %% ../../../nbs/source/jobs/state/user_patches.ipynb #4a5b6e50
 class ChangeFinder:
@@ -151,9 +187,17 @@ class ChangeFinder:
         A package has all its submodules as variables, so of those only the ones among `used_names` count.
         """
         package, module = origins.package_of(name), sys.modules.get(name)
-        if module is None or package in (*FASTAI, "fastai_mpfix") or is_user_module(name):
+        if (
+            module is None
+            or package in (*FASTAI, "fastai_mpfix")
+            or is_user_module(name)
+        ):
             return []
-        near = [each for each in self._contents(module).modules if each.partition(".")[0] == package]
+        near = [
+            each
+            for each in self._contents(module).modules
+            if each.partition(".")[0] == package
+        ]
         if "__path__" in origins.namespace(module):
             return [each for each in near if each.rpartition(".")[2] in used_names]
         return near
@@ -171,7 +215,9 @@ class ChangeFinder:
                 self.user_modules.add(name)
                 code = code_on_disk(name)
                 self._names_in_user_modules.update(names_in(code))
-                used = [each for each in self._contents(own[name]).modules if each in own]
+                used = [
+                    each for each in self._contents(own[name]).modules if each in own
+                ]
                 used += names_in(code, "IMPORT_NAME")
                 reached.update(used)
                 waiting += used
@@ -184,10 +230,16 @@ class ChangeFinder:
         self.needs_fastai = self.needs_fastai or needs_fastai(modules, names)
         if self.needs_fastai:
             modules.update(fastai_data_modules())
-        modules.update([each for name in modules for each in self._neighbours(name, names)])
+        modules.update(
+            [each for name in modules for each in self._neighbours(name, names)]
+        )
         new = sorted(modules - self._searched)
         self._searched.update(new)
-        return [sys.modules[name] for name in new if is_importable(name) and origins.package_of(name) != "fastai_mpfix"]
+        return [
+            sys.modules[name]
+            for name in new
+            if is_importable(name) and origins.package_of(name) != "fastai_mpfix"
+        ]
 
     def _class_patches(self, classes: list[type]) -> list[Change]:
         """What the user has put into those of `classes` that have not been searched yet.
@@ -196,10 +248,20 @@ class ChangeFinder:
         patches, since its users patch those too.
         """
         always = classes_that_fastai_patches() if self.needs_fastai else [torch.Tensor]
-        new = [cls for cls in dict.fromkeys([*classes, *always]) if cls not in self._searched]
+        new = [
+            cls
+            for cls in dict.fromkeys([*classes, *always])
+            if cls not in self._searched
+        ]
         self._searched.update(new)
-        suspected = [(cls, suspects) for cls in new if (suspects := _cached_suspects(cls))]
-        return [change for cls, suspects in suspected for change in _patches_of(cls, suspects)]
+        suspected = [
+            (cls, suspects) for cls in new if (suspects := _cached_suspects(cls))
+        ]
+        return [
+            change
+            for cls, suspects in suspected
+            for change in _patches_of(cls, suspects)
+        ]
 
     def _class_settings(self, classes: Iterable[type]) -> list[Change]:
         """The small attributes of fastai's classes among `classes` and their bases.
@@ -208,11 +270,22 @@ class ChangeFinder:
         """
         new = {base for cls in classes for base in cls.__mro__} - self._gave_settings
         self._gave_settings.update(new)
-        wanted = [cls for cls in new if origins.package_of(cls.__module__) in FASTAI and is_importable_by_name(cls)]
-        variables = [(cls, name, value) for cls in wanted for name, value in class_variables(cls).items()]
+        wanted = [
+            cls
+            for cls in new
+            if origins.package_of(cls.__module__) in FASTAI
+            and is_importable_by_name(cls)
+        ]
+        variables = [
+            (cls, name, value)
+            for cls in wanted
+            for name, value in class_variables(cls).items()
+        ]
         return [change for change in variables if is_literal(change[2])]
 
-    def find(self, modules: set[str], classes: set[type], names: set[str]) -> list[Change]:
+    def find(
+        self, modules: set[str], classes: set[type], names: set[str]
+    ) -> list[Change]:
         "The changes not yet found, given the `modules` and `classes` that a job names and the `names` in its code."
         sizes = len(modules), len(classes), len(names)
         if sizes == self._last_sizes:
@@ -222,27 +295,47 @@ class ChangeFinder:
         named = [base for cls in classes for base in cls.__mro__]
         defined = [cls for module in new for cls in self._contents(module).classes]
         # The variables of the user's own modules go by `jobs.variables`.
-        libraries = [module for module in new if module.__name__ not in (*self.user_modules, *_NEVER_SENT)]
-        changes = [change for module in libraries for change in _patches_of(module, self._contents(module).suspects)]
-        return changes + self._class_patches(named + defined) + self._class_settings(classes)
+        libraries = [
+            module
+            for module in new
+            if module.__name__ not in (*self.user_modules, *_NEVER_SENT)
+        ]
+        changes = [
+            change
+            for module in libraries
+            for change in _patches_of(module, self._contents(module).suspects)
+        ]
+        return (
+            changes
+            + self._class_patches(named + defined)
+            + self._class_settings(classes)
+        )
 
 # %% ../../../nbs/source/jobs/state/user_patches.ipynb #15cef6b1
 # What the program keeps in these belongs to its own process, as `sys.stdout` does, or goes with the surroundings.
 _NEVER_SENT = ("sys", "warnings", "_py_warnings", "fastai_mpfix")
 _own_classes = until_changed(own_classes)
-_patched_owners: dict[int, ModuleType | type] = {}  # By `id`. Threads that race on it only add the same entry.
+_patched_owners: dict[
+    int, ModuleType | type
+] = {}  # By `id`. Threads that race on it only add the same entry.
 
 # %% ../../../nbs/source/jobs/state/user_patches.ipynb #d43955c5
 def _search_every_module() -> None:
     own = user_modules()
     for name, module in list(sys.modules.items()):
-        if name in own or origins.namespace(module).get("__name__") != name or not is_importable(name):
+        if (
+            name in own
+            or origins.namespace(module).get("__name__") != name
+            or not is_importable(name)
+        ):
             continue
         if origins.package_of(name) in _NEVER_SENT:
             continue  # The cache would also hold on to their variables, such as this package's fork server.
         if _cached_suspects(module):
             _patched_owners[id(module)] = module
-        _patched_owners.update({id(cls): cls for cls in _own_classes(module) if _cached_suspects(cls)})
+        _patched_owners.update(
+            {id(cls): cls for cls in _own_classes(module) if _cached_suspects(cls)}
+        )
 
 # %% ../../../nbs/source/jobs/state/user_patches.ipynb #e2659471
 def patches_anywhere(is_thorough: bool) -> list[Change]:
@@ -259,4 +352,8 @@ def patches_anywhere(is_thorough: bool) -> list[Change]:
             changes[id(owner), name] = owner, name, variables_in(owner)[name]
     # An interactive Python keeps its last result in `builtins._`.
     wanted = [change for change in changes.values() if change[1] != "_"]
-    return [change for change in wanted if origins.package_of(home_of(change[0])) not in _NEVER_SENT]
+    return [
+        change
+        for change in wanted
+        if origins.package_of(home_of(change[0])) not in _NEVER_SENT
+    ]

@@ -19,18 +19,38 @@ import mmap
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 
-from ...core.functions import CACHED_FUNCTION, captured_by, functions_in, globals_of, names_in
+from fastai_mpfix.core.functions import (
+    CACHED_FUNCTION,
+    captured_by,
+    functions_in,
+    globals_of,
+    names_in,
+)
 from ...core.memory.shared_memory import address_of, bytes_at
 from ...core.memory.tensor_memory import is_simple, storage_bytes
 from ...core.objects import IMMUTABLE, Omitted, attributes_of, items_in
-from ...core.origins import FASTAI, MACHINERY, is_user_code, is_user_module, namespace, package_of
+from fastai_mpfix.core.origins import (
+    FASTAI,
+    MACHINERY,
+    is_user_code,
+    is_user_module,
+    namespace,
+    package_of,
+)
 from ...core.plum_internals import dispatcher_type, is_dispatcher
 from ...core.torch_internals import without_subclasses
 from ...pickling.handles import Outcome, handle_rule
@@ -41,21 +61,39 @@ Roots = Iterable[tuple[str, object]]  # Objects, each after its path.
 MOST_OBJECTS = 20_000
 MOST_ITEMS = 1000  # Of a longer container, only this many are looked into.
 _OPENED = (*FASTAI, "functools", "types", "argparse")
-_OPENED_IN_TORCH = ("torch.utils.data", "torchvision.datasets", "torchvision.transforms")
+_OPENED_IN_TORCH = (
+    "torch.utils.data",
+    "torchvision.datasets",
+    "torchvision.transforms",
+)
 
 # %% ../../../nbs/source/jobs/state/user_state.ipynb #26a2f08d
 def is_opened(kind: type) -> bool:
     "Whether the walk goes into the attributes of an instance of `kind`."
     module = str(kind.__module__)
-    return is_user_code(kind) or package_of(module) in _OPENED or module.startswith(_OPENED_IN_TORCH)
+    return (
+        is_user_code(kind)
+        or package_of(module) in _OPENED
+        or module.startswith(_OPENED_IN_TORCH)
+    )
 
 # %% ../../../nbs/source/jobs/state/user_state.ipynb #bd14db73
 def holds_state(kind: type) -> bool:
     "Whether objects of this class are worth looking into, unlike code, handles and a library's machinery."
-    closed = type, ModuleType, CodeType, FrameType, BuiltinFunctionType, weakref.ref, dispatcher_type()
+    closed = (
+        type,
+        ModuleType,
+        CodeType,
+        FrameType,
+        BuiltinFunctionType,
+        weakref.ref,
+        dispatcher_type(),
+    )
     is_reopened = getattr(handle_rule(kind), "outcome", None) is Outcome.REOPENED
     is_machinery = package_of(kind.__module__) in MACHINERY
-    return not (kind in IMMUTABLE or issubclass(kind, closed) or is_reopened or is_machinery)
+    return not (
+        kind in IMMUTABLE or issubclass(kind, closed) or is_reopened or is_machinery
+    )
 
 # %% ../../../nbs/source/jobs/state/user_state.ipynb #14da9f37
 def own_memory(obj: Any) -> np.ndarray | None:
@@ -77,7 +115,11 @@ def own_memory(obj: Any) -> np.ndarray | None:
 def memory_digest(array: np.ndarray) -> int:
     "Of an array of objects, only which objects they are."
     dense = array.ravel("K")
-    return xxhash.xxh3_64_intdigest(bytes_at(address_of(dense), dense.nbytes, dense).data) if dense.nbytes else 0
+    return (
+        xxhash.xxh3_64_intdigest(bytes_at(address_of(dense), dense.nbytes, dense).data)
+        if dense.nbytes
+        else 0
+    )
 
 # %% ../../../nbs/source/jobs/state/user_state.ipynb #4f081f60
 def variables_used_by(function: FunctionType) -> dict[str, Any]:
@@ -87,40 +129,78 @@ def variables_used_by(function: FunctionType) -> dict[str, Any]:
         if issubclass(type(module), ModuleType) and is_user_module(module.__name__):
             mentioned = namespace(module).keys() & names_in(function.__code__)
             used |= {f"{name}.{each}": namespace(module)[each] for each in mentioned}
-    own = {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__, "__dict__": vars(function)}
+    own = {
+        "__defaults__": function.__defaults__,
+        "__kwdefaults__": function.__kwdefaults__,
+        "__dict__": vars(function),
+    }
     return used | {f"{function.__name__}.{name}": value for name, value in own.items()}
 
 # %% ../../../nbs/source/jobs/state/user_state.ipynb #4a371ac2
-def named_attributes(path: str, obj: Any, omitted: Iterable[str] = ()) -> Iterable[tuple[str, object]]:
+def named_attributes(
+    path: str, obj: Any, omitted: Iterable[str] = ()
+) -> Iterable[tuple[str, object]]:
     "What `obj` holds directly, other than as a container, with the paths. Both walks of the package use it."
     kind = type(obj)
     if kind is FunctionType:
-        return (variables_used_by(obj) if is_user_code(obj) else captured_by(obj)).items()
+        return (
+            variables_used_by(obj) if is_user_code(obj) else captured_by(obj)
+        ).items()
     if kind is MethodType:
         return [(f"{path}.__self__", obj.__self__), (path, obj.__func__)]
     if kind is functools.partial:
-        return [(f"{path}.{name}", getattr(obj, name)) for name in ("func", "args", "keywords")]
+        return [
+            (f"{path}.{name}", getattr(obj, name))
+            for name in ("func", "args", "keywords")
+        ]
     if kind is CACHED_FUNCTION:
         return [(path, obj.__wrapped__)]
     if kind in (staticmethod, classmethod, property) or is_dispatcher(obj):
         return [(path, function) for function in functions_in(obj)]
     if issubclass(kind, type):
-        attributes = [*vars(obj).items(), *(("", base) for base in obj.__bases__)] if is_user_code(obj) else []
+        attributes = (
+            [*vars(obj).items(), *(("", base) for base in obj.__bases__)]
+            if is_user_code(obj)
+            else []
+        )
         return [(f"{obj.__name__}.{name}", value) for name, value in attributes]
-    attributes = [(f"{path}.{name}", value) for name, value in attributes_of(obj).items() if name not in omitted]
+    attributes = [
+        (f"{path}.{name}", value)
+        for name, value in attributes_of(obj).items()
+        if name not in omitted
+    ]
     return [(path, kind), *attributes]
 
 # %% ../../../nbs/source/jobs/state/user_state.ipynb #3403522e
-def _parts(path: str, obj: Any, omitted: Iterable[str], opens: Callable[[type], bool]) -> list[tuple[str, object]]:
+def _parts(
+    path: str, obj: Any, omitted: Iterable[str], opens: Callable[[type], bool]
+) -> list[tuple[str, object]]:
     "What the walk visits after `obj`: the first items of a container, and the attributes of what it `opens`."
-    pairs = dict.items(obj) if issubclass(type(obj), dict) else enumerate(items_in(obj) or ())
-    first = [(key, item) for key, item in list(itertools.islice(pairs, MOST_ITEMS)) if type(item) not in IMMUTABLE]
-    parts = [(f"{path}[{repr(key) if type(key) in IMMUTABLE else '...'}]", item) for key, item in first]
+    pairs = (
+        dict.items(obj)
+        if issubclass(type(obj), dict)
+        else enumerate(items_in(obj) or ())
+    )
+    first = [
+        (key, item)
+        for key, item in list(itertools.islice(pairs, MOST_ITEMS))
+        if type(item) not in IMMUTABLE
+    ]
+    parts = [
+        (f"{path}[{repr(key) if type(key) in IMMUTABLE else '...'}]", item)
+        for key, item in first
+    ]
     is_code = issubclass(type(obj), (type, MethodType)) or functions_in(obj)
-    return [*parts, *named_attributes(path, obj, omitted)] if is_code or opens(type(obj)) else parts
+    return (
+        [*parts, *named_attributes(path, obj, omitted)]
+        if is_code or opens(type(obj))
+        else parts
+    )
 
 # %% ../../../nbs/source/jobs/state/user_state.ipynb #c7335eef
-def user_objects(roots: Roots, omit: Omitted, opens: Callable[[type], bool] = is_opened) -> Iterator[tuple[str, Any]]:
+def user_objects(
+    roots: Roots, omit: Omitted, opens: Callable[[type], bool] = is_opened
+) -> Iterator[tuple[str, Any]]:
     """Each object that the named `roots` lead to, with its path, nearest first. `omit` has attributes to pass over.
 
     Those after the first `MOST_OBJECTS` are not looked into.
@@ -131,4 +211,8 @@ def user_objects(roots: Roots, omit: Omitted, opens: Callable[[type], bool] = is
         if type(obj) not in IMMUTABLE and id(obj) not in seen:
             seen[id(obj)] = obj
             yield path, obj
-            waiting += _parts(path, obj, omit.get(id(obj), ()), opens) if len(seen) <= MOST_OBJECTS else ()
+            waiting += (
+                _parts(path, obj, omit.get(id(obj), ()), opens)
+                if len(seen) <= MOST_OBJECTS
+                else ()
+            )

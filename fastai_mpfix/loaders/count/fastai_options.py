@@ -29,14 +29,23 @@ from typing import Any
 
 import torch
 
-from ...core.fastai_internals import EPOCH_INDICES, StandIn, is_stand_in, stand_in_of
+from fastai_mpfix.core.fastai_internals import (
+    EPOCH_INDICES,
+    StandIn,
+    is_stand_in,
+    stand_in_of,
+)
 from ...core.notices import warn_once
 from ...core.origins import library_name
 from ...core.torch_internals import Loader, shut_down
 from ...jobs.shared_lists import SharedList, compact
 from . import worker_count
 from .kept_workers import note_start
-from .worker_count import has_default_count, set_count, spawns_unasked
+from fastai_mpfix.loaders.count.worker_count import (
+    has_default_count,
+    set_count,
+    spawns_unasked,
+)
 from ..debugging.in_process import serial_batches, workers_are_off
 from ..debugging.last_lines import naming_failures
 from ..loop.context import WorkerContext, context_of
@@ -48,7 +57,13 @@ from ...report import PickleCheckError, PickleReport, describe_error
 from ...workers.launch import may_start_processes
 
 # %% ../../../nbs/source/loaders/count/fastai_options.ipynb #6037b316
-def _argument(position: int, name: str, args: tuple[object, ...], kwargs: dict[str, object], default: object) -> Any:
+def _argument(
+    position: int,
+    name: str,
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+    default: object,
+) -> Any:
     return args[position] if len(args) > position else kwargs.get(name, default)
 
 # %% ../../../nbs/source/loaders/count/fastai_options.ipynb #eac65cfa
@@ -64,7 +79,9 @@ def patch_loader_init(original: Callable[..., None]) -> Callable[..., None]:
             stand_in.prefetch_factor = kwargs["prefetch_factor"]
         context = kwargs.get("multiprocessing_context")
         if context is not None:
-            stand_in.chosen_context = context.method if isinstance(context, WorkerContext) else context
+            stand_in.chosen_context = (
+                context.method if isinstance(context, WorkerContext) else context
+            )
             context_of(stand_in)  # Raises for a method that does not exist.
 
     return __init__
@@ -96,8 +113,14 @@ def patch_new(original: Callable[..., Any]) -> Callable[..., object]:
             if attribute in vars(old_stand_in) and keyword not in kwargs:
                 setattr(new_stand_in, attribute, getattr(old_stand_in, attribute))
         if "num_workers" not in kwargs:
-            if worker_count.stock_count(new_stand_in):  # Where it is 0, this platform overrules any count.
-                set_count(new_stand_in, new_stand_in.num_workers, in_stock=worker_count.stock_count(old_stand_in))
+            if worker_count.stock_count(
+                new_stand_in
+            ):  # Where it is 0, this platform overrules any count.
+                set_count(
+                    new_stand_in,
+                    new_stand_in.num_workers,
+                    in_stock=worker_count.stock_count(old_stand_in),
+                )
             if has_default_count(old_stand_in):
                 set_count(new_stand_in, old_stand_in.num_workers, is_default=True)
         return result
@@ -112,7 +135,12 @@ def patch_distributed_init(original: Callable[..., None]) -> Callable[..., None]
         original(self, *args, **kwargs)
         join_crew(stand_in_of(self), stand_in_of(self.dl))
         wrapped = vars(stand_in_of(self.dl))
-        for name in wrapped.keys() & {"prefetch_factor", "chosen_context", "default_count", "stock_counts"}:
+        for name in wrapped.keys() & {
+            "prefetch_factor",
+            "chosen_context",
+            "default_count",
+            "stock_counts",
+        }:
             setattr(stand_in_of(self), name, wrapped[name])
 
     return __init__
@@ -122,15 +150,23 @@ def _turn_workers_off(stand_in: StandIn, error: Exception) -> None:
     "For a loader whose count the user did not choose: load here from now on, and say why."
     set_count(stand_in, 0, is_default=True)
     if isinstance(error, PickleCheckError):
-        culprits = tuple(problem.culprit(by_identity=False) for problem in error.report.problems)
+        culprits = tuple(
+            problem.culprit(by_identity=False) for problem in error.report.problems
+        )
         warn_once(f"This loader stays at num_workers=0, since {error.report}", culprits)
     else:
-        warn_once(f"This loader stays at num_workers=0, since its workers failed with {describe_error(error)}")
+        warn_once(
+            f"This loader stays at num_workers=0, since its workers failed with {describe_error(error)}"
+        )
 
 # %% ../../../nbs/source/loaders/count/fastai_options.ipynb #d498ca9c
 def stays_serial(stand_in: Loader, report: PickleReport) -> bool:
     "For the callback on Windows and macOS, if the user gave no number: turn the workers off and say why, once."
-    if sys.platform not in ("win32", "darwin") or not is_stand_in(stand_in) or not has_default_count(stand_in):
+    if (
+        sys.platform not in ("win32", "darwin")
+        or not is_stand_in(stand_in)
+        or not has_default_count(stand_in)
+    ):
         return False
     _turn_workers_off(stand_in, PickleCheckError(report))
     return True
@@ -149,9 +185,13 @@ def patch_iterators(original: tuple[Any, Any]) -> tuple[object, object]:
         if type(view.items) is SharedList and EPOCH_INDICES in vars(view.outer):
             vars(view.outer)[EPOCH_INDICES] = compact(vars(view.outer)[EPOCH_INDICES])
         # A loader inside a dataset is part of its item, and draws from the random generators of that item's batch.
-        has_no_room = spawns_unasked(stand_in) and (is_loading_a_batch() or not may_start_processes())
+        has_no_room = spawns_unasked(stand_in) and (
+            is_loading_a_batch() or not may_start_processes()
+        )
         # A daemonic process, such as a task of Celery's, may have no children by any start method.
-        is_in_a_daemon = has_default_count(stand_in) and multiprocessing.current_process().daemon
+        is_in_a_daemon = (
+            has_default_count(stand_in) and multiprocessing.current_process().daemon
+        )
         if has_no_room or is_in_a_daemon or workers_are_off():
             return here
         return from_workers(stand_in, here)
@@ -170,25 +210,39 @@ def patch_iterators(original: tuple[Any, Any]) -> tuple[object, object]:
                 note_start(stand_in, loop)
             return
         except Exception as error:
-            has_started = loop is not None and any(worker.is_ready for worker in loop.loan.workers)
-            if has_begun or not spawns_unasked(stand_in) or (has_started and not isinstance(error, PickleCheckError)):
+            has_started = loop is not None and any(
+                worker.is_ready for worker in loop.loan.workers
+            )
+            if (
+                has_begun
+                or not spawns_unasked(stand_in)
+                or (has_started and not isinstance(error, PickleCheckError))
+            ):
                 raise
             _turn_workers_off(stand_in, error)
         finally:
-            if iterator is not None:  # Now, since a notebook keeps the last traceback, and with it the iterator.
+            if (
+                iterator is not None
+            ):  # Now, since a notebook keeps the last traceback, and with it the iterator.
                 shut_down(iterator)
         torch.set_rng_state(draws)  # The iterator that failed has drawn its seed.
         yield from here
 
-    return functools.partial(naming_failures, batches), functools.partial(naming_failures, without_workers)
+    return functools.partial(naming_failures, batches), functools.partial(
+        naming_failures, without_workers
+    )
 
 # %% ../../../nbs/source/loaders/count/fastai_options.ipynb #b73bef8c
 def patch_from_name_func(original: Any) -> object:
     "`from_name_func` without its refusal of lambdas on Windows."
 
     @functools.wraps(original.__func__)
-    def from_name_func(cls: Any, path: object, fnames: object, label_func: object, **kwargs: object) -> object:
-        label_of_path = library_name("fastcore.basics", "using_attr")(label_func, "name")
+    def from_name_func(
+        cls: Any, path: object, fnames: object, label_func: object, **kwargs: object
+    ) -> object:
+        label_of_path = library_name("fastcore.basics", "using_attr")(
+            label_func, "name"
+        )
         return cls.from_path_func(path, fnames, label_of_path, **kwargs)
 
     return classmethod(from_name_func)

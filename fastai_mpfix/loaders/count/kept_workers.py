@@ -17,7 +17,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from ...core.fastai_internals import FastaiLoader, StandIn, has_stand_in, stand_in_of, stand_ins_of
+from fastai_mpfix.core.fastai_internals import (
+    FastaiLoader,
+    StandIn,
+    has_stand_in,
+    stand_in_of,
+    stand_ins_of,
+)
 from ...core.notices import is_first_time, warn
 from ...core.origins import is_in_notebook
 from ...jobs.state.fastai_modules import fastai_data_modules
@@ -32,13 +38,22 @@ from ...workers.pool import pool
 # %% ../../../nbs/source/loaders/count/kept_workers.ipynb #3f801aea
 def _start_early(stand_in: StandIn) -> None:
     "A script goes straight on to its loop, and would gain nothing. An export's loaders have no items."
-    if not is_in_notebook() or not keeps_workers(stand_in) or not stand_in.num_workers or stand_in.d.n == 0:
+    if (
+        not is_in_notebook()
+        or not keeps_workers(stand_in)
+        or not stand_in.num_workers
+        or stand_in.d.n == 0
+    ):
         return
     context = context_of(stand_in)
-    is_spawned = isinstance(context, WorkerContext) and context.get_start_method() != "fork"
+    is_spawned = (
+        isinstance(context, WorkerContext) and context.get_start_method() != "fork"
+    )
     if is_spawned and may_start_processes() and not workers_are_off():
         count = count_that_fits(stand_in.num_workers)
-        pool.start_early(crew_of(stand_in), context.get_start_method(), fastai_data_modules(), count)
+        pool.start_early(
+            crew_of(stand_in), context.get_start_method(), fastai_data_modules(), count
+        )
 
 # %% ../../../nbs/source/loaders/count/kept_workers.ipynb #cdf55497
 def _share_workers(dls: Any) -> list[StandIn]:
@@ -99,11 +114,17 @@ def _write_all(dls: Any, is_kept: bool) -> None:
         _write(stand_in.d, is_kept)
 
 # %% ../../../nbs/source/loaders/count/kept_workers.ipynb #9264859c
-loader_property = property(_read, _write, doc="Whether the worker processes are kept between loops.")
-loaders_property = property(_read_all, _write_all, doc="The same, for every fastai loader at once.")
+loader_property = property(
+    _read, _write, doc="Whether the worker processes are kept between loops."
+)
+loaders_property = property(
+    _read_all, _write_all, doc="The same, for every fastai loader at once."
+)
 
 # %% ../../../nbs/source/loaders/count/kept_workers.ipynb #0d3df1ea
-_slow_starts: "weakref.WeakKeyDictionary[StandIn, int]" = weakref.WeakKeyDictionary()  # A race only miscounts.
+_slow_starts: "weakref.WeakKeyDictionary[StandIn, int]" = (
+    weakref.WeakKeyDictionary()
+)  # A race only miscounts.
 
 # %% ../../../nbs/source/loaders/count/kept_workers.ipynb #3c89731f
 def note_start(stand_in: StandIn, loop: Loop) -> None:
@@ -120,5 +141,7 @@ def note_start(stand_in: StandIn, loop: Loop) -> None:
         text = f"{spent}: pass persistent_workers=True to keep them between loops."
         try:
             warn(text)
-        except UserWarning:  # The program has made warnings errors, and advice on speed must not end it.
+        except (
+            UserWarning
+        ):  # The program has made warnings errors, and advice on speed must not end it.
             print(text, file=sys.stderr)

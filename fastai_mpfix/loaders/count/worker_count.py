@@ -23,7 +23,13 @@ __all__ = ['loader_property', 'loaders_property', 'check_count', 'has_default_co
 import functools
 from typing import Any
 
-from ...core.fastai_internals import FastaiLoader, StandIn, has_stand_in, is_fastai_loader, stand_in_of
+from fastai_mpfix.core.fastai_internals import (
+    FastaiLoader,
+    StandIn,
+    has_stand_in,
+    is_fastai_loader,
+    stand_in_of,
+)
 from ...core.memory.system_memory import free_memory
 from ...core.torch_internals import Loader
 from ..loop.context import WorkerContext, context_of
@@ -59,9 +65,14 @@ def stock_count(stand_in: Loader) -> int:
     return in_stock if ours == stand_in.num_workers else stand_in.num_workers
 
 # %% ../../../nbs/source/loaders/count/worker_count.ipynb #63be7c18
-def set_count(stand_in: StandIn, count: int, is_default: bool = False, in_stock: int | None = None) -> None:
+def set_count(
+    stand_in: StandIn, count: int, is_default: bool = False, in_stock: int | None = None
+) -> None:
     "Set the number of worker processes."
-    stand_in.stock_counts = count, stock_count(stand_in) if in_stock is None else in_stock
+    stand_in.stock_counts = (
+        count,
+        stock_count(stand_in) if in_stock is None else in_stock,
+    )
     stand_in.num_workers = count
     stand_in.default_count = count if is_default else None
 
@@ -87,7 +98,9 @@ class _Reading(int):
     back restores the loader exactly.
     """
 
-    settings: list[tuple[int, int, bool]]  # For each loader: its shards, its workers, and whether that was the default.
+    settings: list[
+        tuple[int, int, bool]
+    ]  # For each loader: its shards, its workers, and whether that was the default.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return int, (int(self),)
@@ -109,7 +122,9 @@ def _read(dl: FastaiLoader) -> int:
     if not has_stand_in(dl):
         return variables["num_workers"]
     stand_in = stand_in_of(dl)
-    return _reading(variables["num_workers"], stand_in.num_workers, has_default_count(stand_in))
+    return _reading(
+        variables["num_workers"], stand_in.num_workers, has_default_count(stand_in)
+    )
 
 # %% ../../../nbs/source/loaders/count/worker_count.ipynb #f7e2aa02
 def _write(dl: FastaiLoader, count: int) -> None:
@@ -131,20 +146,27 @@ def _read_all(dls: Any) -> int:
     if not readings:
         raise AttributeError("num_workers")
     reading = _Reading(readings[0])
-    reading.settings = [each.settings[0] if isinstance(each, _Reading) else (each, each, False) for each in readings]
+    reading.settings = [
+        each.settings[0] if isinstance(each, _Reading) else (each, each, False)
+        for each in readings
+    ]
     return reading
 
 # %% ../../../nbs/source/loaders/count/worker_count.ipynb #e481b1f2
 def _write_all(dls: Any, count: int) -> None:
     "The setter: a plain number goes to every loader, and a saved `_Reading` gives each its own settings back."
-    if "loaders" not in vars(dls):  # A subclass of the user's keeps a setting under this name as it is made.
+    if "loaders" not in vars(
+        dls
+    ):  # A subclass of the user's keeps a setting under this name as it is made.
         vars(dls)["num_workers"] = count
         return
     saved = count.settings if isinstance(count, _Reading) else []
     if saved:
         vars(dls).pop("num_workers", None)
     else:
-        vars(dls)["num_workers"] = check_count(count)  # It reads back as it was written, as in stock.
+        vars(dls)["num_workers"] = check_count(
+            count
+        )  # It reads back as it was written, as in stock.
     for position, dl in enumerate(dls.loaders):
         if saved:
             settings = saved[min(position, len(saved) - 1)]
@@ -154,5 +176,11 @@ def _write_all(dls: Any, count: int) -> None:
             dl.num_workers = count if is_fastai_loader(dl) else check_count(count)
 
 # %% ../../../nbs/source/loaders/count/worker_count.ipynb #85757a8a
-loader_property = property(_read, _write, doc="Setting this sets the number of worker processes.")
-loaders_property = property(_read_all, _write_all, doc="Setting this sets the number of workers of every loader.")
+loader_property = property(
+    _read, _write, doc="Setting this sets the number of worker processes."
+)
+loaders_property = property(
+    _read_all,
+    _write_all,
+    doc="Setting this sets the number of workers of every loader.",
+)

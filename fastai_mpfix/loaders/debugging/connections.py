@@ -47,34 +47,50 @@ def _identity(descriptor: int) -> int:
 class InheritedSockets:
     "In a worker of `view`: the sockets that it had before its first item. `send` reaches the main process."
 
-    def __init__(self, view: TorchView, progress: Progress, send: Callable[[Output], None]) -> None:
+    def __init__(
+        self, view: TorchView, progress: Progress, send: Callable[[Output], None]
+    ) -> None:
         self.view, self.progress, self.send = view, progress, send
         self.inherited: set[int] = set()
         for descriptor, status in open_descriptors().items():
             if stat.S_ISSOCK(status.st_mode):
-                with contextlib.suppress(OSError):  # It is of a kind that has no address.
+                with contextlib.suppress(
+                    OSError
+                ):  # It is of a kind that has no address.
                     self.inherited.add(_identity(descriptor))
         self._has_read_a_reply: dict[int, bool] = {}  # For each that it has sent on.
 
     def _inherited(self, connection: Any) -> int | None:
         "The identity of a socket, if it is open and was inherited."
-        if connection is None or getattr(connection, "closed", False) or connection.fileno() < 0:
+        if (
+            connection is None
+            or getattr(connection, "closed", False)
+            or connection.fileno() < 0
+        ):
             return None
         identity = _identity(connection.fileno())
         return identity if identity in self.inherited else None
 
     def _report(self, connection: Any, identity: int) -> None:
         locks = type_if_imported("multiprocessing.synchronize", "SemLock")
-        is_stream = getattr(connection, "type", socket.SOCK_STREAM) == socket.SOCK_STREAM
+        is_stream = (
+            getattr(connection, "type", socket.SOCK_STREAM) == socket.SOCK_STREAM
+        )
         if not is_stream or find_held(self.view.item_makers, (locks,), bool):
             return  # With a lock, the workers may be taking turns.
         objects = user_objects(self.view.roots().items(), {}, opens=holds_state)
-        path = next((f"`{path}`" for path, obj in objects if obj is connection), "of a library")
+        path = next(
+            (f"`{path}`" for path, obj in objects if obj is connection), "of a library"
+        )
         problem = f"Workers share the connection {path}, and read each other's replies, which gives wrong items."
-        fix = "Give each its own client with per_worker(the_function_that_made_it, ...)."
+        fix = (
+            "Give each its own client with per_worker(the_function_that_made_it, ...)."
+        )
         self.send(Conversed(identity, f"{problem} {fix}"))
 
-    def _noting(self, is_sending: bool, original: Callable[..., object]) -> Callable[..., object]:
+    def _noting(
+        self, is_sending: bool, original: Callable[..., object]
+    ) -> Callable[..., object]:
         "Wrap a socket's method, to notice a send that is followed by a receive on an inherited socket."
 
         def call(connection: Any, *args: object, **kwargs: object) -> Any:
@@ -86,7 +102,10 @@ class InheritedSockets:
                 self.progress.connections = list(self._has_read_a_reply)
             elif not is_sending and self._has_read_a_reply.get(identity) is False:
                 self._has_read_a_reply[identity] = True
-                with guessing("Workers may share a connection: see per_worker", lambda text: self.send(Notice(text))):
+                with guessing(
+                    "Workers may share a connection: see per_worker",
+                    lambda text: self.send(Notice(text)),
+                ):
                     self._report(connection, identity)
             return original(connection, *args, **kwargs)
 
@@ -100,9 +119,13 @@ class InheritedSockets:
 
         return putrequest
 
-    def _patch_test(self, socket_of: Callable[[Any], Any], original: Callable[[Any], bool]) -> Callable[[object], bool]:
+    def _patch_test(
+        self, socket_of: Callable[[Any], Any], original: Callable[[Any], bool]
+    ) -> Callable[[object], bool]:
         "Wrap a library's test of whether a kept connection was dropped, so that an inherited one always was."
-        return lambda connection: self._inherited(socket_of(connection)) is not None or original(connection)
+        return lambda connection: (
+            self._inherited(socket_of(connection)) is not None or original(connection)
+        )
 
     def reconnecting_patches(self) -> list[Patch]:
         "What makes an HTTP client open a connection of its own."
@@ -110,10 +133,26 @@ class InheritedSockets:
         of_httpx = functools.partial(self._patch_test, lambda connection: connection)
         tests = [
             ("urllib3.connectionpool", "is_connection_dropped", of_urllib3),
-            *((f"{name}._backends.sync", "is_socket_readable", of_httpx) for name in ("httpcore", "httpcore2")),
+            *(
+                (f"{name}._backends.sync", "is_socket_readable", of_httpx)
+                for name in ("httpcore", "httpcore2")
+            ),
         ]
-        patches = [Patch(*test, "Stock's workers get each other's responses.", only_with=test[1]) for test in tests]
-        return [*patches, Patch("http.client", "HTTPConnection.putrequest", self._patch_request, "The same.")]
+        patches = [
+            Patch(
+                *test, "Stock's workers get each other's responses.", only_with=test[1]
+            )
+            for test in tests
+        ]
+        return [
+            *patches,
+            Patch(
+                "http.client",
+                "HTTPConnection.putrequest",
+                self._patch_request,
+                "The same.",
+            ),
+        ]
 
     def watching_patches(self) -> list[Patch]:
         "What notices a request and its reply."
@@ -127,5 +166,12 @@ class InheritedSockets:
         for module, cls, names in classes:
             for name in names:
                 noting = functools.partial(self._noting, name.startswith("send"))
-                patches.append(Patch(module, f"{cls}.{name}", noting, "Stock's workers read each other's replies."))
+                patches.append(
+                    Patch(
+                        module,
+                        f"{cls}.{name}",
+                        noting,
+                        "Stock's workers read each other's replies.",
+                    )
+                )
         return patches

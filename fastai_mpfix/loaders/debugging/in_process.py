@@ -22,14 +22,18 @@ from ...core.undo import Undo
 from ...workers.options import options
 
 # %% ../../../nbs/source/loaders/debugging/in_process.ipynb #85a92daa
-_open_contexts: dict[Undo, bool] = {}  # An entry for each open context. Adding or removing one needs no lock.
+_open_contexts: dict[
+    Undo, bool
+] = {}  # An entry for each open context. Adding or removing one needs no lock.
 
 # %% ../../../nbs/source/loaders/debugging/in_process.ipynb #2372e46a
 @contextlib.contextmanager
 def no_workers() -> Iterator[None]:
     "Inside this context, every fastai and torch loader loads in this process. The loaders are left as they were."
     if not options.is_enabled:
-        raise RuntimeError("no_workers() works through the package's patches. Call enable_mpfix() first.")
+        raise RuntimeError(
+            "no_workers() works through the package's patches. Call enable_mpfix() first."
+        )
     require(FASTAI_LOADERS)
     with Undo() as undo:
         undo.set(_open_contexts, undo, True)
@@ -58,13 +62,17 @@ def patch_iter(original: Callable[[object], object]) -> Callable[[Loader], objec
             return original(loader)
         with as_serial(loader) as undo:
             if loader.persistent_workers:
-                detach_persistent_iterator(loader, undo)  # Or torch would use that, and its workers, again.
+                detach_persistent_iterator(
+                    loader, undo
+                )  # Or torch would use that, and its workers, again.
             return original(loader)
 
     return __iter__
 
 # %% ../../../nbs/source/loaders/debugging/in_process.ipynb #35803f0e
-def serial_batches(make_iterator: Callable[[object], Iterator[object]], stand_in: StandIn) -> Iterator[object]:
+def serial_batches(
+    make_iterator: Callable[[object], Iterator[object]], stand_in: StandIn
+) -> Iterator[object]:
     """The batches of a fastai loader that has workers, loaded here.
 
     fastai reads the stand-in's count again while it loads, to decide which share of the epoch is this process's. So

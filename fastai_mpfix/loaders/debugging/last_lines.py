@@ -41,7 +41,11 @@ SET_UP_FIX = "the workers lack some set-up: repeat it in a function decorated wi
 def describe_batch(view: TorchView, place: int, samples: list[object] | None) -> str:
     "The batch at `place` in its loop, with its items if they are known."
     names = [view.name_item(sample) for sample in (samples or [])[:_ITEMS_SHOWN]]
-    more = f", and {len(samples) - _ITEMS_SHOWN:,} more" if samples and samples[_ITEMS_SHOWN:] else ""
+    more = (
+        f", and {len(samples) - _ITEMS_SHOWN:,} more"
+        if samples and samples[_ITEMS_SHOWN:]
+        else ""
+    )
     return f"batch {place}: {', '.join(names)}{more}" if names else f"batch {place}"
 
 # %% ../../../nbs/source/loaders/debugging/last_lines.ipynb #8b23c657
@@ -54,8 +58,16 @@ def fork_fix(view: TorchView, names: frozenset[str]) -> str:
     suspects = []
     with guessing("The objects that the workers inherited could not be searched"):
         for path, obj in user_objects(view.roots().items(), view.unsent):
-            is_used = re.sub(r"\[.*?\]", "", path).rpartition(".")[2] in names and not isinstance(obj, ModuleType)
-            if is_used and is_foreign(obj) and find_problems(JobPickler, "", (obj, attributes_of(obj)), dry_run=True):
+            is_used = re.sub(r"\[.*?\]", "", path).rpartition(".")[
+                2
+            ] in names and not isinstance(obj, ModuleType)
+            if (
+                is_used
+                and is_foreign(obj)
+                and find_problems(
+                    JobPickler, "", (obj, attributes_of(obj)), dry_run=True
+                )
+            ):
                 suspects.append(f"`{shortened(path, 50)}` ({describe_type(obj)})")
             if suspects[1:]:
                 break
@@ -63,18 +75,37 @@ def fork_fix(view: TorchView, names: frozenset[str]) -> str:
     return f'the fork has broken {culprits}: use per_worker, or multiprocessing_context="{safer_method()}"'
 
 # %% ../../../nbs/source/loaders/debugging/last_lines.ipynb #bfc40a6e
-def add_last_lines(error: Exception, view: TorchView, doing: str, samples: Any, clues: Clues, advice: str = "") -> None:
+def add_last_lines(
+    error: Exception,
+    view: TorchView,
+    doing: str,
+    samples: Any,
+    clues: Clues,
+    advice: str = "",
+) -> None:
     "Give `error` its note. `doing` is such as 'loading item 7', and `samples` are those of the batch."
-    if doing.startswith("collating") and len(set(clues.shapes)) > 1 and len(clues.shapes) == len(samples or ()):
+    if (
+        doing.startswith("collating")
+        and len(set(clues.shapes)) > 1
+        and len(clues.shapes) == len(samples or ())
+    ):
         usual = statistics.mode(clues.shapes)
-        odd, shape = next(pair for pair in zip(samples, clues.shapes) if pair[1] != usual)
+        odd, shape = next(
+            pair for pair in zip(samples, clues.shapes) if pair[1] != usual
+        )
         doing = f"collating {view.name_item(odd)}, whose shape is {shape} where others have {usual}"
     loaders = re.sub(r"\.(train|valid)$", "", view.name)
-    steps = "" if view.is_stream else f"\nTo list every bad item, call find_bad_items({loaders}).{advice}"
+    steps = (
+        ""
+        if view.is_stream
+        else f"\nTo list every bad item, call find_bad_items({loaders}).{advice}"
+    )
     where = f"It was raised while {doing}{clues.transform and f', in the transform {clues.transform}'}."
     text = shortened(where, max(_MOST_CHARACTERS - len(steps), 100)) + steps
     vars(error).setdefault("__notes__", []).append(text)
-    if sys.version_info < (3, 11) and isinstance(error.__cause__, WorkerTraceback):  # It prints no notes.
+    if sys.version_info < (3, 11) and isinstance(
+        error.__cause__, WorkerTraceback
+    ):  # It prints no notes.
         error.__cause__.args = (f"{error.__cause__}\n{text}",)
 
 # %% ../../../nbs/source/loaders/debugging/last_lines.ipynb #4e265075
@@ -84,17 +115,39 @@ def _name_item_here(error: Exception, view: FastaiView, place: int) -> None:
     `do_item` is given the sample. A batch holds those that were planned for its `place`, unless some were skipped, in
     which case the generator from `sample()` has counted beyond them.
     """
-    steps = {each.f_code.co_name: each.f_locals for each in frames_of(error) if each.f_locals.get("self") is view.inner}
+    steps = {
+        each.f_code.co_name: each.f_locals
+        for each in frames_of(error)
+        if each.f_locals.get("self") is view.inner
+    }
     if "s" in steps.get("do_item", ()):
-        add_last_lines(error, view, f"loading {view.name_item(steps['do_item']['s'])}", None, Clues.of(error))
+        add_last_lines(
+            error,
+            view,
+            f"loading {view.name_item(steps['do_item']['s'])}",
+            None,
+            Clues.of(error),
+        )
     elif "do_batch" in steps:
-        counter = getattr(steps.get("create_batches", {}).get("samps"), "gi_frame", None)
-        has_skipped = counter is not None and counter.f_locals.get("i", 0) >= (place + 1) * (view.outer.bs or 1)
+        counter = getattr(
+            steps.get("create_batches", {}).get("samps"), "gi_frame", None
+        )
+        has_skipped = counter is not None and counter.f_locals.get("i", 0) >= (
+            place + 1
+        ) * (view.outer.bs or 1)
         samples = None if has_skipped else view.batch_samples(place, None, False)
-        add_last_lines(error, view, f"collating {describe_batch(view, place, samples)}", samples, Clues.of(error))
+        add_last_lines(
+            error,
+            view,
+            f"collating {describe_batch(view, place, samples)}",
+            samples,
+            Clues.of(error),
+        )
 
 # %% ../../../nbs/source/loaders/debugging/last_lines.ipynb #cefdf1c4
-def naming_failures(batches_of: Callable[[StandIn], Iterator[object]], stand_in: StandIn) -> Iterator[object]:
+def naming_failures(
+    batches_of: Callable[[StandIn], Iterator[object]], stand_in: StandIn
+) -> Iterator[object]:
     "The batches of a fastai loader, whose `stand_in` is what it gives to torch."
     place = 0
     try:

@@ -21,7 +21,9 @@ from ..views.torch_view import TorchView
 from ...workers.messages import Changed
 
 # %% ../../../nbs/source/loaders/debugging/lost_state.ipynb #651a2d5b
-_SPACING = 10  # Between two looks, a worker loads for this many times as long as a look takes.
+_SPACING = (
+    10  # Between two looks, a worker loads for this many times as long as a look takes.
+)
 _PATHS_SHOWN = 5
 _ROOT = "<loader>"  # A worker does not know what the user calls the loader.
 
@@ -34,7 +36,9 @@ class ChangeReporter:
 
     def __init__(self, view: TorchView, send: Callable[[Changed], None]) -> None:
         self.send = send
-        self._snapshot: Snapshot | None = Snapshot(view.roots(_ROOT).items(), view.unsent, caches=False)
+        self._snapshot: Snapshot | None = Snapshot(
+            view.roots(_ROOT).items(), view.unsent, caches=False
+        )
         self._next_look = 0.0
 
     def after_batch(self) -> None:

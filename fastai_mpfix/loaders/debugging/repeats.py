@@ -15,7 +15,13 @@ __all__ = ['SEEK_FIRST', 'RepeatedReads']
 import functools
 from typing import Any
 
-from ...core.first_use import before_first_call, file_kinds, layers_of, raw_file, watch_first_use
+from fastai_mpfix.core.first_use import (
+    before_first_call,
+    file_kinds,
+    layers_of,
+    raw_file,
+    watch_first_use,
+)
 from ...jobs.state.user_state import holds_state, user_objects
 from ..items.search import find_held
 from ..views.torch_view import TorchView
@@ -38,11 +44,19 @@ class RepeatedReads:
 
     def __init__(self, view: TorchView) -> None:
         self.view = view
-        self._read_on: dict[Any, list[object]] = {}  # For a file that was read with no seek: its positions since.
-        self.files = find_held(view.item_makers, file_kinds(), self._is_reopened) if reopened_files else []
+        self._read_on: dict[
+            Any, list[object]
+        ] = {}  # For a file that was read with no seek: its positions since.
+        self.files = (
+            find_held(view.item_makers, file_kinds(), self._is_reopened)
+            if reopened_files
+            else []
+        )
         for file in self.files:
             on_reading_on = functools.partial(self._note_reading_on, file)
-            watch_first_use(file, lambda: None, on_reading_on, tell_counts=view.is_stream)
+            watch_first_use(
+                file, lambda: None, on_reading_on, tell_counts=view.is_stream
+            )
 
     @staticmethod
     def _is_reopened(file: Any) -> bool:
@@ -51,7 +65,10 @@ class RepeatedReads:
 
     def _error(self, file: Any) -> RuntimeError:
         objects = user_objects(self.view.roots().items(), {}, opens=holds_state)
-        path = next((f"`{path}`" for path, obj in objects if obj is file), f"the file {layers_of(file)[-1].name!r}")
+        path = next(
+            (f"`{path}`" for path, obj in objects if obj is file),
+            f"the file {layers_of(file)[-1].name!r}",
+        )
         return RuntimeError(
             f"The dataset reads on in {path} with no seek. Each spawned worker opens that file again, so every worker "
             f"and every epoch would get the same records. To mend it, {SEEK_FIRST}."
@@ -61,7 +78,10 @@ class RepeatedReads:
         if self.view.is_stream:
             raise self._error(file)
         self._read_on[file] = []
-        before_first_call([(layer, "seek") for layer in layers_of(file)], lambda *_: self._read_on.pop(file, None))
+        before_first_call(
+            [(layer, "seek") for layer in layers_of(file)],
+            lambda *_: self._read_on.pop(file, None),
+        )
 
     def look(self) -> None:
         "Call this between items."

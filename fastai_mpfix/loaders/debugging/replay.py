@@ -36,7 +36,9 @@ _HELD_SECONDS = 10
 class FailedBatch:
     "What it takes to load one batch again."
 
-    sources: list[weakref.ref[object]]  # The loader and its `WorkerParts`. Either will do.
+    sources: list[
+        weakref.ref[object]
+    ]  # The loader and its `WorkerParts`. Either will do.
     held: WorkerParts | None
     samples: list[object]
     is_batched: bool
@@ -48,9 +50,13 @@ class FailedBatch:
 class _Last:
     "Any thread may replace the failure, which is one step. A race at worst lets go of a dataset early."
 
-    failure: FailedBatch | str = "No batch has failed in a worker."  # A text says why there is nothing to replay.
+    failure: FailedBatch | str = (
+        "No batch has failed in a worker."  # A text says why there is nothing to replay.
+    )
     at = 0.0
-    waiter: int | None = None  # The process in which a thread is waiting to let go of the dataset.
+    waiter: int | None = (
+        None  # The process in which a thread is waiting to let go of the dataset.
+    )
 
 # %% ../../../nbs/source/loaders/debugging/replay.ipynb #00454acf
 def _let_go_later() -> None:
@@ -66,13 +72,17 @@ def remember(failure: FailedBatch | str) -> None:
     _Last.failure, _Last.at = failure, time.perf_counter()
     if isinstance(failure, FailedBatch) and _Last.waiter != os.getpid():
         _Last.waiter = os.getpid()
-        _thread.start_new_thread(_let_go_later, ())  # Unknown to `threading`, so that no program joins it.
+        _thread.start_new_thread(
+            _let_go_later, ()
+        )  # Unknown to `threading`, so that no program joins it.
 
 # %% ../../../nbs/source/loaders/debugging/replay.ipynb #771c123e
 def note_newer_error(error: Exception, since: float) -> None:
     "A loader has raised `error` in a step that began at `since`. Unless that step remembered it, no replay can help."
     if _Last.at < since and not isinstance(error, StopIteration):
-        remember(f"The last error of a loader did not come from a batch in a worker: {describe_error(error)}")
+        remember(
+            f"The last error of a loader did not come from a batch in a worker: {describe_error(error)}"
+        )
 
 # %% ../../../nbs/source/loaders/debugging/replay.ipynb #942a20bf
 def let_go_of_dataset() -> None:
@@ -92,18 +102,28 @@ def replay_failure() -> Any:
     if isinstance(failure, str):
         print(f"There is nothing to replay. {failure}")
         return None
-    alive = [source for source in (each() for each in failure.sources) if source is not None]
+    alive = [
+        source for source in (each() for each in failure.sources) if source is not None
+    ]
     if not alive:
-        print("There is nothing to replay. The loader whose batch failed no longer exists.")
+        print(
+            "There is nothing to replay. The loader whose batch failed no longer exists."
+        )
         return None
     view = view_of(alive[0])
-    print(f"Replaying {view.name}, {shortened(describe_batch(view, failure.place, failure.samples), 300)}")
+    print(
+        f"Replaying {view.name}, {shortened(describe_batch(view, failure.place, failure.samples), 300)}"
+    )
     generators = Generators(view.drawers)
     with random_state_kept(generators.held):
         if failure.loop_seed is not None:
             generators.seed_batch(failure.loop_seed, failure.place)
         batch = view.as_yielded(view.load_batch(failure.samples, failure.is_batched))
-    print(f"The batch loads here, so the fault is the workers' alone. Most likely {failure.fix}.")
+    print(
+        f"The batch loads here, so the fault is the workers' alone. Most likely {failure.fix}."
+    )
     if failure.loop_seed is None:
-        print("Or it needs other random draws: with enable_mpfix(same_batches=True), a replay gets the worker's.")
+        print(
+            "Or it needs other random draws: with enable_mpfix(same_batches=True), a replay gets the worker's."
+        )
     return batch

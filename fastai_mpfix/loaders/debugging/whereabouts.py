@@ -21,8 +21,16 @@ from typing import Any
 from ...batches.errors import Clues, WorkerError, with_cell_names
 from ...core.notices import is_first_time, warn
 from ...core.torch_internals import Loader, is_batched
-from .last_lines import add_last_lines, describe_batch, fork_fix
-from .replay import FailedBatch, let_go_of_dataset, remember
+from fastai_mpfix.loaders.debugging.last_lines import (
+    add_last_lines,
+    describe_batch,
+    fork_fix,
+)
+from fastai_mpfix.loaders.debugging.replay import (
+    FailedBatch,
+    let_go_of_dataset,
+    remember,
+)
 from ..items.draws import LoopSeed
 from ..views.torch_view import TorchView
 from ..views.view import view_of
@@ -56,11 +64,15 @@ def _end_epoch(notice: str, _: Exception) -> Exception:
 class Whereabouts:
     "Follows the batches of one loop. The thread that iterates adds them, and the thread that reads removes them."
 
-    def __init__(self, loader: Loader, is_torch_s_loop: bool, is_forked: bool = False) -> None:
+    def __init__(
+        self, loader: Loader, is_torch_s_loop: bool, is_forked: bool = False
+    ) -> None:
         self.loader, self.parts = weakref.ref(loader), view_of(loader).parts
         self.is_batched, self.is_torch_s_loop = is_batched(loader), is_torch_s_loop
         self._sent: dict[int, Any] = {}
-        self._fixes: dict[frozenset[str], str] | None = {} if is_forked else None  # A program may catch many errors.
+        self._fixes: dict[frozenset[str], str] | None = (
+            {} if is_forked else None
+        )  # A program may catch many errors.
         let_go_of_dataset()
 
     @property
@@ -72,7 +84,9 @@ class Whereabouts:
         "Remember what torch has asked a worker for."
         if type(item) is tuple:
             place, index = item
-            self._sent[place] = index if self.is_torch_s_loop else index[0]  # torchdata adds a flag.
+            self._sent[place] = (
+                index if self.is_torch_s_loop else index[0]
+            )  # torchdata adds a flag.
 
     def note_received(self, key: object) -> None:
         "Forget a batch that has come."
@@ -84,8 +98,12 @@ class Whereabouts:
         view = view_of(self.parts)
         if view.is_stream or position.batch not in self._sent:
             return None
-        planned = view.batch_samples(position.batch, self._sent[position.batch], self.is_batched)
-        is_as_planned = planned is not None and (view.has_sampler or repr(planned[: len(seen)]) == repr(seen))
+        planned = view.batch_samples(
+            position.batch, self._sent[position.batch], self.is_batched
+        )
+        is_as_planned = planned is not None and (
+            view.has_sampler or repr(planned[: len(seen)]) == repr(seen)
+        )
         return planned if is_as_planned else seen or None
 
     def describe(self, position: Position, seen: list[object] | None = None) -> str:
@@ -97,17 +115,32 @@ class Whereabouts:
         view, samples = view_of(self.parts), self._samples(position, seen or [])
         if position.stage is Stage.ITEM and position.number != NO_NUMBER:
             return f"loading {view.name_item(position.number)}"
-        if position.stage is Stage.ITEM and samples is not None and position.item < len(samples):
+        if (
+            position.stage is Stage.ITEM
+            and samples is not None
+            and position.item < len(samples)
+        ):
             return f"loading {view.name_item(samples[position.item])}"
         verb = "collating" if position.stage is Stage.COLLATING else "loading"
         return f"{verb} {describe_batch(view, position.batch, samples)}"
 
-    def _explain(self, failure: FailedBatch, doing: str, clues: Clues, error: Exception) -> Exception:
+    def _explain(
+        self, failure: FailedBatch, doing: str, clues: Clues, error: Exception
+    ) -> Exception:
         "As `error` is raised: give it its last lines, and remember it for a replay."
         if self._fixes is not None:
-            failure.fix = self._fixes[clues.names] = self._fixes.get(clues.names) or fork_fix(self.view, clues.names)
+            failure.fix = self._fixes[clues.names] = self._fixes.get(
+                clues.names
+            ) or fork_fix(self.view, clues.names)
         advice = f"\nreplay_failure() loads the batch here, for %debug. If it loads, {failure.fix}."
-        add_last_lines(error, self.view, doing, failure.samples, clues, advice if failure.samples else "")
+        add_last_lines(
+            error,
+            self.view,
+            doing,
+            failure.samples,
+            clues,
+            advice if failure.samples else "",
+        )
         remember(failure if failure.samples else _NOT_BY_INDEX)
         return error
 
@@ -120,10 +153,14 @@ class Whereabouts:
             error.explain = functools.partial(_end_epoch, error.stop)
             return
         doing, transform = self.describe(position, error.samples), error.clues.transform
-        error.where += f", while {doing}{transform and f', in the transform {transform}'}"
+        error.where += (
+            f", while {doing}{transform and f', in the transform {transform}'}"
+        )
         sources: list[weakref.ref[Any]] = [self.loader, weakref.ref(self.parts)]
         samples = self._samples(position, error.samples) or []
-        failure = FailedBatch(sources, self.parts, samples, self.is_batched, position.batch, loop_seed)
+        failure = FailedBatch(
+            sources, self.parts, samples, self.is_batched, position.batch, loop_seed
+        )
         error.explain = functools.partial(self._explain, failure, doing, error.clues)
 
     def death(self, worker: Worker) -> RuntimeError:
@@ -132,37 +169,62 @@ class Whereabouts:
         if position.stage is not Stage.WAITING:
             message += f" It was {self.describe(position)}."
         remember(f"Loading that batch here could end this process too. {message}")
-        return RuntimeError(f"{message} {_advice_for_a_fork()}" if worker.is_forked else message)
+        return RuntimeError(
+            f"{message} {_advice_for_a_fork()}" if worker.is_forked else message
+        )
 
     def _stuck_for(self, worker: Worker) -> float:
         "The seconds that a worker has spent on its present step, or 0 if it is waiting."
         position = worker.progress.position()
-        is_at_work = worker.state is State.RUNNING and position.stage is not Stage.WAITING
+        is_at_work = (
+            worker.state is State.RUNNING and position.stage is not Stage.WAITING
+        )
         return time.monotonic() - position.since if is_at_work else 0
 
     def _report(self, worker: Worker) -> str:
-        doing, seconds = self.describe(worker.progress.position()), self._stuck_for(worker)
+        doing, seconds = (
+            self.describe(worker.progress.position()),
+            self._stuck_for(worker),
+        )
         return f"DataLoader worker (pid {worker.pid}) has been {doing} for {seconds:.0f} s. It is at:\n{worker.stack()}"
 
     def stuck_workers(self, workers: list[Worker]) -> str:
         "What each worker that is in the middle of a batch is doing."
-        return "\n".join(self._report(worker) for worker in workers if self._stuck_for(worker))
+        return "\n".join(
+            self._report(worker) for worker in workers if self._stuck_for(worker)
+        )
 
     def deadlock(self, workers: list[Worker]) -> RuntimeError | None:
         "The error for a forked worker that can never wake, if there is one."
-        for worker in [each for each in workers if each.is_forked and self._stuck_for(each) >= _SUSPECT_SECONDS]:
-            if worker.pid is not None and cannot_wake(worker.pid, worker.progress.link_thread[0]):
+        for worker in [
+            each
+            for each in workers
+            if each.is_forked and self._stuck_for(each) >= _SUSPECT_SECONDS
+        ]:
+            if worker.pid is not None and cannot_wake(
+                worker.pid, worker.progress.link_thread[0]
+            ):
                 report = self._report(worker)
-                _, has_alarm = worker.progress.link_thread  # Known now that it has given its stack.
+                _, has_alarm = (
+                    worker.progress.link_thread
+                )  # Known now that it has given its stack.
                 if not has_alarm:
-                    remember("The last failure was a deadlock after a fork, which this process does not have.")
-                    verdict = "It waits for a thread that does not exist, and cannot wake."
+                    remember(
+                        "The last failure was a deadlock after a fork, which this process does not have."
+                    )
+                    verdict = (
+                        "It waits for a thread that does not exist, and cannot wake."
+                    )
                     return RuntimeError(f"{report}\n{verdict} {_advice_for_a_fork()}")
         return None
 
     def warn_of_stall(self, workers: list[Worker]) -> None:
         "Warn, once for a loader, of a worker that has long been on one item."
-        stalled = [worker for worker in workers if self._stuck_for(worker) >= STALL_SECONDS]
-        loader = self.loader if self.loader() is not None else weakref.ref(self)  # References to one object are equal.
+        stalled = [
+            worker for worker in workers if self._stuck_for(worker) >= STALL_SECONDS
+        ]
+        loader = (
+            self.loader if self.loader() is not None else weakref.ref(self)
+        )  # References to one object are equal.
         if stalled and is_first_time(("stall", loader)):
             warn(f"{self._report(stalled[0])}\nThe loop goes on waiting for it.")

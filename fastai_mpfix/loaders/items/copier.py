@@ -32,7 +32,14 @@ from ...pickling.finalizers import disarm_finalizers
 
 # %% ../../../nbs/source/loaders/items/copier.ipynb #68ae5c26
 _MOST_OBJECTS, _MOST_BYTES = 200_000, 256 << 20
-_CONTAINERS = OrderedDict, defaultdict, dict, list, set, deque  # Each before its own base.
+_CONTAINERS = (
+    OrderedDict,
+    defaultdict,
+    dict,
+    list,
+    set,
+    deque,
+)  # Each before its own base.
 
 # %% ../../../nbs/source/loaders/items/copier.ipynb #f4bbc418
 class Copier:
@@ -40,10 +47,14 @@ class Copier:
 
     def __init__(self) -> None:
         self.is_whole = True
-        self._copies: dict[int, tuple[object, object]] = {}  # By `id`: the original, kept alive, and its copy.
+        self._copies: dict[
+            int, tuple[object, object]
+        ] = {}  # By `id`: the original, kept alive, and its copy.
         self._unfilled: deque[tuple[Any, Any]] = deque()
         self._bytes = 0
-        self._memo: dict[int, Any] = {id(each): each for each in map(core_of, global_generators())}
+        self._memo: dict[int, Any] = {
+            id(each): each for each in map(core_of, global_generators())
+        }
         self._memo |= {id(each): each for each in global_generators()}
 
     def copy(self, root: object) -> Any:
@@ -51,14 +62,20 @@ class Copier:
         result = self._copy_of(root)
         while self._unfilled:
             self._fill(*self._unfilled.popleft())
-        disarm_finalizers(twin for original, twin in self._copies.values() if twin is not original)
+        disarm_finalizers(
+            twin for original, twin in self._copies.values() if twin is not original
+        )
         return result
 
     def _copy_of(self, obj: Any) -> Any:
         if type(obj) in IMMUTABLE:
             return obj
         if id(obj) not in self._copies:
-            twin = self._make(obj) if len(self._copies) < _MOST_OBJECTS else self._left_shared(obj)
+            twin = (
+                self._make(obj)
+                if len(self._copies) < _MOST_OBJECTS
+                else self._left_shared(obj)
+            )
             self._copies[id(obj)] = obj, twin
         return self._copies[id(obj)][1]
 
@@ -84,17 +101,25 @@ class Copier:
 
     def _make_tensor(self, tensor: torch.Tensor) -> object:
         with without_subclasses():
-            is_plain = tensor.layout is torch.strided and tensor.is_leaf and tensor.is_cpu
+            is_plain = (
+                tensor.layout is torch.strided and tensor.is_leaf and tensor.is_cpu
+            )
             is_small = is_plain and self._fits(tensor.untyped_storage().nbytes())
-        return copy.deepcopy(tensor, self._memo) if is_small else self._left_shared(tensor)
+        return (
+            copy.deepcopy(tensor, self._memo) if is_small else self._left_shared(tensor)
+        )
 
     def _make(self, obj: Any) -> object:
         kind = type(obj)
         if kind is MethodType:
             return MethodType(obj.__func__, self._copy_of(obj.__self__))
         if kind is functools.partial:
-            keywords = {name: self._copy_of(value) for name, value in obj.keywords.items()}
-            twin = functools.partial(self._copy_of(obj.func), *map(self._copy_of, obj.args), **keywords)
+            keywords = {
+                name: self._copy_of(value) for name, value in obj.keywords.items()
+            }
+            twin = functools.partial(
+                self._copy_of(obj.func), *map(self._copy_of, obj.args), **keywords
+            )
             vars(twin).update(vars(obj))
             return twin
         if kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
@@ -105,18 +130,33 @@ class Copier:
             return self._make_tensor(obj)
         if issubclass(kind, GENERATOR_KINDS) and kind is not random.SystemRandom:
             return copy.deepcopy(obj, self._memo)
-        if issubclass(kind, (type_if_imported("pandas", "DataFrame"), type_if_imported("pandas", "Series"))):
+        if issubclass(
+            kind,
+            (
+                type_if_imported("pandas", "DataFrame"),
+                type_if_imported("pandas", "Series"),
+            ),
+        ):
             return obj.copy() if self._fits(8 * obj.size) else self._left_shared(obj)
         if kind is GeneratorType:
             # fastai leaves its own over the dataset behind after a `break`, and makes another for each loop.
-            is_used = obj.gi_frame is not None and is_user_module(obj.gi_frame.f_globals.get("__name__"))
+            is_used = obj.gi_frame is not None and is_user_module(
+                obj.gi_frame.f_globals.get("__name__")
+            )
             return self._left_shared(obj) if is_used else obj
 
         # A library's object with a `__del__` stands for something native, as a video reader does.
         is_a_handle = hasattr(kind, "__del__") and not is_user_code(kind)
-        if kind in (object, FunctionType) or issubclass(kind, enum.Enum) or is_a_handle or not holds_state(kind):
+        if (
+            kind in (object, FunctionType)
+            or issubclass(kind, enum.Enum)
+            or is_a_handle
+            or not holds_state(kind)
+        ):
             return obj
-        base: Any = next((each for each in _CONTAINERS if issubclass(kind, each)), object)
+        base: Any = next(
+            (each for each in _CONTAINERS if issubclass(kind, each)), object
+        )
         try:
             twin = base.__new__(kind)
         except TypeError:  # It is native. An iterator that cannot be copied would lose the items that are read.
@@ -139,7 +179,9 @@ class Copier:
         elif isinstance(obj, list):
             list.extend(twin, map(self._copy_of, list.copy(obj)))
         elif isinstance(obj, deque):
-            deque.__init__(twin, map(self._copy_of, list(deque.__iter__(obj))), obj.maxlen)
+            deque.__init__(
+                twin, map(self._copy_of, list(deque.__iter__(obj))), obj.maxlen
+            )
         elif isinstance(obj, set):
             set.update(twin, obj)
         if isinstance(obj, defaultdict):

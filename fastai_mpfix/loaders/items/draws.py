@@ -43,7 +43,12 @@ import torch
 import xxhash
 
 from ...core import random_state
-from ...core.random_state import core_of, generator_fingerprint, global_generators, random_state_kept
+from fastai_mpfix.core.random_state import (
+    core_of,
+    generator_fingerprint,
+    global_generators,
+    random_state_kept,
+)
 from .fixed_generators import fixed_generators
 from .search import find_held
 
@@ -53,24 +58,42 @@ def find_generators(roots: Iterable[object]) -> list[object]:
     seeded = {id(core_of(generator)) for generator in global_generators()}
 
     def is_wanted(generator: object) -> bool:
-        on_gpu = isinstance(generator, torch.Generator) and generator.device.type != "cpu"
-        return id(core_of(generator)) not in seeded and not isinstance(generator, random.SystemRandom) and not on_gpu
+        on_gpu = (
+            isinstance(generator, torch.Generator) and generator.device.type != "cpu"
+        )
+        return (
+            id(core_of(generator)) not in seeded
+            and not isinstance(generator, random.SystemRandom)
+            and not on_gpu
+        )
 
-    return find_held(roots, random_state.GENERATOR_KINDS, is_wanted, inside_streams=False)
+    return find_held(
+        roots, random_state.GENERATOR_KINDS, is_wanted, inside_streams=False
+    )
 
 # %% ../../../nbs/source/loaders/items/draws.ipynb #638b0253
 def reseed(generators: list[object], seed: int) -> None:
     "Give each generator a new state, made from its old one and `seed`."
-    for core in {id(core_of(generator)): core_of(generator) for generator in generators}.values():
+    for core in {
+        id(core_of(generator)): core_of(generator) for generator in generators
+    }.values():
         if isinstance(core, random.Random):
             core.seed(core.getrandbits(128) << 64 | seed)
         elif isinstance(core, torch.Generator):
             old = torch.randint(2**62, (2,), generator=core, device="cpu").tolist()
-            core.manual_seed(int(np.random.SeedSequence([*old, seed]).generate_state(1, np.uint64)[0]))
+            core.manual_seed(
+                int(
+                    np.random.SeedSequence([*old, seed]).generate_state(1, np.uint64)[0]
+                )
+            )
         else:
-            core.state = type(core)(np.random.SeedSequence([*core.random_raw(4).tolist(), seed])).state
+            core.state = type(core)(
+                np.random.SeedSequence([*core.random_raw(4).tolist(), seed])
+            ).state
     for generator in generators:
-        if isinstance(generator, np.random.RandomState):  # It may hold back a normal draw from its old state.
+        if isinstance(
+            generator, np.random.RandomState
+        ):  # It may hold back a normal draw from its old state.
             generator.set_state(generator.get_state(legacy=False) | {"has_gauss": 0})
 
 # %% ../../../nbs/source/loaders/items/draws.ipynb #a06c0674
@@ -82,7 +105,9 @@ def _seed(generator: object, *key: object) -> None:
         generator.seed(int.from_bytes(digest, "little"))
     elif isinstance(generator, torch.Generator):
         generator.manual_seed(int.from_bytes(digest[:8], "little") >> 1)
-    elif isinstance(generator, np.random.RandomState) and type(core) is np.random.MT19937:
+    elif (
+        isinstance(generator, np.random.RandomState) and type(core) is np.random.MT19937
+    ):
         generator.seed(words)  # Many times faster than the general way.
     elif isinstance(generator, np.random.RandomState):
         generator.set_state(type(core)(words).state | {"has_gauss": 0, "gauss": 0.0})
@@ -122,19 +147,26 @@ class Generators:
         roots = list(roots)
         held = find_generators(roots)
         fixed = fixed_generators(roots) if held else set()
-        self.held = [generator for generator in held if id(core_of(generator)) not in fixed]
+        self.held = [
+            generator for generator in held if id(core_of(generator)) not in fixed
+        ]
         self.all = [*global_generators(), *self.held]
 
     def labels(self) -> list[int]:
         "A number for each generator, which is the same for held ones that are now equal."
         first_with: dict[object, int] = {}
-        marks = [*range(len(self.all) - len(self.held)), *map(generator_fingerprint, self.held)]
+        marks = [
+            *range(len(self.all) - len(self.held)),
+            *map(generator_fingerprint, self.held),
+        ]
         return [first_with.setdefault(mark, len(first_with)) for mark in marks]
 
     def seed_batch(self, loop: LoopSeed, place: int) -> None:
         "Seed every generator for the batch at `place`."
         # The counts differ only if a worker's set-up has added a generator, which the main process cannot match anyway.
-        labels = loop.labels if len(loop.labels) == len(self.all) else range(len(self.all))
+        labels = (
+            loop.labels if len(loop.labels) == len(self.all) else range(len(self.all))
+        )
         for generator, label in zip(self.all, labels):
             _seed(generator, loop.seed, loop.rank, place, label)
 
@@ -169,7 +201,9 @@ class PrivateSampler:
             indices = self._read(generators, random_state.SavedStates(generators.held))
         self._indices = itertools.chain(list(itertools.islice(indices, 1)), indices)
 
-    def _read(self, generators: Generators, inside: random_state.SavedStates) -> Iterator[object]:
+    def _read(
+        self, generators: Generators, inside: random_state.SavedStates
+    ) -> Iterator[object]:
         "Read each index with the generators in the sampler's own states, `inside`, and put the program's back between."
         source, end = None, object()
         while True:

@@ -23,7 +23,15 @@ from ...jobs.state.user_state import named_attributes
 from .search import objects_under
 
 # %% ../../../nbs/source/loaders/items/fixed_generators.ipynb #404c29da
-_READING_ATTRIBUTES = {"jumped", "initial_seed", "seed_seq", "state", "get_state", "getstate", "clone_state"}
+_READING_ATTRIBUTES = {
+    "jumped",
+    "initial_seed",
+    "seed_seq",
+    "state",
+    "get_state",
+    "getstate",
+    "clone_state",
+}
 _COPYING_FUNCTIONS = {"copy", "deepcopy"}
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_DEREF")
 
@@ -33,7 +41,9 @@ def _uses_in(code: CodeType) -> set[tuple[str, bool]]:
     "Each variable or attribute that `code` loads, with whether that use would only read a generator."
     loads = [step for step in dis.get_instructions(code) if step.opname in _LOADS]
     # `rng.bit_generator.state` counts as `rng.state`, and `deepcopy(self.rng)` as `deepcopy(rng)`.
-    names = [step.argval for step in loads if step.argval not in ("bit_generator", "self")]
+    names = [
+        step.argval for step in loads if step.argval not in ("bit_generator", "self")
+    ]
     uses = set()
     for before, name, after in zip(["", *names], names, [*names[1:], ""]):
         uses.add((name, after in _READING_ATTRIBUTES or before in _COPYING_FUNCTIONS))
@@ -45,11 +55,17 @@ def fixed_generators(roots: Iterable[object]) -> set[int]:
     names_of: dict[int, set[str]] = {}
     uses: set[tuple[str, bool]] = set()
     for obj in objects_under(roots):
-        if type(obj) is FunctionType and is_user_code(obj) and obj.__name__ != "__init__":
+        if (
+            type(obj) is FunctionType
+            and is_user_code(obj)
+            and obj.__name__ != "__init__"
+        ):
             uses.update(*map(_uses_in, nested_code(obj.__code__)))
         for path, value in named_attributes("", obj):
             if issubclass(type(value), GENERATOR_KINDS):
-                names_of.setdefault(id(core_of(value)), set()).add(path.rpartition(".")[2])
+                names_of.setdefault(id(core_of(value)), set()).add(
+                    path.rpartition(".")[2]
+                )
     read = {name for name, only_reads in uses if only_reads}
     drawn_from = {name for name, only_reads in uses if not only_reads}
     return {core for core, names in names_of.items() if names <= read - drawn_from}

@@ -40,32 +40,60 @@ from ...lazy import PerWorker
 _VISITS, _VISITS_FOR_A_FIND = 5000, 5000
 _GLANCE = 0.1  # The part of a visit that it costs to pass an object over.
 _SCOUTS = 4  # The items of a container that are followed early, as if they were its only ones.
-_FEW, _PIECE = 100, 1000  # More than a few items are first tested together, which is far faster than visiting each.
+_FEW, _PIECE = (
+    100,
+    1000,
+)  # More than a few items are first tested together, which is far faster than visiting each.
 
 # %% ../../../nbs/source/loaders/items/search.ipynb #6ed1be57
 def _is_closed(kind: type, inside_streams: bool) -> bool:
     "Whether the search stays out of such objects: code, another loader, or a `per_worker`, which it would wake."
     code = ModuleType, CodeType, FrameType, GeneratorType
-    closed = *code, PerWorker, DataLoader, type_if_imported("fastai.data.load", "DataLoader")
+    closed = (
+        *code,
+        PerWorker,
+        DataLoader,
+        type_if_imported("fastai.data.load", "DataLoader"),
+    )
     is_stream = not inside_streams and IterableDataset in kind.__mro__
-    return kind in IMMUTABLE or is_stream or issubclass(kind, closed) or package_of(kind.__module__) in MACHINERY
+    return (
+        kind in IMMUTABLE
+        or is_stream
+        or issubclass(kind, closed)
+        or package_of(kind.__module__) in MACHINERY
+    )
 
 # %% ../../../nbs/source/loaders/items/search.ipynb #905d6f16
 def _items_of(obj: Any) -> Iterator[object]:
     "The items of a container, or none. The iterator knows its length, and none of the user's methods is run."
     if type(obj) is np.ndarray and obj.dtype == object:
         return obj.flat
-    return iter(dict.values(obj)) if issubclass(type(obj), dict) else items_in(obj) or iter(())
+    return (
+        iter(dict.values(obj))
+        if issubclass(type(obj), dict)
+        else items_in(obj) or iter(())
+    )
 
 # %% ../../../nbs/source/loaders/items/search.ipynb #ff9eeed1
-def _is_mere_data(objects: list[Any], wanted: tuple[type, ...], is_closed: Callable[[type], bool]) -> bool:
+def _is_mere_data(
+    objects: list[Any], wanted: tuple[type, ...], is_closed: Callable[[type], bool]
+) -> bool:
     "Whether `objects` are small records in which the collector sees no function and nothing `wanted`."
     for _ in range(5):
-        kinds = tuple(kind for kind in set(map(type, objects)) if not is_closed(kind) and not issubclass(kind, type))
-        if not kinds or any(issubclass(kind, (*wanted, FunctionType)) for kind in kinds):
+        kinds = tuple(
+            kind
+            for kind in set(map(type, objects))
+            if not is_closed(kind) and not issubclass(kind, type)
+        )
+        if not kinds or any(
+            issubclass(kind, (*wanted, FunctionType)) for kind in kinds
+        ):
             return not kinds
         objects = values_of_kind(objects, kinds)
-        if sum(map(len, [obj for obj in objects if type(obj) in (list, tuple, dict)])) > 20 * _PIECE:
+        if (
+            sum(map(len, [obj for obj in objects if type(obj) in (list, tuple, dict)]))
+            > 20 * _PIECE
+        ):
             break
         objects = gc.get_referents(*objects)
     return False
@@ -73,9 +101,17 @@ def _is_mere_data(objects: list[Any], wanted: tuple[type, ...], is_closed: Calla
 # %% ../../../nbs/source/loaders/items/search.ipynb #ecf8539b
 def _attributes_of(obj: object) -> list[object]:
     "A copy in a worker may list its attributes in another order, and the search must find things in the same one."
-    named = [] if type(obj) in (dict, list, tuple) else sorted(named_attributes("", obj), key=operator.itemgetter(0))
-    is_python_s = issubclass(type(obj), (dict, list, tuple, set, frozenset, deque, type, FunctionType))
-    is_native = len(named) <= 1 and not is_python_s  # Such an object shows what it holds only to the collector.
+    named = (
+        []
+        if type(obj) in (dict, list, tuple)
+        else sorted(named_attributes("", obj), key=operator.itemgetter(0))
+    )
+    is_python_s = issubclass(
+        type(obj), (dict, list, tuple, set, frozenset, deque, type, FunctionType)
+    )
+    is_native = (
+        len(named) <= 1 and not is_python_s
+    )  # Such an object shows what it holds only to the collector.
     return [value for _, value in named] + (gc.get_referents(obj) if is_native else [])
 
 # %% ../../../nbs/source/loaders/items/search.ipynb #6720582a
@@ -84,8 +120,14 @@ def _parts_of(obj: object) -> list[tuple[int, Iterator[object]]]:
     items = _items_of(obj)
     count = operator.length_hint(items)
     scouts = list(itertools.islice(items, _SCOUTS))
-    groups = [(len(scouts), scouts), (count, items if count > _SCOUTS else ()), (2, _attributes_of(obj))]
-    return [(factor, iter(group)) for factor, group in groups if group is items or group]
+    groups = [
+        (len(scouts), scouts),
+        (count, items if count > _SCOUTS else ()),
+        (2, _attributes_of(obj)),
+    ]
+    return [
+        (factor, iter(group)) for factor, group in groups if group is items or group
+    ]
 
 # %% ../../../nbs/source/loaders/items/search.ipynb #6df8fd5f
 def find_held(
@@ -103,21 +145,35 @@ def find_held(
     seen = {} if seen is None else seen
     glances = 0
     ages = itertools.count()
-    is_closed: Any = functools.cache(lambda kind: _is_closed(kind, inside_streams) and not issubclass(kind, kinds))
+    is_closed: Any = functools.cache(
+        lambda kind: _is_closed(kind, inside_streams) and not issubclass(kind, kinds)
+    )
     # The groups that are still to be visited, as a heap with the smallest crowd first. Ties go to the one that was
     # added first, so that a worker's copy of the dataset is searched in the same order.
     waiting = [(1, next(ages), iter(roots))]
-    while waiting and len(seen) + _GLANCE * glances < _VISITS + _VISITS_FOR_A_FIND * len(found):
+    while waiting and len(
+        seen
+    ) + _GLANCE * glances < _VISITS + _VISITS_FOR_A_FIND * len(found):
         crowd, age, group = heapq.heappop(waiting)
-        with contextlib.suppress(RuntimeError):  # Another thread has changed a dict or a set.
+        with contextlib.suppress(
+            RuntimeError
+        ):  # Another thread has changed a dict or a set.
             piece = list(itertools.islice(group, _PIECE))
             glances += len(piece)
             is_data = len(piece) > _FEW and _is_mere_data(piece, kinds, is_closed)
-            if len(piece) == _PIECE and not (is_data and operator.length_hint(group) > _VISITS):
-                heapq.heappush(waiting, (crowd, age, group))  # The rest of a very long table is taken to be alike.
+            if len(piece) == _PIECE and not (
+                is_data and operator.length_hint(group) > _VISITS
+            ):
+                heapq.heappush(
+                    waiting, (crowd, age, group)
+                )  # The rest of a very long table is taken to be alike.
             if is_data:  # One of each class is still visited, since a class and its methods may hold something.
                 piece = list(dict(zip(map(type, piece), piece)).values())
-            for obj in (each for each in piece if id(each) not in seen and not is_closed(type(each))):
+            for obj in (
+                each
+                for each in piece
+                if id(each) not in seen and not is_closed(type(each))
+            ):
                 seen[id(obj)] = obj
                 if issubclass(type(obj), kinds):
                     found += [obj] if is_wanted(obj) else []
@@ -130,5 +186,7 @@ def find_held(
 def objects_under(roots: Iterable[object]) -> list[object]:
     "The objects that the search for generators visits on its way from `roots`."
     visited: dict[int, object] = {}
-    find_held(roots, GENERATOR_KINDS, lambda _: True, inside_streams=False, seen=visited)
+    find_held(
+        roots, GENERATOR_KINDS, lambda _: True, inside_streams=False, seen=visited
+    )
     return list(visited.values())

@@ -52,13 +52,17 @@ class WorkerContext(multiprocessing.context.BaseContext):
         return f"worker_context({self.method!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return worker_context, (self.method,)  # A pickled loader then names only a public function.
+        return worker_context, (
+            self.method,
+        )  # A pickled loader then names only a public function.
 
 # %% ../../../nbs/source/loaders/loop/context.ipynb #2cda673c
 def worker_context(method: str | None = None) -> WorkerContext:
     "The multiprocessing context that loaders get. With no `method`, it follows the program's start method."
     if method is not None and method not in multiprocessing.get_all_start_methods():
-        raise ValueError(f"The start method must be one of {multiprocessing.get_all_start_methods()}, not {method!r}")
+        raise ValueError(
+            f"The start method must be one of {multiprocessing.get_all_start_methods()}, not {method!r}"
+        )
     return WorkerContext(method)
 
 # %% ../../../nbs/source/loaders/loop/context.ipynb #c32ce8dc

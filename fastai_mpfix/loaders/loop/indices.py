@@ -41,7 +41,11 @@ def _is_plain(item: object) -> bool:
     if type(item) is not tuple or len(item) != 2 or type(item[0]) is not int:
         return item is None
     index = item[1]
-    return index is None or type(index) is int or (type(index) is list and set(map(type, index)) <= {int})
+    return (
+        index is None
+        or type(index) is int
+        or (type(index) is list and set(map(type, index)) <= {int})
+    )
 
 # %% ../../../nbs/source/loaders/loop/indices.ipynb #64382d82
 def dump_indices(item: object, is_forked: bool) -> bytes:

@@ -30,7 +30,11 @@ import torch
 
 from ...core.fastai_internals import is_stand_in
 from ...core.objects import Overlay
-from ...core.random_state import default_device, keep_device_draws, random_state_kept
+from fastai_mpfix.core.random_state import (
+    default_device,
+    keep_device_draws,
+    random_state_kept,
+)
 from fastai_mpfix.core.torch_internals import (
     Loader,
     LoaderIterator,
@@ -44,7 +48,11 @@ from .context import WorkerContext, context_of
 from .loop import Loop
 from .plan import NEXT_PLAN, Plan
 from .queues import LoopContext
-from .same_batches import SeededLoop, is_loading_a_batch, warn_of_irregularity
+from fastai_mpfix.loaders.loop.same_batches import (
+    SeededLoop,
+    is_loading_a_batch,
+    warn_of_irregularity,
+)
 from ...workers.options import options
 
 # %% ../../../nbs/source/loaders/loop/iterator.ipynb #f76cc4e5
@@ -53,14 +61,22 @@ def loop_of(iterator: object) -> Loop | None:
     return vars(iterator).get("_mpfix_loop")
 
 # %% ../../../nbs/source/loaders/loop/iterator.ipynb #8f58b59a
-def _initialise(init: Callable, plan: Plan | None, iterator: LoaderIterator, loader: Loader, *args: object) -> None:
+def _initialise(
+    init: Callable,
+    plan: Plan | None,
+    iterator: LoaderIterator,
+    loader: Loader,
+    *args: object,
+) -> None:
     "Run the iterator's `init` with our context, unless the user gave the loader one of their own."
     if isinstance(loader, Overlay):  # A planned loop, on its way through the patch.
         return init(iterator, loader, *args)
     context = context_of(loader)
     if not isinstance(context, WorkerContext):
         if options.same_batches:
-            warn_of_irregularity("it was given a multiprocessing context that is not worker_context()")
+            warn_of_irregularity(
+                "it was given a multiprocessing context that is not worker_context()"
+            )
         if context is not loader.multiprocessing_context:
             loader = Overlay(loader, multiprocessing_context=context)
         return init(iterator, loader, *args)
@@ -69,13 +85,21 @@ def _initialise(init: Callable, plan: Plan | None, iterator: LoaderIterator, loa
     if plan.seed is None and isinstance(iterator, WorkerIterator):
         loop.seeded = SeededLoop.for_loader(loader)
     elif plan.seed is None and options.same_batches:
-        warn_of_irregularity("it keeps a state of its own for each worker")  # This is torchdata's loader.
+        warn_of_irregularity(
+            "it keeps a state of its own for each worker"
+        )  # This is torchdata's loader.
     overrides = loop.seeded.loader_overrides if loop.seeded else {}
     if is_stand_in(loader):
-        overrides["persistent_workers"] = False  # fastai makes an iterator for each loop. Its crew keeps the workers.
+        overrides["persistent_workers"] = (
+            False  # fastai makes an iterator for each loop. Its crew keeps the workers.
+        )
     vars(iterator)["_mpfix_loop"] = loop
     try:
-        init(iterator, Overlay(loader, multiprocessing_context=LoopContext(loop), **overrides), *args)
+        init(
+            iterator,
+            Overlay(loader, multiprocessing_context=LoopContext(loop), **overrides),
+            *args,
+        )
     except BaseException:
         loop.abandon()
         if not plan.is_trial:
@@ -86,8 +110,12 @@ def _initialise(init: Callable, plan: Plan | None, iterator: LoaderIterator, loa
 def patch_init(original: Callable[..., None]) -> Callable[..., None]:
     "An `__init__` for torch's iterator that gives it our context, and leaves the loader as it is."
 
-    def __init__(iterator: LoaderIterator, loader: Loader, *args: object, **kwargs: object) -> None:
-        _initialise(functools.partial(original, **kwargs), None, iterator, loader, *args)
+    def __init__(
+        iterator: LoaderIterator, loader: Loader, *args: object, **kwargs: object
+    ) -> None:
+        _initialise(
+            functools.partial(original, **kwargs), None, iterator, loader, *args
+        )
 
     return __init__
 
@@ -119,12 +147,20 @@ def state_without_iterator(loader: Any) -> object:
 def patch_reset(original: Callable[..., None]) -> Callable[..., None]:
     "The start of an epoch. If it is cut short, persistent workers are between two epochs, and are not used again."
 
-    def reset(iterator: LoaderIterator, loader: Loader, first_iter: bool = False, *args: Any, **kwargs: object) -> None:
+    def reset(
+        iterator: LoaderIterator,
+        loader: Loader,
+        first_iter: bool = False,
+        *args: Any,
+        **kwargs: object,
+    ) -> None:
         loop = loop_of(iterator)
         try:
             if loop is not None and loop.seeded is not None:
                 # A new iterator has drawn a seed, so a persistent one draws the same way for each later loop.
-                loop.seeded.begin(base_seed(iterator) if first_iter else loop.seeded.draw_seed())
+                loop.seeded.begin(
+                    base_seed(iterator) if first_iter else loop.seeded.draw_seed()
+                )
             original(iterator, loader, first_iter, *args, **kwargs)
         except BaseException:
             if loop is not None:
@@ -154,10 +190,14 @@ def patch_next(original: Callable[[object], object]) -> Callable[[Any], object]:
 _STATUS_SECONDS = 5  # How long torch waits for a batch before it looks at its workers.
 
 # %% ../../../nbs/source/loaders/loop/iterator.ipynb #5c9d524a
-def patch_wait(original: Callable[..., tuple[bool, object]]) -> Callable[..., tuple[bool, object]]:
+def patch_wait(
+    original: Callable[..., tuple[bool, object]],
+) -> Callable[..., tuple[bool, object]]:
     "The wait for a batch, which gives (whether one came, the batch). It is cut into seconds, to look at the workers."
 
-    def try_get_data(iterator: LoaderIterator, timeout: float = _STATUS_SECONDS) -> tuple[bool, object]:
+    def try_get_data(
+        iterator: LoaderIterator, timeout: float = _STATUS_SECONDS
+    ) -> tuple[bool, object]:
         loop = loop_of(iterator)
         if loop is None:
             return original(iterator, timeout)
@@ -165,7 +205,9 @@ def patch_wait(original: Callable[..., tuple[bool, object]]) -> Callable[..., tu
         while True:
             try:
                 loop.is_polled = True  # While this is set, the loop and not torch reports a worker's death.
-                has_come, data = original(iterator, min(max(deadline - time.monotonic(), 0), 1))
+                has_come, data = original(
+                    iterator, min(max(deadline - time.monotonic(), 0), 1)
+                )
             finally:
                 loop.is_polled = False
             if has_come:
@@ -183,7 +225,9 @@ def planned_iterator(loader: Loader, plan: Plan) -> Iterator[Iterator[object]]:
     "torch's iterator over `loader`, which follows `plan` with our workers, whether or not the patches are applied."
     iterator = WorkerIterator.__new__(WorkerIterator)
     try:
-        with random_state_kept() as undo:  # torch draws a seed on the default device. The plan's takes its place.
+        with (
+            random_state_kept() as undo
+        ):  # torch draws a seed on the default device. The plan's takes its place.
             keep_device_draws(default_device(), undo)
             _initialise(WorkerIterator.__init__, plan, iterator, loader)
         yield iterator

@@ -29,7 +29,12 @@ from ...batches.errors import WorkerError
 from ...core import torch_internals
 from ...core.first_use import file_kinds
 from ...core.origins import frames_of, user_frames
-from ...core.torch_internals import Loader, LoaderIterator, WorkerIterator, shut_down
+from fastai_mpfix.core.torch_internals import (
+    Loader,
+    LoaderIterator,
+    WorkerIterator,
+    shut_down,
+)
 from ...culprits.advice import advise_on_load
 from ...culprits.problems import named_error
 from ...jobs.job import Packing, pack
@@ -43,21 +48,44 @@ from .crews import crew_of, keeps_workers
 from .indices import dump_indices
 from .plan import Plan
 from .reseeding import known_to_advance, remember_advanced
-from .same_batches import SKIPPED_ITEMS, SeededLoop, warn_of_irregularity
+from fastai_mpfix.loaders.loop.same_batches import (
+    SKIPPED_ITEMS,
+    SeededLoop,
+    warn_of_irregularity,
+)
 from ..views.torch_view import TorchView
 from ..views.view import view_of
-from ...report import Kind, PickleCheckError, PickleReport, Problem, describe_error
+from fastai_mpfix.report import (
+    Kind,
+    PickleCheckError,
+    PickleReport,
+    Problem,
+    describe_error,
+)
 from ...workers.channel import wait_for_any
 from ...workers.handle import LOOK_EVERY, Crew, Worker
 from ...workers.inherited_files import Inherited, prepare_files
 from ...workers.launch import default_method
-from ...workers.messages import Advanced, Batch, Conversed, Done, Failed, Index, Loaded, Mode, Skipped, State
+from fastai_mpfix.workers.messages import (
+    Advanced,
+    Batch,
+    Conversed,
+    Done,
+    Failed,
+    Index,
+    Loaded,
+    Mode,
+    Skipped,
+    State,
+)
 from ...workers.options import options
 from ...workers.pool import Loan, pool
 from ...workers.remote_load import diagnose_job
 
 # %% ../../../nbs/source/loaders/loop/loop.ipynb #bba260b4
-_LOAD_SECONDS = 120  # How long a loader's `timeout` is held back for workers that are starting.
+_LOAD_SECONDS = (
+    120  # How long a loader's `timeout` is held back for workers that are starting.
+)
 
 # %% ../../../nbs/source/loaders/loop/loop.ipynb #487f449c
 def workers_goal(method: str) -> str:
@@ -70,18 +98,28 @@ def diagnose_loader(
     view: TorchView, method: str, name: str | None = None, crew: Crew | None = None
 ) -> tuple[PickleReport, Packing]:
     "Why a loader cannot reach a spawned worker, and the tolerant packing that was tried. It may use one of `crew`."
-    problems, packing = diagnose_job(tuple(vars(view.parts).values()), view.roots(name), method, view.unsent, crew)
+    problems, packing = diagnose_job(
+        tuple(vars(view.parts).values()), view.roots(name), method, view.unsent, crew
+    )
     return PickleReport(problems, workers_goal(method)), packing
 
 # %% ../../../nbs/source/loaders/loop/loop.ipynb #f7313ef4
 def _unloadable_batch(error: Exception) -> WorkerError:
     "The culprit is the user's object whose method raised, if there is one."
     reason = f"it pickles in the worker, but does not load in the main process ({describe_error(error)})"
-    fix = "mend the __reduce__ or __setstate__ that the error names, or return plain data"
-    for frame in [each for each in user_frames(frames_of(error)) if "self" in each.f_locals][-1:]:
-        reason, kind, advice = advise_on_load(frame.f_locals["self"], "", describe_error(error))
+    fix = (
+        "mend the __reduce__ or __setstate__ that the error names, or return plain data"
+    )
+    for frame in [
+        each for each in user_frames(frames_of(error)) if "self" in each.f_locals
+    ][-1:]:
+        reason, kind, advice = advise_on_load(
+            frame.f_locals["self"], "", describe_error(error)
+        )
         fix = advice if kind is Kind.OTHER else fix
-    failure = PickleCheckError(PickleReport([Problem("batch", reason, fix, kind=Kind.BATCH)], BATCH_GOAL))
+    failure = PickleCheckError(
+        PickleReport([Problem("batch", reason, fix, kind=Kind.BATCH)], BATCH_GOAL)
+    )
     failure.__cause__ = error
     return WorkerError((None, failure, None), "in the main process")
 
@@ -93,23 +131,31 @@ class Failure(NamedTuple):
     has_died: bool = False
     remote: WorkerError | None = None
     while_loading: bool = False
-    shared_connection: str = ""  # The error's text, if workers read each other's replies.
+    shared_connection: str = (
+        ""  # The error's text, if workers read each other's replies.
+    )
 
 # %% ../../../nbs/source/loaders/loop/loop.ipynb #d982e6a4
 class Loop:
     "The workers of one of torch's iterators. The iterator holds the loop, and the loop holds it and its loader weakly."
 
-    def __init__(self, method: str, iterator: LoaderIterator, loader: Loader, plan: Plan) -> None:
+    def __init__(
+        self, method: str, iterator: LoaderIterator, loader: Loader, plan: Plan
+    ) -> None:
         self.method, self.plan = method, plan
         self.iterator, self.loader = weakref.ref(iterator), weakref.ref(loader)
         self.count: int = loader.num_workers
         is_kept = method != "fork" and not plan.is_trial and keeps_workers(loader)
         self.loan = Loan(crew_of(loader) if is_kept else plan.crew)
         self.began = time.monotonic()
-        self.start_seconds: float | None = None  # How long the first worker took to be ready for its first item.
+        self.start_seconds: float | None = (
+            None  # How long the first worker took to be ready for its first item.
+        )
         self.seeded: SeededLoop | None = None
         self.timeout: float = loader.timeout
-        self.whereabouts = Whereabouts(loader, isinstance(iterator, WorkerIterator), method == "fork")
+        self.whereabouts = Whereabouts(
+            loader, isinstance(iterator, WorkerIterator), method == "fork"
+        )
         self.failure: Failure | None = None
         self.is_closed = False
         self.is_waiting = False  # Whether it is only waiting for a batch, so that an interruption would lose nothing.
@@ -120,7 +166,9 @@ class Loop:
         self._packing: Packing | None = None
         self._inherited = Inherited({}, [], [])
         self._advanced: Advanced | None = None
-        self._conversations: dict[int, tuple[Worker, str]] = {}  # By connection: a worker that reads replies from it.
+        self._conversations: dict[
+            int, tuple[Worker, str]
+        ] = {}  # By connection: a worker that reads replies from it.
         self._reading = threading.RLock()
         self._next_look = 0.0
         self._process = os.getpid()
@@ -130,14 +178,25 @@ class Loop:
     def start_worker(self, target: Callable[..., None], args: Sequence[Any]) -> Worker:
         "Give the next worker the call `target(*args)`."
         worker_id, view = args[worker_side.WORKER_ID], view_of(self.loader())
-        common, own = list(args[: worker_side.COMMON_ARGUMENTS]), args[worker_side.COMMON_ARGUMENTS :]
-        for place in (worker_side.INDEX_QUEUE, worker_side.DATA_QUEUE, worker_side.DONE_EVENT):
+        common, own = (
+            list(args[: worker_side.COMMON_ARGUMENTS]),
+            args[worker_side.COMMON_ARGUMENTS :],
+        )
+        for place in (
+            worker_side.INDEX_QUEUE,
+            worker_side.DATA_QUEUE,
+            worker_side.DONE_EVENT,
+        ):
             common[place] = None
         watches_state = self.plan.watches_state and not view.keeps_dataset
         is_forked = self.method == "fork"
         if worker_id == 0:
-            self._advanced = known_to_advance(view.loader, view) if options.reseed else None
-        task = worker_side.Epoch(target, common, self._advanced, watches_state, is_forked)
+            self._advanced = (
+                known_to_advance(view.loader, view) if options.reseed else None
+            )
+        task = worker_side.Epoch(
+            target, common, self._advanced, watches_state, is_forked
+        )
         argument = dump_indices((worker_id, own), is_forked)
         if is_forked:
             self._fork(task, view, argument)
@@ -157,7 +216,9 @@ class Loop:
             self._inherited = prepare_files(held, view.is_stream, self.plan.is_trial)
         pool.fork(self.loan, self._inherited, task, argument)
 
-    def _hand_out(self, task: worker_side.Epoch, view: TorchView, argument: bytes, worker_id: int) -> None:
+    def _hand_out(
+        self, task: worker_side.Epoch, view: TorchView, argument: bytes, worker_id: int
+    ) -> None:
         """Send a spawned worker its job.
 
         The job is pickled once for all workers, unless it holds a shared object such as a queue, whose descriptors
@@ -170,7 +231,9 @@ class Loop:
         if self._packing is None or self._packing.pickler.needs.has_shared_objects:
             how: Any = {"omit": view.unsent | self.plan.unsent, "replayed": replayed}
             how["tensors"] = Tensors.COPY if self.plan.is_trial else Tensors.SHARE
-            how["is_for_new_workers"] = not all(each.has_had_a_job for each in self.loan.workers)
+            how["is_for_new_workers"] = not all(
+                each.has_had_a_job for each in self.loan.workers
+            )
             try:
                 self._packing = pack(task, worker.process, **how)
             except Exception as error:
@@ -178,13 +241,17 @@ class Loop:
                 named = self._named(error)
                 raise named from named.__cause__
             self._definitions += self._packing.pickler.needs.definitions
-        worker.assign(Mode.RUN, self._packing, argument, shows_output=not self.plan.is_trial)
+        worker.assign(
+            Mode.RUN, self._packing, argument, shows_output=not self.plan.is_trial
+        )
 
     def _wait_until_loaded(self) -> None:
         "`timeout` is for a batch. In stock too, the start of a worker with a dataset of any size comes before it."
         deadline = time.monotonic() + _LOAD_SECONDS
         while self.failure is None and time.monotonic() < deadline:
-            loading = [worker for worker in self.loan.workers if worker.state is State.LOADING]
+            loading = [
+                worker for worker in self.loan.workers if worker.state is State.LOADING
+            ]
             if not loading:
                 return
             self._read_one(loading, LOOK_EVERY)
@@ -193,7 +260,11 @@ class Loop:
         "The error that names the culprits behind `error`, if there are any."
         loader = self.loader()
         problems = (
-            [] if loader is None else diagnose_loader(view_of(loader), self.method, crew=self.loan.crew)[0].problems
+            []
+            if loader is None
+            else diagnose_loader(view_of(loader), self.method, crew=self.loan.crew)[
+                0
+            ].problems
         )
         return named_error(error, problems, workers_goal(self.method))
 
@@ -255,16 +326,22 @@ class Loop:
         elif isinstance(message, Skipped) and self.seeded is not None:
             warn_of_irregularity(SKIPPED_ITEMS)
         elif isinstance(message, Failed):
-            self.failure = Failure(worker, remote=load(), while_loading=message.while_loading)
+            self.failure = Failure(
+                worker, remote=load(), while_loading=message.while_loading
+            )
         elif isinstance(message, Done) and worker not in self._dismissed:
             self.failure = Failure(worker)
         return None
 
-    def _read_one(self, workers: list[Worker], seconds: float, wakers: Sequence[Any] = ()) -> tuple[Any, object] | None:
+    def _read_one(
+        self, workers: list[Worker], seconds: float, wakers: Sequence[Any] = ()
+    ) -> tuple[Any, object] | None:
         "Wait for one message from `workers`, or for one of the `wakers`. Gives the result, if the message is one."
         for worker in workers:
             # With `wakers`, this is the pin-memory thread, and the other thread may be in the middle of a send.
-            if worker.channel.is_half_read or (not wakers and worker.has_missed_a_message):
+            if worker.channel.is_half_read or (
+                not wakers and worker.has_missed_a_message
+            ):
                 self.failure = Failure(worker)
                 return None
         by_connection = {worker.channel.connection: worker for worker in workers}
@@ -279,9 +356,15 @@ class Loop:
                     return None
         if not ready:
             return None
-        return self._handle(by_connection[ready[0]]) if ready[0] in by_connection else ready[0].recv()
+        return (
+            self._handle(by_connection[ready[0]])
+            if ready[0] in by_connection
+            else ready[0].recv()
+        )
 
-    def next_result(self, seconds: float, wakers: Sequence[object] = ()) -> tuple[object, object] | None:
+    def next_result(
+        self, seconds: float, wakers: Sequence[object] = ()
+    ) -> tuple[object, object] | None:
         "The next (key, batch) from any worker. `None` after `seconds`, or once the loop has failed or is closed."
         deadline = time.monotonic() + seconds
         with self._reading:
@@ -302,13 +385,18 @@ class Loop:
             raise error
         if has_timed_out:  # The first words are torch's own.
             stuck = self.whereabouts.stuck_workers(workers)
-            raise RuntimeError(f"DataLoader timed out after {self.timeout} seconds. {stuck}".rstrip())
+            raise RuntimeError(
+                f"DataLoader timed out after {self.timeout} seconds. {stuck}".rstrip()
+            )
         self.whereabouts.warn_of_stall(workers)
 
     # Ending
 
     def _note_advanced_generators(self) -> None:
-        loader, reports = self.loader(), [each.advanced for each in self.loan.workers if each.advanced]
+        loader, reports = (
+            self.loader(),
+            [each.advanced for each in self.loan.workers if each.advanced],
+        )
         for worker in self.loan.workers:
             worker.advanced = None
         if reports and loader is not None and not self.plan.is_trial:
@@ -319,7 +407,9 @@ class Loop:
         if self.is_closed:
             return
         self.is_closed, self._packing = True, None
-        if self._process == os.getpid():  # A fork of this process has a copy of the iterator, but not its workers.
+        if (
+            self._process == os.getpid()
+        ):  # A fork of this process has a copy of the iterator, but not its workers.
             with self._reading:
                 pool.give_back(self.loan, self._is_abandoned)
             self._note_advanced_generators()
@@ -350,8 +440,13 @@ class Loop:
         elif remote is not None:
             error = remote.error()
         elif has_died or not worker.is_alive():
-            error, self.plan.death = self.whereabouts.death(worker), worker.progress.position()
+            error, self.plan.death = (
+                self.whereabouts.death(worker),
+                worker.progress.position(),
+            )
         else:
-            error = RuntimeError(f"DataLoader worker (pid {worker.pid}) exited unexpectedly: its loop was interrupted.")
+            error = RuntimeError(
+                f"DataLoader worker (pid {worker.pid}) exited unexpectedly: its loop was interrupted."
+            )
         self.abandon()
         return self._named(error) if while_loading else error

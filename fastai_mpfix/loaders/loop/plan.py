@@ -22,16 +22,27 @@ from ...workers.watching.progress import Position
 class Plan:
     "Made by the thread that starts the loop. The thread that reads its results fills in the findings."
 
-    seed: LoopSeed | None = None  # With one, each batch is seeded from it, whatever the options say.
+    seed: LoopSeed | None = (
+        None  # With one, each batch is seeded from it, whatever the options say.
+    )
     is_trial: bool = False
     watches_state: bool = False
-    crew: Crew | None = None  # With one, the workers are that crew's, and are kept afterwards.
-    unsent: Omitted = field(default_factory=dict)  # Attributes to leave out of the job, beyond the loader's own.
+    crew: Crew | None = (
+        None  # With one, the workers are that crew's, and are kept afterwards.
+    )
+    unsent: Omitted = field(
+        default_factory=dict
+    )  # Attributes to leave out of the job, beyond the loader's own.
     death: Position | None = None  # Where a worker was when it died.
-    changed_paths: list[str] = field(default_factory=list)  # What loading has changed in any worker.
+    changed_paths: list[str] = field(
+        default_factory=list
+    )  # What loading has changed in any worker.
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(None), ()  # A loader that is pickled while it holds a plan names nothing of this package.
+        return (
+            type(None),
+            (),
+        )  # A loader that is pickled while it holds a plan names nothing of this package.
 
 # %% ../../../nbs/source/loaders/loop/plan.ipynb #526c333c
 NEXT_PLAN = "next_plan"  # The attribute in which the callback leaves a plan on a loader, for its next loop to take.

@@ -21,7 +21,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ...core.torch_internals import disable_sigchld_handler, is_pinning, is_watched_by_sigchld
+from fastai_mpfix.core.torch_internals import (
+    disable_sigchld_handler,
+    is_pinning,
+    is_watched_by_sigchld,
+)
 from .loop import Loop
 from ...workers.handle import Worker
 
@@ -42,7 +46,9 @@ class _IndexQueue(_Queue):
     def put(self, item: object) -> None:
         iterator = self.loop.iterator()
         if iterator is not None and is_watched_by_sigchld(iterator):
-            disable_sigchld_handler(iterator)  # torch sets it up just before the first index. The loop watches instead.
+            disable_sigchld_handler(
+                iterator
+            )  # torch sets it up just before the first index. The loop watches instead.
         self.loop.send_indices(self.worker_id, item)
 
 # %% ../../../nbs/source/loaders/loop/queues.ipynb #4b1b4845
@@ -70,7 +76,9 @@ class _PinnedResultQueue(_Queue):
         result = self.loop.next_result(timeout, [self.wake_reader])
         if result is not None:
             return result
-        if (self.loop.failure is not None or self.loop.is_closed) and self.wake_reader.poll(timeout):
+        if (
+            self.loop.failure is not None or self.loop.is_closed
+        ) and self.wake_reader.poll(timeout):
             return self.wake_reader.recv()
         raise queue.Empty
 
@@ -111,7 +119,11 @@ class _Process:
     def exitcode(self) -> int | None:
         if self._is_working():
             return None
-        return (self.worker.process.exitcode if self._is_on_loan() else self.worker.exit_code) or 0
+        return (
+            self.worker.process.exitcode
+            if self._is_on_loan()
+            else self.worker.exit_code
+        ) or 0
 
     def is_alive(self) -> bool:
         if self.loop.failure is not None and not self.loop.is_closed:
@@ -154,12 +166,18 @@ class LoopContext:
         self._queues += 1
         if self._queues > 1:
             return _IndexQueue(self.loop, worker_id=self._queues - 2)
-        return _PinnedResultQueue(self.loop) if is_pinning(self.loop.iterator()) else _ResultQueue(self.loop)
+        return (
+            _PinnedResultQueue(self.loop)
+            if is_pinning(self.loop.iterator())
+            else _ResultQueue(self.loop)
+        )
 
     def Event(self) -> _DoneEvent:
         "The event that tells workers to stop."
         return _DoneEvent(self.loop)
 
-    def Process(self, target: Callable[..., None], args: tuple[object, ...]) -> _Process:
+    def Process(
+        self, target: Callable[..., None], args: tuple[object, ...]
+    ) -> _Process:
         "A worker, already started: torch would add a misleading warning to an error from `start`."
         return _Process(self.loop, self.loop.start_worker(target, args))

@@ -24,7 +24,9 @@ from ...workers.messages import Advanced
 
 # %% ../../../nbs/source/loaders/loop/reseeding.ipynb #a9cd63db
 _CLOSE_LOOKS = 64  # After this many, a generator that has not moved is looked at only now and then.
-_GENERATORS_FOR_A_LOOK = 8  # With more, looks are spaced so that each item pays for about this many.
+_GENERATORS_FOR_A_LOOK = (
+    8  # With more, looks are spaced so that each item pays for about this many.
+)
 
 # %% ../../../nbs/source/loaders/loop/reseeding.ipynb #fd6f5bbc
 class Reseeder:
@@ -39,7 +41,9 @@ class Reseeder:
             for position, generator in enumerate(generators)
             if position not in positions
         }
-        self._reseeded: dict[int, tuple[bytes, int]] = {}  # By position: the new state, and the count of items then.
+        self._reseeded: dict[
+            int, tuple[bytes, int]
+        ] = {}  # By position: the new state, and the count of items then.
         self._items = self._looks = self._next_look = 0
 
     def _take_moved(self) -> list[int]:
@@ -58,7 +62,10 @@ class Reseeder:
         moved = self._take_moved()
         reseed([self.generators[position] for position in moved], self.seed)
         for position in moved:
-            self._reseeded[position] = generator_fingerprint(self.generators[position]), self._items
+            self._reseeded[position] = (
+                generator_fingerprint(self.generators[position]),
+                self._items,
+            )
 
     def before_item(self) -> None:
         "When it looks depends on counts alone, and never on the time, so that a seeded run repeats."
@@ -66,7 +73,9 @@ class Reseeder:
             self._look()
             self._looks += 1
             spacing = 1 + len(self._untouched) // _GENERATORS_FOR_A_LOOK
-            self._next_look = self._items + spacing * (1 if self._looks < _CLOSE_LOOKS else _CLOSE_LOOKS)
+            self._next_look = self._items + spacing * (
+                1 if self._looks < _CLOSE_LOOKS else _CLOSE_LOOKS
+            )
         self._items += 1
 
     def findings(self) -> Advanced:
@@ -78,12 +87,17 @@ class Reseeder:
         self._look()
         positions = set()
         for position, (state, items_then) in self._reseeded.items():
-            if items_then == self._items or generator_fingerprint(self.generators[position]) != state:
+            if (
+                items_then == self._items
+                or generator_fingerprint(self.generators[position]) != state
+            ):
                 positions.add(position)
         return Advanced(len(self.generators), frozenset(positions))
 
 # %% ../../../nbs/source/loaders/loop/reseeding.ipynb #3310462d
-_advanced: "weakref.WeakKeyDictionary[Crew, dict[int, object]]" = weakref.WeakKeyDictionary()  # Each by its `id`.
+_advanced: "weakref.WeakKeyDictionary[Crew, dict[int, object]]" = (
+    weakref.WeakKeyDictionary()
+)  # Each by its `id`.
 
 # %% ../../../nbs/source/loaders/loop/reseeding.ipynb #ac81cf5f
 def remember_advanced(loader: Loader, view: TorchView, reports: list[Advanced]) -> None:
@@ -92,7 +106,12 @@ def remember_advanced(loader: Loader, view: TorchView, reports: list[Advanced]) 
     known = _advanced.setdefault(crew_of(loader), {})
     for report in reports:
         if report.total == len(generators):
-            known.update({id(generators[position]): generators[position] for position in report.positions})
+            known.update(
+                {
+                    id(generators[position]): generators[position]
+                    for position in report.positions
+                }
+            )
 
 # %% ../../../nbs/source/loaders/loop/reseeding.ipynb #5b02531b
 def known_to_advance(loader: Loader, view: TorchView) -> Advanced:
@@ -101,5 +120,9 @@ def known_to_advance(loader: Loader, view: TorchView) -> Advanced:
     if not known:
         return Advanced(0, frozenset())
     generators = view.generators_to_reseed()
-    positions = [position for position, generator in enumerate(generators) if id(generator) in known]
+    positions = [
+        position
+        for position, generator in enumerate(generators)
+        if id(generator) in known
+    ]
     return Advanced(len(generators), frozenset(positions))

@@ -23,9 +23,19 @@ from collections.abc import Callable
 import torch
 
 from ...core.notices import warn_once
-from ...core.torch_internals import INDEX_SAMPLER, Loader, LoaderIterator, wrap_fetcher
+from fastai_mpfix.core.torch_internals import (
+    INDEX_SAMPLER,
+    Loader,
+    LoaderIterator,
+    wrap_fetcher,
+)
 from ...core.undo import Undo
-from ..items.draws import Generators, LoopSeed, PrivateSampler, current_rank
+from fastai_mpfix.loaders.items.draws import (
+    Generators,
+    LoopSeed,
+    PrivateSampler,
+    current_rank,
+)
 from ..views.torch_view import TorchView
 from ..views.view import is_left_to_stock, view_of
 from ...workers.options import options
@@ -37,12 +47,16 @@ _this_thread = threading.local()
 # %% ../../../nbs/source/loaders/loop/same_batches.ipynb #6a4c4736
 def is_loading_a_batch() -> bool:
     "Whether this code runs for an item, in a worker or in a seeded loop of the main process."
-    return torch.utils.data.get_worker_info() is not None or getattr(_this_thread, "is_loading", False)
+    return torch.utils.data.get_worker_info() is not None or getattr(
+        _this_thread, "is_loading", False
+    )
 
 # %% ../../../nbs/source/loaders/loop/same_batches.ipynb #621bccd3
 def warn_of_irregularity(reason: str) -> None:
     "Say, once for each reason, that `same_batches` cannot hold."
-    warn_once(f"same_batches cannot hold for this loader, since {reason}. Its batches depend on the number of workers.")
+    warn_once(
+        f"same_batches cannot hold for this loader, since {reason}. Its batches depend on the number of workers."
+    )
 
 # %% ../../../nbs/source/loaders/loop/same_batches.ipynb #44625b48
 class SeededLoop:
@@ -50,7 +64,11 @@ class SeededLoop:
 
     def __init__(self, view: TorchView) -> None:
         self.generator = view.loader.generator
-        self.sampler = PrivateSampler(getattr(view.loader, INDEX_SAMPLER)) if view.has_sampler else None
+        self.sampler = (
+            PrivateSampler(getattr(view.loader, INDEX_SAMPLER))
+            if view.has_sampler
+            else None
+        )
         self._drawers = view.drawers
         self.seed: LoopSeed
         self.generators: Generators

@@ -31,7 +31,12 @@ from torch.utils.data import get_worker_info
 from ...batches.errors import WorkerError, or_its_repr
 from ...core.objects import Overlay
 from ...core.patching import Patch, always, apply_all
-from ...core.torch_internals import LOOP_ARGUMENTS, forget_worker_info, loop_places, worker_loop
+from fastai_mpfix.core.torch_internals import (
+    LOOP_ARGUMENTS,
+    forget_worker_info,
+    loop_places,
+    worker_loop,
+)
 from ..debugging.connections import InheritedSockets
 from ..debugging.lost_state import ChangeReporter
 from ..debugging.repeats import RepeatedReads
@@ -46,8 +51,12 @@ from ...workers.watching.progress import Stage
 
 # %% ../../../nbs/source/loaders/loop/worker_side.ipynb #e69bb3b9
 # The places of these among the arguments of torch's worker loop. Any beyond torch's own may differ between workers.
-INDEX_QUEUE, DATA_QUEUE, DONE_EVENT = loop_places("index_queue", "data_queue", "done_event")
-_IS_BATCHED, _COLLATE, _INITIALISE, WORKER_ID = loop_places("auto_collation", "collate_fn", "init_fn", "worker_id")
+INDEX_QUEUE, DATA_QUEUE, DONE_EVENT = loop_places(
+    "index_queue", "data_queue", "done_event"
+)
+_IS_BATCHED, _COLLATE, _INITIALISE, WORKER_ID = loop_places(
+    "auto_collation", "collate_fn", "init_fn", "worker_id"
+)
 COMMON_ARGUMENTS = len(LOOP_ARGUMENTS)
 
 # %% ../../../nbs/source/loaders/loop/worker_side.ipynb #d6a3934c
@@ -61,7 +70,10 @@ class _Indices:
     "torch's loop loads a batch straight after it gets the indices, so this is where a batch is seeded and noted."
 
     def __init__(self, link: Link, is_batched: bool | None) -> None:
-        self.link, self.is_batched = link, is_batched  # `None` for another loop than torch's, with indices of its own.
+        self.link, self.is_batched = (
+            link,
+            is_batched,
+        )  # `None` for another loop than torch's, with indices of its own.
         self.tracker = Tracker(link.progress, self._note_skip, link.warn)
         self.view: TorchView | None = None
         self.reporter: ChangeReporter | None = None
@@ -82,9 +94,15 @@ class _Indices:
             # Found at the first batch, which is after any `worker_init_fn` has seeded or replaced them.
             self._generators = self._generators or Generators(self.view.drawers)
             self._generators.seed_batch(message.loop_seed, place)
-            self.reseeder = self.tracker.reseeder = None  # Each batch has a seed of its own.
+            self.reseeder = self.tracker.reseeder = (
+                None  # Each batch has a seed of its own.
+            )
         self.tracker.begin_batch(place)
-        return item if self.is_batched is None else (place, self.view.tracked(index, self.is_batched, self.tracker))
+        return (
+            item
+            if self.is_batched is None
+            else (place, self.view.tracked(index, self.is_batched, self.tracker))
+        )
 
     def _note_skip(self) -> None:
         if self._generators is not None and not self._has_skipped:
@@ -102,13 +120,18 @@ class _Batches:
     def _send(self, key: object, result: object) -> None:
         error = error_in(result)
         if error is not None:
-            error.position, error.samples = self.link.progress.position(), list(map(or_its_repr, self.tracker.samples))
+            error.position, error.samples = (
+                self.link.progress.position(),
+                list(map(or_its_repr, self.tracker.samples)),
+            )
         self.link.send(Batch(key), result)
 
     def put(self, item: tuple[object, object]) -> None:
         key, result = item
         if error_in(result) is None:
-            self.link.progress.note(Stage.WAITING)  # Sending may wait for the parent, which is no stall.
+            self.link.progress.note(
+                Stage.WAITING
+            )  # Sending may wait for the parent, which is no stall.
         if self.indices.reporter is not None:
             self.indices.reporter.after_batch()
         try:
@@ -124,15 +147,42 @@ class _Batches:
 # %% ../../../nbs/source/loaders/loop/worker_side.ipynb #b8fe3f16
 def loop_patches(module: str = worker_loop.__module__) -> list[Patch]:
     "What a worker changes, for one job, in the module of the loop that it runs."
-    errors = Patch(module, "ExceptionWrapper", always(WorkerError), "An error keeps its class and its arguments.")
+    errors = Patch(
+        module,
+        "ExceptionWrapper",
+        always(WorkerError),
+        "An error keeps its class and its arguments.",
+    )
     # The link ends the worker when the parent dies, so nothing is lost without the watchdog. torch only asks it
     # `is_alive()`, which this thread always is.
-    watchdog = Patch(module, "ManagerWatchdog", always(threading.current_thread), "torch's leaks a handle on Windows.")
+    watchdog = Patch(
+        module,
+        "ManagerWatchdog",
+        always(threading.current_thread),
+        "torch's leaks a handle on Windows.",
+    )
     # Seeding a device that has not started is put off, and torch formats the whole stack in case that fails later. A
     # worker seeds each device twice for a job, which takes a tenth of the time of a short loop.
-    short_stacks = always(Overlay(traceback, format_stack=functools.partial(traceback.format_stack, limit=3)))
-    devices = [name for name in ("torch.cuda", "torch.xpu", "torch.mtia") if name in sys.modules]
-    seeding = [Patch(name, "traceback", short_stacks, "Seeding is quicker.", only_with="traceback") for name in devices]
+    short_stacks = always(
+        Overlay(
+            traceback, format_stack=functools.partial(traceback.format_stack, limit=3)
+        )
+    )
+    devices = [
+        name
+        for name in ("torch.cuda", "torch.xpu", "torch.mtia")
+        if name in sys.modules
+    ]
+    seeding = [
+        Patch(
+            name,
+            "traceback",
+            short_stacks,
+            "Seeding is quicker.",
+            only_with="traceback",
+        )
+        for name in devices
+    ]
     return [errors, watchdog, *seeding]
 
 # %% ../../../nbs/source/loaders/loop/worker_side.ipynb #9b28859e
@@ -142,7 +192,9 @@ class Epoch:
 
     loop: Callable[..., None]
     arguments: list[Any]  # The common ones, less the queues and the event.
-    advanced: Advanced | None  # The generators that are known to need reseeding. With `None`, none is reseeded.
+    advanced: (
+        Advanced | None
+    )  # The generators that are known to need reseeding. With `None`, none is reseeded.
     watches_state: bool
     is_forked: bool
     dataset: Any = None  # Held until the job is dropped, so that its files are flushed before they are freed.
@@ -156,14 +208,18 @@ class Epoch:
         patches = sockets.reconnecting_patches() if self.is_forked else []
         if workers > 1:
             patches += sockets.watching_patches()
-        apply_all([each for each in patches if each.module in sys.modules], link.session.undo)
+        apply_all(
+            [each for each in patches if each.module in sys.modules], link.session.undo
+        )
 
     def _initialise(self, indices: _Indices, worker_id: int) -> None:
         "torch calls this once it has seeded the worker."
         info: Any = get_worker_info()
         self.dataset = info.dataset
         worker_init_fn = self.arguments[_INITIALISE]
-        view = indices.view = view_of(WorkerParts(info.dataset, self.arguments[_COLLATE], worker_init_fn))
+        view = indices.view = view_of(
+            WorkerParts(info.dataset, self.arguments[_COLLATE], worker_init_fn)
+        )
         generators = [] if self.advanced is None else view.generators_to_reseed()
         if generators and self.advanced is not None:
             indices.reseeder = Reseeder(generators, info.seed, self.advanced)
@@ -188,17 +244,27 @@ class Epoch:
         worker_id, own_arguments = pickle.loads(pickled_own_arguments)
         apply_all(loop_patches(self.loop.__module__), link.session.undo)
         arguments = [*self.arguments, *own_arguments]
-        indices = _Indices(link, arguments[_IS_BATCHED] if self.loop is worker_loop else None)
-        arguments[INDEX_QUEUE], arguments[DATA_QUEUE] = indices, _Batches(link, indices, worker_id)
+        indices = _Indices(
+            link, arguments[_IS_BATCHED] if self.loop is worker_loop else None
+        )
+        arguments[INDEX_QUEUE], arguments[DATA_QUEUE] = (
+            indices,
+            _Batches(link, indices, worker_id),
+        )
         if arguments[_IS_BATCHED]:
-            arguments[_COLLATE] = functools.partial(indices.tracker.collate, arguments[_COLLATE])
+            arguments[_COLLATE] = functools.partial(
+                indices.tracker.collate, arguments[_COLLATE]
+            )
         arguments[DONE_EVENT], arguments[WORKER_ID] = link.stopped, worker_id
         arguments[_INITIALISE] = functools.partial(self._initialise, indices)
         try:
             self.loop(*arguments)
             if indices.reporter is not None:
                 indices.reporter.look()
-            if indices.reseeder is not None and (advanced := indices.reseeder.findings()).positions:
+            if (
+                indices.reseeder is not None
+                and (advanced := indices.reseeder.findings()).positions
+            ):
                 link.send(advanced)
         finally:
             forget_worker_info()

@@ -24,7 +24,12 @@ import numpy as np
 from torch.utils.data import get_worker_info
 
 from ...core import fastai_internals
-from ...core.fastai_internals import EPOCH_INDICES, FastaiLoader, is_fastai_loader, stand_in_of
+from fastai_mpfix.core.fastai_internals import (
+    EPOCH_INDICES,
+    FastaiLoader,
+    is_fastai_loader,
+    stand_in_of,
+)
 from ...core.functions import functions_in, names_in
 from ...core.objects import Omitted, instance_variables
 from ...core.origins import is_user_code, library_name, type_if_imported
@@ -42,14 +47,30 @@ _PARENT_ONLY = {"after_batch", "before_iter", "after_iter", "it"}
 # %% ../../../nbs/source/loaders/views/fastai_view.ipynb #d4e70c30
 def _names_in_own_methods(dl: FastaiLoader) -> set[str]:
     "The names used by the user's methods of `dl` that may run in a worker."
-    attributes = [pair for cls in type(dl).__mro__ if is_user_code(cls) for pair in vars(cls).items()]
+    attributes = [
+        pair
+        for cls in type(dl).__mro__
+        if is_user_code(cls)
+        for pair in vars(cls).items()
+    ]
     attributes += vars(dl).items()
-    methods = [value for name, value in attributes if name not in (*_PARENT_ONLY, "__init__", "__iter__")]
-    functions = [function for method in methods for function in functions_in(method) if is_user_code(function)]
+    methods = [
+        value
+        for name, value in attributes
+        if name not in (*_PARENT_ONLY, "__init__", "__iter__")
+    ]
+    functions = [
+        function
+        for method in methods
+        for function in functions_in(method)
+        if is_user_code(function)
+    ]
     return {name for function in functions for name in names_in(function.__code__)}
 
 # %% ../../../nbs/source/loaders/views/fastai_view.ipynb #7a48903d
-def _handed_over(chunkify: Callable[[Any], Iterator[list[object]]], items: object) -> Iterator[list[object]]:
+def _handed_over(
+    chunkify: Callable[[Any], Iterator[list[object]]], items: object
+) -> Iterator[list[object]]:
     """fastai's chunks of `items`, each of which is freed once it is collated.
 
     fastai's generator holds a chunk until it has loaded all of the next, which doubles the memory that a worker's items
@@ -92,42 +113,78 @@ class FastaiView(TorchView):
             self.chain.append(wrapped)
         self.outer, self.inner = self.chain[0], self.chain[-1]
         self.own_loader, self.is_stream = self.inner, not self.inner.indexed
-        is_fastai_s = isinstance(self.inner.dataset, type_if_imported("fastai.data.core", "FilteredBase"))
+        is_fastai_s = isinstance(
+            self.inner.dataset, type_if_imported("fastai.data.core", "FilteredBase")
+        )
         # What the dataset is made from, such as a list of paths or a DataFrame.
-        self.items: Any = getattr(self.inner.dataset, "items", None) if is_fastai_s else self.inner.dataset
+        self.items: Any = (
+            getattr(self.inner.dataset, "items", None)
+            if is_fastai_s
+            else self.inner.dataset
+        )
         self.state_roots = [self.inner]
-        self.batch_size, self.collates_lists = self.inner.bs or 1, not self.inner.prebatched
+        self.batch_size, self.collates_lists = (
+            self.inner.bs or 1,
+            not self.inner.prebatched,
+        )
         self.keeps_dataset = False  # fastai makes a new iterator for each loop, whatever `persistent_workers` says.
         # A `TfmdDL` loads a batch here to learn its types.
-        self.has_loaded_here = isinstance(self.inner, type_if_imported("fastai.data.core", "TfmdDL"))
+        self.has_loaded_here = isinstance(
+            self.inner, type_if_imported("fastai.data.core", "TfmdDL")
+        )
 
     @property
     def item_makers(self) -> list[Any]:
-        steps = ("dataset", "items", "create_item", "after_item", "before_batch", "create_batch")
+        steps = (
+            "dataset",
+            "items",
+            "create_item",
+            "after_item",
+            "before_batch",
+            "create_batch",
+        )
         return [vars(self.inner).get(name) for name in steps]
 
     @property
     def unsent(self) -> Omitted:
         "`after_batch` with its GPU tensors, unless the user's methods need it; and the generator left by a `break`."
-        return {id(dl): (_PARENT_ONLY - _names_in_own_methods(dl)) | {"it"} for dl in self.chain}
+        return {
+            id(dl): (_PARENT_ONLY - _names_in_own_methods(dl)) | {"it"}
+            for dl in self.chain
+        }
 
     @property
     def _shards_by_batch(self) -> bool:
         "Whether each worker takes every nth batch of the epoch's indices, as fastai's own `sample` has it do."
-        return not any(is_user_code(function) for function in functions_in(self.outer.sample))
+        return not any(
+            is_user_code(function) for function in functions_in(self.outer.sample)
+        )
 
     @property
     def drawers(self) -> list[object]:
         # A `sample` of the user's may need every worker to have an equal copy of the loader's generator.
-        skipped = {*_PARENT_ONLY, EPOCH_INDICES} if self._shards_by_batch else {*_PARENT_ONLY, EPOCH_INDICES, "rng"}
-        own = [vars(self.inner)[name] for name in sorted(vars(self.inner).keys() - skipped)]
-        return [*self.item_makers, *itertools.filterfalse(fastai_internals.is_stand_in, own)]
+        skipped = (
+            {*_PARENT_ONLY, EPOCH_INDICES}
+            if self._shards_by_batch
+            else {*_PARENT_ONLY, EPOCH_INDICES, "rng"}
+        )
+        own = [
+            vars(self.inner)[name] for name in sorted(vars(self.inner).keys() - skipped)
+        ]
+        return [
+            *self.item_makers,
+            *itertools.filterfalse(fastai_internals.is_stand_in, own),
+        ]
 
     @property
     def irregularity(self) -> str:
         if self.is_stream:
             return super().irregularity
-        return "" if self._shards_by_batch else "its own sample() divides the items among the workers"
+        return (
+            ""
+            if self._shards_by_batch
+            else "its own sample() divides the items among the workers"
+        )
 
     @property
     def name(self) -> str:
@@ -147,11 +204,17 @@ class FastaiView(TorchView):
         dl = self.inner
         dl.do_item = functools.partial(tracker.fastai_item, dl.do_item)
         dl.do_batch = functools.partial(tracker.collate, dl.do_batch)
-        if dl.indexed and dl.n is not None:  # Any other loader ends by a `StopIteration`.
+        if (
+            dl.indexed and dl.n is not None
+        ):  # Any other loader ends by a `StopIteration`.
             dl.do_item = functools.partial(tracker.noting_stops, dl.do_item)
             dl.do_batch = functools.partial(tracker.noting_stops, dl.do_batch)
         fastai_s_own = library_name("fastai.data.load", "DataLoader").chunkify
-        if functions_in(dl.chunkify) == [fastai_s_own] and not is_user_code(fastai_s_own) and not dl.prebatched:
+        if (
+            functions_in(dl.chunkify) == [fastai_s_own]
+            and not is_user_code(fastai_s_own)
+            and not dl.prebatched
+        ):
             dl.chunkify = functools.partial(_handed_over, dl.chunkify)
 
     def tracked(self, index: object, is_batched: bool, tracker: Tracker) -> object:
@@ -159,16 +222,29 @@ class FastaiView(TorchView):
 
     def own_item(self, sample: Any) -> Any:
         # Any other kind of dataset would have to load the item to show it.
-        plain = list, tuple, range, np.ndarray, SharedList, type_if_imported("fastcore.foundation", "L")
+        plain = (
+            list,
+            tuple,
+            range,
+            np.ndarray,
+            SharedList,
+            type_if_imported("fastcore.foundation", "L"),
+        )
         is_listed = isinstance(self.items, plain) or hasattr(type(self.items), "iloc")
-        if not is_listed or not isinstance(sample, (int, np.integer)) or not 0 <= sample < len(self.items):
+        if (
+            not is_listed
+            or not isinstance(sample, (int, np.integer))
+            or not 0 <= sample < len(self.items)
+        ):
             return sample
         return getattr(self.items, "iloc", self.items)[int(sample)]
 
     def name_item(self, sample: object) -> str:
         return "an item of the stream" if self.is_stream else super().name_item(sample)
 
-    def batch_samples(self, place: int, index: object, is_batched: bool) -> list[object] | None:
+    def batch_samples(
+        self, place: int, index: object, is_batched: bool
+    ) -> list[object] | None:
         indices, size = vars(self.outer).get(EPOCH_INDICES), self.outer.bs or 1
         if self.irregularity or not isinstance(indices, Sized):
             return None
@@ -186,25 +262,39 @@ class FastaiView(TorchView):
     def as_yielded(self, batch: object) -> object:
         dl = self.outer
         to_device = library_name("fastai.torch_core", "to_device")
-        return dl.after_batch(batch if dl.device is None else to_device(batch, dl.device))
+        return dl.after_batch(
+            batch if dl.device is None else to_device(batch, dl.device)
+        )
 
     def batches_here(self, trial: object) -> Iterator[object]:
         _begin_epoch(self.inner)
         return iter(self.inner.create_batches(iter(getattr(self.inner, EPOCH_INDICES))))
 
-    def wrap_collation(self, trial: object, wrap: Callable[[object], object], undo: Undo) -> None:
+    def wrap_collation(
+        self, trial: object, wrap: Callable[[object], object], undo: Undo
+    ) -> None:
         undo.set(vars(self.inner), "do_batch", wrap(self.inner.do_batch))
 
     def limit_batch_size(self, most_items: int, undo: Undo) -> None:
         if self.collates_lists and most_items < (self.inner.bs or 0):
             undo.set(vars(self.inner), "bs", most_items)
 
-    def trial_loader(self, workers: int, context: Any, loop_seed: LoopSeed, batches: int | None = None) -> object:
+    def trial_loader(
+        self,
+        workers: int,
+        context: Any,
+        loop_seed: LoopSeed,
+        batches: int | None = None,
+    ) -> object:
         dl = self.inner  # `DistributedDL.get_idxs` talks to the other ranks.
         if workers and "before_iter" in vars(dl):
             return None  # It may prepare the dataset, and is not sent to workers.
         trial: Any = copy.copy(stand_in_of(dl))
-        trial.dataset, trial.num_workers, trial.chosen_context = trial, workers, context.method
+        trial.dataset, trial.num_workers, trial.chosen_context = (
+            trial,
+            workers,
+            context.method,
+        )
         trial.generator, trial.pin_memory = None, False
         if batches is None:
             trial.prefetch_factor = 1

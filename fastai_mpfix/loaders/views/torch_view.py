@@ -45,8 +45,16 @@ class WorkerParts:
 # %% ../../../nbs/source/loaders/views/torch_view.ipynb #8bda4255
 def shortened(value: object, most: int = 160) -> str:
     "`value` on one line of at most this many characters. Most of what is kept is its end, where a file's name is."
-    text = " ".join((str(value) if isinstance(value, (str, os.PathLike)) else reprlib.repr(value)).split())
-    return text if len(text) <= most else f"{text[: most // 3]}...{text[most // 3 + 3 - most :]}"
+    text = " ".join(
+        (
+            str(value) if isinstance(value, (str, os.PathLike)) else reprlib.repr(value)
+        ).split()
+    )
+    return (
+        text
+        if len(text) <= most
+        else f"{text[: most // 3]}...{text[most // 3 + 3 - most :]}"
+    )
 
 # %% ../../../nbs/source/loaders/views/torch_view.ipynb #a545e2e7
 class TorchView:
@@ -56,15 +64,30 @@ class TorchView:
 
     def __init__(self, loader: Loader) -> None:
         self.loader = loader
-        self.own_loader: Any = loader  # The one that the user made, which in a `FastaiView` is fastai's.
-        self.parts = WorkerParts(loader.dataset, loader.collate_fn, loader.worker_init_fn)
-        self.is_stream = isinstance(loader.dataset, IterableDataset)  # If so, its items have no index.
+        self.own_loader: Any = (
+            loader  # The one that the user made, which in a `FastaiView` is fastai's.
+        )
+        self.parts = WorkerParts(
+            loader.dataset, loader.collate_fn, loader.worker_init_fn
+        )
+        self.is_stream = isinstance(
+            loader.dataset, IterableDataset
+        )  # If so, its items have no index.
         # Whether its workers keep their first copy of the dataset from loop to loop.
         self.keeps_dataset = bool(getattr(loader, "persistent_workers", False))
-        self.has_loaded_here = False  # If so, loading another item in the main process does no harm.
-        self.state_roots: list[object] = [loader.dataset, loader.collate_fn]  # All that loading a batch may change.
-        self.batch_size: int = getattr(loader, "batch_size", None) or 1  # It is 1 where that is not known.
-        self.collates_lists = getattr(loader, "batch_sampler", None) is not None  # Or else single items.
+        self.has_loaded_here = (
+            False  # If so, loading another item in the main process does no harm.
+        )
+        self.state_roots: list[object] = [
+            loader.dataset,
+            loader.collate_fn,
+        ]  # All that loading a batch may change.
+        self.batch_size: int = (
+            getattr(loader, "batch_size", None) or 1
+        )  # It is 1 where that is not known.
+        self.collates_lists = (
+            getattr(loader, "batch_sampler", None) is not None
+        )  # Or else single items.
         self._most_items: int | None = None  # In a trial's batch.
 
     @property
@@ -100,7 +123,10 @@ class TorchView:
 
     def roots(self, name: str | None = None) -> dict[str, Any]:
         "What is sent, under the user's names. `name` is theirs for the loader."
-        return {f"{name or self.name}.{field}": part for field, part in vars(self.parts).items()}
+        return {
+            f"{name or self.name}.{field}": part
+            for field, part in vars(self.parts).items()
+        }
 
     def without_set_up(self, trial: Any) -> bool:
         "Take the user's `worker_init_fn` off what `trial_loader` gave. Returns whether there was one."
@@ -125,7 +151,9 @@ class TorchView:
             tracker.begin_item(index)
             return index
         if getattr(type(dataset), "__getitems__", None) is Subset.__getitems__:
-            dataset = dataset.dataset  # A subset reads the indices one by one, if its own dataset is read so.
+            dataset = (
+                dataset.dataset
+            )  # A subset reads the indices one by one, if its own dataset is read so.
         if type(index) is not list or getattr(dataset, "__getitems__", None):
             return index
         indices = TrackedIndices(index)
@@ -134,22 +162,41 @@ class TorchView:
 
     def own_item(self, sample: Any) -> Any:
         "What the user knows the item for `sample` by: its path or row where that can be told, and else its index."
-        dataset, folders = self.loader.dataset, type_if_imported("torchvision.datasets", "DatasetFolder")
-        while isinstance(dataset, Subset) and isinstance(sample, int) and 0 <= sample < len(dataset):
+        dataset, folders = (
+            self.loader.dataset,
+            type_if_imported("torchvision.datasets", "DatasetFolder"),
+        )
+        while (
+            isinstance(dataset, Subset)
+            and isinstance(sample, int)
+            and 0 <= sample < len(dataset)
+        ):
             sample, dataset = int(dataset.indices[sample]), dataset.dataset
-        return dataset.samples[sample][0] if isinstance(dataset, folders) and sample in range(len(dataset)) else sample
+        return (
+            dataset.samples[sample][0]
+            if isinstance(dataset, folders) and sample in range(len(dataset))
+            else sample
+        )
 
     def name_item(self, sample: object) -> str:
         "The item for `sample`, as an error names it."
         text, item = f"item {shortened(sample)}", self.own_item(sample)
         if isinstance(item, type_if_imported("pandas", "Series")):
-            cells = ", ".join(f"{column}={shortened(cell)}" for column, cell in item.items())
+            cells = ", ".join(
+                f"{column}={shortened(cell)}" for column, cell in item.items()
+            )
             return f"the row with the index {shortened(str(item.name))} ({shortened(cells)})"
-        if type(item) is int and item is not sample and isinstance(self.loader.dataset, Subset):
+        if (
+            type(item) is int
+            and item is not sample
+            and isinstance(self.loader.dataset, Subset)
+        ):
             return f"{text} (item {item} of the dataset under the Subset)"
         return text if item is sample else f"{text} ({shortened(item)})"
 
-    def batch_samples(self, place: int, index: object, is_batched: bool) -> list[object] | None:
+    def batch_samples(
+        self, place: int, index: object, is_batched: bool
+    ) -> list[object] | None:
         "The samples of the batch at `place`, for which torch sent `index`. `None` if they cannot be known."
         if self.is_stream:
             return None
@@ -158,11 +205,15 @@ class TorchView:
     def load_batch(self, samples: list[object], is_batched: bool) -> object:
         "In this process: the batch that a worker would make of `samples`."
         index = samples if is_batched else samples[0]
-        return fetch_by_index(self.loader.dataset, self.loader.collate_fn, index, is_batched)
+        return fetch_by_index(
+            self.loader.dataset, self.loader.collate_fn, index, is_batched
+        )
 
     def item_steps(self) -> tuple[Callable[[Any], object], Callable[[Any], object]]:
         "Get ready for an epoch, and give the functions that load one item and that collate."
-        return functools.partial(operator.getitem, self.loader.dataset), self.loader.collate_fn
+        return functools.partial(
+            operator.getitem, self.loader.dataset
+        ), self.loader.collate_fn
 
     def as_yielded(self, batch: object) -> object:
         "What a loop over the loader gives for a worker's `batch`."
@@ -172,10 +223,17 @@ class TorchView:
         "In this process: begin an epoch of what `trial_loader` gave. That of a stream must have no workers."
         if not trial.num_workers:
             return iter(trial)
-        load = functools.partial(fetch_by_index, trial.dataset, trial.collate_fn, is_batched=self.collates_lists)
+        load = functools.partial(
+            fetch_by_index,
+            trial.dataset,
+            trial.collate_fn,
+            is_batched=self.collates_lists,
+        )
         return map(load, trial.batch_sampler if self.collates_lists else trial.sampler)
 
-    def wrap_collation(self, trial: Any, wrap: Callable[[object], object], undo: Undo) -> None:
+    def wrap_collation(
+        self, trial: Any, wrap: Callable[[object], object], undo: Undo
+    ) -> None:
         "Have `batches_here` collate with `wrap(its_own_way)`, until `undo` is closed."
         undo.set(trial, "collate_fn", wrap(trial.collate_fn))
 
@@ -191,14 +249,22 @@ class TorchView:
         "Give the batches of later trials at most this many items, until `undo` is closed."
         undo.set(self, "_most_items", most_items)
 
-    def trial_loader(self, workers: int, context: object, loop_seed: LoopSeed, batches: int | None = None) -> object:
+    def trial_loader(
+        self,
+        workers: int,
+        context: object,
+        loop_seed: LoopSeed,
+        batches: int | None = None,
+    ) -> object:
         """A loader whose use changes nothing of this one's. `None` if there is none.
 
         It has at least the first batch of each worker, or the first `batches` with the usual number read ahead.
         """
         loader: DataLoader = self.own_loader
         if self.is_stream:
-            size = loader.batch_size and min(loader.batch_size, self._most_items or loader.batch_size)
+            size = loader.batch_size and min(
+                loader.batch_size, self._most_items or loader.batch_size
+            )
             order: dict[str, Any] = {"batch_size": size, "drop_last": loader.drop_last}
         else:
             sampler = loader.batch_sampler if self.collates_lists else loader.sampler
@@ -208,9 +274,19 @@ class TorchView:
                 return None
             indices = list(itertools.islice(twin, batches or workers))
             if self.collates_lists and self._most_items:
-                indices = [list(itertools.islice(each, self._most_items)) for each in indices]
-            order = {"batch_sampler": indices} if self.collates_lists else {"sampler": indices, "batch_size": None}
+                indices = [
+                    list(itertools.islice(each, self._most_items)) for each in indices
+                ]
+            order = (
+                {"batch_sampler": indices}
+                if self.collates_lists
+                else {"sampler": indices, "batch_size": None}
+            )
         if workers:
             read_ahead = 1 if batches is None else loader.prefetch_factor or 2
-            order |= {"timeout": loader.timeout, "prefetch_factor": read_ahead, "multiprocessing_context": context}
+            order |= {
+                "timeout": loader.timeout,
+                "prefetch_factor": read_ahead,
+                "multiprocessing_context": context,
+            }
         return DataLoader(**vars(self.parts), **order, num_workers=workers)

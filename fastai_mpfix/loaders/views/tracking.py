@@ -29,12 +29,21 @@ def _as_number(sample: object) -> int:
 class Tracker:
     "Notes each step of each batch in the worker's `Progress`. A *sample* is whatever indexes the dataset."
 
-    def __init__(self, progress: Progress, on_skip: Callable[[], None], warn: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        progress: Progress,
+        on_skip: Callable[[], None],
+        warn: Callable[[str], None],
+    ) -> None:
         self.progress, self.on_skip, self.warn = progress, on_skip, warn
         self.place = 0
         self.samples: list[Any] = []
-        self.check_files: Callable[[], None] | None = None  # It is called before each item, and may raise.
-        self.reseeder: Callable[[], None] | None = None  # It is called before each batch, and each later item of it.
+        self.check_files: Callable[[], None] | None = (
+            None  # It is called before each item, and may raise.
+        )
+        self.reseeder: Callable[[], None] | None = (
+            None  # It is called before each batch, and each later item of it.
+        )
 
     def begin_batch(self, place: int) -> None:
         "The batch at `place` in the loop is next."
@@ -45,7 +54,9 @@ class Tracker:
 
     def begin_item(self, sample: object) -> None:
         "The item for `sample` is next."
-        self.progress.note(Stage.ITEM, self.place, len(self.samples), _as_number(sample))
+        self.progress.note(
+            Stage.ITEM, self.place, len(self.samples), _as_number(sample)
+        )
         self.samples.append(sample)
         if self.check_files is not None:
             self.check_files()
@@ -57,7 +68,9 @@ class Tracker:
         self.progress.note(Stage.COLLATING, self.place)
         return collate_fn(batch)
 
-    def fastai_item(self, do_item: Callable[[object], object], sample: object) -> object:
+    def fastai_item(
+        self, do_item: Callable[[object], object], sample: object
+    ) -> object:
         "Call a fastai loader's `do_item`."
         self.begin_item(sample)
         item = do_item(sample)

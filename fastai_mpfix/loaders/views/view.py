@@ -14,7 +14,11 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from ...core.fastai_internals import is_fastai_loader, is_stand_in, stand_in_of
+from fastai_mpfix.core.fastai_internals import (
+    is_fastai_loader,
+    is_stand_in,
+    stand_in_of,
+)
 from ...core.groups import FASTAI_LOADERS, WORKERS, stood_aside
 from .fastai_view import FastaiView
 from .torch_view import TorchView
@@ -27,7 +31,9 @@ def is_loader(obj: object) -> bool:
 # %% ../../../nbs/source/loaders/views/view.ipynb #3591e380
 def is_left_to_stock(loader: object) -> bool:
     "Whether the patches that a torch loader, or else a fastai loader or its stand-in, needs have stood aside."
-    return (WORKERS if isinstance(loader, DataLoader) else FASTAI_LOADERS) in stood_aside
+    return (
+        WORKERS if isinstance(loader, DataLoader) else FASTAI_LOADERS
+    ) in stood_aside
 
 # %% ../../../nbs/source/loaders/views/view.ipynb #dce3a57b
 def view_of(loader: Any) -> TorchView:

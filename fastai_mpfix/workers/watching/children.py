@@ -21,10 +21,15 @@ from ...core.undo import Undo
 from .progress import Progress
 
 # %% ../../../nbs/source/workers/watching/children.ipynb #790d1d03
-_HELPERS = ("torch_shm_manager", "resource_tracker")  # They serve other processes too, and end by themselves.
+_HELPERS = (
+    "torch_shm_manager",
+    "resource_tracker",
+)  # They serve other processes too, and end by themselves.
 
 # %% ../../../nbs/source/workers/watching/children.ipynb #15a5a97b
-def patch_start(progress: Progress, original: Callable[[object], None]) -> Callable[[object], None]:
+def patch_start(
+    progress: Progress, original: Callable[[object], None]
+) -> Callable[[object], None]:
     "A `Process.start` that works in a worker. The worker stays daemonic, or joblib would start a pool in each."
     worker = os.getpid()
 
@@ -34,7 +39,9 @@ def patch_start(progress: Progress, original: Callable[[object], None]) -> Calla
             undo.set(multiprocessing.current_process()._config, "daemon", False)  # type: ignore[attr-defined]
             original(process)
         if os.getpid() == worker:
-            progress.children = [(child.pid, child.create_time()) for child in descendants()]
+            progress.children = [
+                (child.pid, child.create_time()) for child in descendants()
+            ]
 
     return start
 
@@ -44,7 +51,9 @@ def _may_have_children() -> bool:
     if not hasattr(os, "waitid"):
         return True  # Windows has no quick test, and nor has macOS before Python 3.13.
     try:
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # It neither waits nor takes a child's status.
+        os.waitid(
+            os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT
+        )  # It neither waits nor takes a child's status.
     except ChildProcessError:
         return False
     return True
@@ -52,7 +61,9 @@ def _may_have_children() -> bool:
 # %% ../../../nbs/source/workers/watching/children.ipynb #93c0af70
 def _is_of_the_job(process: psutil.Process) -> bool:
     try:
-        return process.status() != psutil.STATUS_ZOMBIE and not any(each in str(process.cmdline()) for each in _HELPERS)
+        return process.status() != psutil.STATUS_ZOMBIE and not any(
+            each in str(process.cmdline()) for each in _HELPERS
+        )
     except psutil.Error:
         return False
 
@@ -62,7 +73,9 @@ def descendants(pid: int | None = None) -> list[psutil.Process]:
     if pid is None and not _may_have_children():
         return []
     try:
-        return list(filter(_is_of_the_job, psutil.Process(pid).children(recursive=True)))
+        return list(
+            filter(_is_of_the_job, psutil.Process(pid).children(recursive=True))
+        )
     except psutil.Error:
         return []
 

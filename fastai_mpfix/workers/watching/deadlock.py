@@ -30,7 +30,11 @@ def _waits_for_ever(call: str) -> bool:
     if number != _FUTEX_CALLS.get(platform.machine()):
         return False
     operation, time_limit = int(arguments[1], 16), int(arguments[3], 16)
-    return bool(operation & _PRIVATE) and operation & ~(_PRIVATE | _REALTIME_CLOCK) in _WAITS and not time_limit
+    return (
+        bool(operation & _PRIVATE)
+        and operation & ~(_PRIVATE | _REALTIME_CLOCK) in _WAITS
+        and not time_limit
+    )
 
 # %% ../../../nbs/source/workers/watching/deadlock.ipynb #4f441753
 def _endless_waits(pid: int, ignored_thread: int) -> dict[str, list[str]] | None:
@@ -40,7 +44,11 @@ def _endless_waits(pid: int, ignored_thread: int) -> dict[str, list[str]] | None
         if thread.name != str(ignored_thread):
             if not _waits_for_ever((thread / "syscall").read_text()):
                 return None
-            switches[thread.name] = [line for line in (thread / "status").read_text().splitlines() if "ctxt" in line]
+            switches[thread.name] = [
+                line
+                for line in (thread / "status").read_text().splitlines()
+                if "ctxt" in line
+            ]
     return switches
 
 # %% ../../../nbs/source/workers/watching/deadlock.ipynb #954e3ad2

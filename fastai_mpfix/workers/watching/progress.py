@@ -30,12 +30,21 @@ from ...core.torch_internals import worker_loop
 
 # %% ../../../nbs/source/workers/watching/progress.ipynb #e22d24b0
 _POSITION = struct.Struct("qqqqd")  # The fields of a `Position`.
-_LINK = struct.Struct("q?")  # The system's id for the link's thread, and whether an alarm is set.
-_CHILD, _MOST_CHILDREN = struct.Struct("qd"), 48  # A process id and its start time, and how many fit before the stack.
+_LINK = struct.Struct(
+    "q?"
+)  # The system's id for the link's thread, and whether an alarm is set.
+_CHILD, _MOST_CHILDREN = (
+    struct.Struct("qd"),
+    48,
+)  # A process id and its start time, and how many fit before the stack.
 _CONNECTIONS = struct.Struct("16Q")  # A number for each inherited connection, or 0.
 _LINK_AT, _CONNECTIONS_AT, _CHILDREN_AT, _STACK_AT, _SIZE = 64, 128, 256, 1024, 1 << 14
 # One that programs and runtimes are unlikely to use, and that no key sends, as Ctrl-T does SIGINFO on macOS.
-STACK_SIGNAL = signal.SIGRTMAX - 3 if hasattr(signal, "SIGRTMAX") else getattr(signal, "SIGVTALRM", 0)
+STACK_SIGNAL = (
+    signal.SIGRTMAX - 3
+    if hasattr(signal, "SIGRTMAX")
+    else getattr(signal, "SIGVTALRM", 0)
+)
 NO_NUMBER = -(1 << 63)
 
 # %% ../../../nbs/source/workers/watching/progress.ipynb #6a295d26
@@ -72,7 +81,9 @@ class Progress:
     multiprocessing can pass a descriptor on only while it starts a process, so the page can be pickled only then.
     """
 
-    def __init__(self, memory: np.ndarray, handle: int | str | None, owner: Segment | None = None) -> None:
+    def __init__(
+        self, memory: np.ndarray, handle: int | str | None, owner: Segment | None = None
+    ) -> None:
         self.memory, self.handle, self._owner = memory.data, handle, owner
 
     @classmethod
@@ -90,11 +101,19 @@ class Progress:
     def __reduce__(self) -> tuple[Any, ...]:
         if self.handle is None:
             return Progress, (np.zeros(_SIZE, np.uint8), None)
-        return _attach, (self.handle if isinstance(self.handle, str) else reduction.DupFd(self.handle),)
+        return _attach, (
+            self.handle
+            if isinstance(self.handle, str)
+            else reduction.DupFd(self.handle),
+        )
 
-    def note(self, stage: Stage, batch: int = 0, item: int = 0, number: int = NO_NUMBER) -> None:
+    def note(
+        self, stage: Stage, batch: int = 0, item: int = 0, number: int = NO_NUMBER
+    ) -> None:
         "In the worker: say what it is doing from now on."
-        _POSITION.pack_into(self.memory, 0, stage, batch, item, number, time.monotonic())
+        _POSITION.pack_into(
+            self.memory, 0, stage, batch, item, number, time.monotonic()
+        )
 
     def position(self) -> Position:
         "What the worker last noted."
@@ -104,17 +123,25 @@ class Progress:
     @property
     def children(self) -> list[tuple[int, float]]:
         "The id and the start time of each child of the worker. It notes them whenever it calls `Process.start`."
-        return [(pid, started) for pid, started in _CHILD.iter_unpack(self.memory[_CHILDREN_AT:_STACK_AT]) if pid]
+        return [
+            (pid, started)
+            for pid, started in _CHILD.iter_unpack(self.memory[_CHILDREN_AT:_STACK_AT])
+            if pid
+        ]
 
     @children.setter
     def children(self, children: list[tuple[int, float]]) -> None:
         packed = b"".join(_CHILD.pack(*child) for child in children[:_MOST_CHILDREN])
-        self.memory[_CHILDREN_AT:_STACK_AT] = packed.ljust(_STACK_AT - _CHILDREN_AT, b"\0")
+        self.memory[_CHILDREN_AT:_STACK_AT] = packed.ljust(
+            _STACK_AT - _CHILDREN_AT, b"\0"
+        )
 
     @property
     def connections(self) -> list[int]:
         "The latest connections that the worker has sent on, of those that it did not open itself."
-        return list(filter(None, _CONNECTIONS.unpack_from(self.memory, _CONNECTIONS_AT)))
+        return list(
+            filter(None, _CONNECTIONS.unpack_from(self.memory, _CONNECTIONS_AT))
+        )
 
     @connections.setter
     def connections(self, connections: list[int]) -> None:
@@ -139,17 +166,28 @@ class Progress:
         """
         _LINK.pack_into(self.memory, _LINK_AT, link_thread.native_id or 0, False)
         if isinstance(self.handle, int):
-            os.lseek(self.handle, _STACK_AT, os.SEEK_SET)  # So that a stray signal cannot overwrite the position.
+            os.lseek(
+                self.handle, _STACK_AT, os.SEEK_SET
+            )  # So that a stray signal cannot overwrite the position.
             faulthandler.register(STACK_SIGNAL, self.handle)
 
     def write_stack(self) -> None:
         "On the link's thread: write the main thread's stack, less the calls that lead to torch's loop."
-        has_alarm = hasattr(signal, "getitimer") and signal.getitimer(signal.ITIMER_REAL)[0] > 0
+        has_alarm = (
+            hasattr(signal, "getitimer") and signal.getitimer(signal.ITIMER_REAL)[0] > 0
+        )
         _LINK.pack_into(self.memory, _LINK_AT, threading.get_native_id(), has_alarm)
-        calls = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
-        start = max((i for i, call in enumerate(calls) if call.name == worker_loop.__name__), default=0)
+        calls = traceback.extract_stack(
+            sys._current_frames()[threading.main_thread().ident or 0]
+        )
+        start = max(
+            (i for i, call in enumerate(calls) if call.name == worker_loop.__name__),
+            default=0,
+        )
         # The index is negative: of a stack that is too long for the page, the end is kept.
-        text = "".join(traceback.format_list(calls[start:])).encode(errors="replace")[_STACK_AT - _SIZE :]
+        text = "".join(traceback.format_list(calls[start:])).encode(errors="replace")[
+            _STACK_AT - _SIZE :
+        ]
         self.memory[_STACK_AT : _STACK_AT + len(text)] = text
 
     def clear_stack(self) -> None:
