@@ -25,8 +25,11 @@ def pytest_addoption(parser):
 
 
 # A new interpreter takes seconds to import torch, so the quick tier has the tests that get by on the fork server.
-SLOW_FILES = "worker_life debugging default_pools docs faults gpu interrupts large_data other_loaders profile"
-SLOW_FILES += " advice bad_items export old_exports lasting_exports groups output random_programs variables scripts"
+SLOW_FILES = """
+    checks_bad_items checks_profiler culprits_advice docs exports exports_lasting exports_old gpu jobs_large_data
+    jobs_variables loaders_debugging loaders_pools loaders_third_party patches random_programs scripts workers_faults
+    workers_interrupts workers_life workers_output
+"""
 STARTS_AN_INTERPRETER = {"run_script", "subprocess", "kernel", "Kernel", "stop_workers", "disable_mpfix", "reload"}
 
 

@@ -78,7 +78,7 @@ def test_a_torch_loop_can_go_on_after_a_bad_item(method):
 
 def test_a_leaked_stop_iteration_ends_the_epoch_with_a_warning(method, load, monkeypatch):
     monkeypatch.setattr(notices, "_said", set())
-    with pytest.warns(UserWarning, match="StopIteration.*test_faults.py") as said:
+    with pytest.warns(UserWarning, match="StopIteration.*test_workers_faults.py") as said:
         assert load(lambda i: next(iter(())) if i >= 4 else i) == [[0, 1], [2, 3]]
     assert [each.category for each in said].count(UserWarning) == 1
 
