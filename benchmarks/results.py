@@ -63,7 +63,7 @@ def tables(run: dict[str, Any]) -> str:
         targets.append(target_row(f"memory, {name}", run["items"][name], f"shared_list {method}", SERIAL, most))
     targets.append(target_row("reading an item", run["read"], "shared_list", ["packed by hand"], 1.0))
     targets.append(target_row("first batch, shared_list", run["first_batch"], "a million items", ["10,000 items"], 1.5))
-    targets.append(target_row("a scan of the photos", run["scan"], "find_bad_items", ["an epoch"], 1.2))
+    targets.append(target_row("a scan of the photos", run["scan"], "find_bad_items", ["an epoch"], 1.1))
     for action in ("exporting", "loading"):
         targets.append(target_row(f"{action} a ResNet-18", run[action], "ours", ["stock"], 1.2))
     items = [[name, *(f"{each[name][0]:.0f}" for each in run["items"].values())] for name in run["items"]["paths"]]

@@ -8,7 +8,7 @@ Modules:
 - `fastai_mpfix.batches.comparison`: The fields in which two batches differ
 - `fastai_mpfix.batches.errors`: An exception, from worker to parent
 - `fastai_mpfix.callback`: Check a Learner before it trains
-- `fastai_mpfix.checks.bad_items`: Every item that would stop a fit, found in one pass
+- `fastai_mpfix.checks.bad_items`: What `find_bad_items` returns
 - `fastai_mpfix.checks.copies`: A loader for a check to use, in place of the live one
 - `fastai_mpfix.checks.loader_checks`: What can be wrong with one loader
 - `fastai_mpfix.checks.profiler.profile_report`: Where the time goes, as text and as tables with bars
@@ -16,6 +16,15 @@ Modules:
 - `fastai_mpfix.checks.profiler.stage_times`: The seconds that each transform takes, less those of any transform inside it
 - `fastai_mpfix.checks.profiler.step_time`: How long a Learner's training step takes, and how long it waits for data, with no weight changed
 - `fastai_mpfix.checks.profiler.throughput`: A loader's batches at any worker count, timed, with the loader left as it was
+- `fastai_mpfix.checks.scan.blame`: From the batches that fail to the items that are the cause
+- `fastai_mpfix.checks.scan.faults`: What can be wrong with an item or a batch, and the words for it
+- `fastai_mpfix.checks.scan.inspector`: Makes a batch as the loop does, but goes on after an error
+- `fastai_mpfix.checks.scan.labels`: A mask value or class index that the loss cannot take
+- `fastai_mpfix.checks.scan.next_step`: How to build the loaders again without the bad items
+- `fastai_mpfix.checks.scan.scanning`: Every item that would stop a fit, found in one pass
+- `fastai_mpfix.checks.scan.schedule`: The keys that a loader can give, in its own batches
+- `fastai_mpfix.checks.scan.trials`: Any batch of a loader's items, made and judged
+- `fastai_mpfix.checks.scan.values`: NaN and infinity in a batch
 - `fastai_mpfix.checks.summary`: How much a worker is sent, what is largest or reopened, and what the copies of a long list take
 - `fastai_mpfix.checks.targets`: Every culprit, with its path, the reason and the fix
 - `fastai_mpfix.closures`: Lambdas, closures and notebook functions as partials that the standard pickler carries
@@ -39,10 +48,12 @@ Modules:
 - `fastai_mpfix.core.torch_internals`: The one place that uses torch's private names, apart from the table of patches
 - `fastai_mpfix.core.undo`: Changes to other people's objects, and the way back
 - `fastai_mpfix.culprits.advice`: The reason and the fix for each kind of culprit
-- `fastai_mpfix.culprits.expressions`: Expressions that lead to an object, in the user's own names
+- `fastai_mpfix.culprits.expressions`: Expressions that lead to an object
+- `fastai_mpfix.culprits.factories`: The call that makes a handle again
 - `fastai_mpfix.culprits.locate`: The path from what the user holds to an object inside it
 - `fastai_mpfix.culprits.problems`: From a pickler's failures to a report
 - `fastai_mpfix.culprits.tolerant`: A pickler and an unpickler that note their failures and go on
+- `fastai_mpfix.culprits.user_names`: What the user's code calls an object, or a library's function
 - `fastai_mpfix.demo`: What `python -m fastai_mpfix` runs
 - `fastai_mpfix.exports.elapsed`: A tabular export refuses an `Elapsed` column that is a thousand times too small
 - `fastai_mpfix.exports.empty_loaders`: What an export keeps of a Learner's data
@@ -110,6 +121,7 @@ Modules:
 - `fastai_mpfix.loaders.loop.worker_side`: torch's own worker loop, given our queues
 - `fastai_mpfix.loaders.pools`: They take notebook definitions, and run in a Windows notebook if they are given a count
 - `fastai_mpfix.loaders.views.fastai_view`: The same questions, answered for fastai's loaders
+- `fastai_mpfix.loaders.views.order`: How a loader chooses the items of each batch
 - `fastai_mpfix.loaders.views.torch_view`: All that the package asks of a loader, answered for torch's
 - `fastai_mpfix.loaders.views.tracking`: Which item a worker is loading
 - `fastai_mpfix.loaders.views.view`: One way to look at a loader, whether it is torch's or fastai's
@@ -149,8 +161,8 @@ __version__ = "0.1.0"
 import sys
 
 from .callback import PickleCheckCallback
-from .checks.bad_items import find_bad_items
 from .checks.profiler.profiling import profile_loader
+from .checks.scan.scanning import find_bad_items
 from .checks.targets import check_pickle
 from .closures import picklable
 from .loaders.loop.context import worker_context

@@ -24,8 +24,8 @@ from packaging.version import Version
 
 from . import shadows, tensors
 from .batches.collation import patch_collate
-from .checks.bad_items import find_bad_items
 from .checks.profiler.profiling import profile_loader
+from .checks.scan.scanning import find_bad_items
 from .checks.targets import check_pickle
 from .closures import picklable
 from fastai_mpfix.core import (

@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 
 # %% ../nbs/source/report.ipynb #82bf03c3
 class Kind(enum.Enum):
-    "What sort of problem it is. Code decides by this, and never by the words of a reason or a fix."
+    "What sort of problem it is. Code decides by this, and never by a problem's words."
 
     HANDLE = "an object that each process must make for itself"
     ITERATOR = "an iterator that is part way through"
@@ -37,19 +37,17 @@ class Problem:
     path: str
     reason: str
     fix: str
-    culprit_id: int = field(
-        default=0, compare=False, repr=False
-    )  # Tells when two paths lead to one object.
+    # Tells when two paths lead to one object.
+    culprit_id: int = field(default=0, compare=False, repr=False)
     kind: Kind = field(default=Kind.OTHER, compare=False, repr=False)
+    # Such as "`log`, used by `get_y`". It is shown ahead of a path that is hard to read.
+    title: str = field(default="", compare=False)
 
     def culprit(self, by_identity: bool = True) -> tuple[object, ...]:
-        "Equal for two problems that need one fix, as when the training and validation loaders share a handle."
+        "Equal for two problems that need one fix, as when two loaders share a handle."
+        identity = (self.culprit_id or self.path) if by_identity else None
         attribute = self.path.rpartition(".")[2]
-        return (
-            (self.culprit_id or self.path) if by_identity else None,
-            attribute,
-            self.reason,
-        )
+        return identity, attribute, self.reason
 
 # %% ../nbs/source/report.ipynb #cd6b3aef
 def in_units(size: float) -> str:
@@ -66,16 +64,21 @@ def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"[:400]
 
 # %% ../nbs/source/report.ipynb #96b4167a
+def _html_row(tag: str, cells: Iterable[str]) -> str:
+    style = "text-align:left;vertical-align:top;overflow-wrap:anywhere"
+    content = "".join(f'<{tag} style="{style}">{cell}</{tag}>' for cell in cells)
+    return f"<tr>{content}</tr>"
+
+# %% ../nbs/source/report.ipynb #1846c853
 def html_table(titles: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     "A table whose cells are HTML already, or nothing if it has no rows."
-    style = "text-align:left;vertical-align:top;overflow-wrap:anywhere"
-    head = "".join(f'<th style="{style}">{title}</th>' for title in titles)
-    body = "".join(
-        "<tr>" + "".join(f'<td style="{style}">{cell}</td>' for cell in row) + "</tr>"
-        for row in rows
+    body = "".join(_html_row("td", row) for row in rows)
+    if not body:
+        return ""
+    return (
+        '<table style="width:100%;table-layout:fixed">'
+        f"<thead>{_html_row('th', titles)}</thead><tbody>{body}</tbody></table>"
     )
-    table = f'<table style="width:100%;table-layout:fixed"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
-    return table if body else ""
 
 # %% ../nbs/source/report.ipynb #02e0057c
 def html_list(sentences: Iterable[str]) -> str:
@@ -88,8 +91,9 @@ def html_list(sentences: Iterable[str]) -> str:
 
 # %% ../nbs/source/report.ipynb #3093bbf3
 def html_page(headline: str, *parts: str) -> str:
-    "A plain `headline` over some HTML. The classes keep MathJax from reading a `$` in the user's text as a formula."
+    "A plain `headline` over some HTML."
     content = f"<p><strong>{html.escape(headline)}</strong></p>{''.join(parts)}"
+    # The classes keep MathJax from reading a `$` in the user's text as a formula.
     return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'
 
 # %% ../nbs/source/report.ipynb #33995d2c
@@ -113,23 +117,30 @@ class PickleReport:
         return f"{len(self.problems):,} {noun} cannot {self.goal}"
 
     def _groups(self) -> list[tuple[Problem, str]]:
+        "The first of each group of problems that differ only in an index, and a count."
         alike: dict[tuple[str, ...], list[Problem]] = {}
         for problem in self.problems:
-            shape = re.sub(r"\[[^\[\]]*\]", "[]", problem.path)
-            alike.setdefault(
-                (shape, re.sub(r"\d+", "", problem.reason), problem.fix), []
-            ).append(problem)
-        return [
-            (same[0], f"and {len(same) - 1:,} more like it" if same[1:] else "")
-            for same in alike.values()
-        ]
+            path = re.sub(r"\[[^\[\]]*\]", "[]", problem.path)
+            reason = re.sub(r"\d+", "", problem.reason)
+            # A fix has the arguments of its own handle, such as a file's path.
+            fix = re.sub(r"'.*?'", "", problem.fix)
+            alike.setdefault((problem.title, path, reason, fix), []).append(problem)
+        groups = []
+        for first, *others in alike.values():
+            more = f"and {len(others):,} more like it" if others else ""
+            groups.append((first, more))
+        return groups
 
     def __repr__(self) -> str:
         blocks = [self._headline()]
         for problem, more in self._groups():
-            where = f"{problem.path}  ({more})" if more else problem.path
-            reason = problem.reason.replace("\n", "\n    ")
-            blocks.append(f"  {where}\n    {reason}\n    fix: {problem.fix}")
+            heading = problem.title or problem.path
+            lines = [f"  {heading}  ({more})" if more else f"  {heading}"]
+            if problem.title:
+                lines.append(f"at {problem.path}")
+            lines += problem.reason.split("\n")
+            lines.append(f"fix: {problem.fix}")
+            blocks.append("\n    ".join(lines))
         if self.notes:
             blocks.append("\n".join(self.notes))
         return "\n\n".join(blocks)
@@ -137,13 +148,14 @@ class PickleReport:
     def _repr_html_(self) -> str:
         rows = []
         for problem, more in self._groups():
-            where = f"<code>{html.escape(problem.path)}</code>{more and f'<br><em>{more}</em>'}"
+            where = f"<code>{html.escape(problem.path)}</code>"
+            if problem.title:
+                where = f"{html.escape(problem.title)}<br>{where}"
+            if more:
+                where += f"<br><em>{more}</em>"
             rows.append([where, html.escape(problem.reason), html.escape(problem.fix)])
-        return html_page(
-            self._headline(),
-            html_table(("Where", "Why", "Fix"), rows),
-            html_list(self.notes),
-        )
+        table = html_table(("Where", "Why", "Fix"), rows)
+        return html_page(self._headline(), table, html_list(self.notes))
 
 # %% ../nbs/source/report.ipynb #89443e0f
 class PickleCheckError(pickle.PicklingError):
@@ -154,9 +166,8 @@ class PickleCheckError(pickle.PicklingError):
         self.report = report
 
     def __str__(self) -> str:
-        return str(
-            self.report
-        )  # fastai rewrites the `args` of an error that passes through a callback.
+        # fastai rewrites the `args` of an error that passes through a callback.
+        return str(self.report)
 
     def __reduce__(self) -> tuple[type, tuple[PickleReport]]:
         return type(self), (self.report,)

@@ -76,6 +76,9 @@ website:
           - section: checks
             href: source/checks/index.ipynb
             contents:
+              - section: scan
+                href: source/checks/scan/index.ipynb
+                contents: "source/checks/scan/*.ipynb"
               - section: profiler
                 href: source/checks/profiler/index.ipynb
                 contents: "source/checks/profiler/*.ipynb"

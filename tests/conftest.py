@@ -26,7 +26,7 @@ def pytest_addoption(parser):
 
 # A new interpreter takes seconds to import torch, so the quick tier has the tests that get by on the fork server.
 SLOW_FILES = """
-    checks_bad_items checks_profiler culprits_advice docs exports exports_lasting exports_old gpu jobs_large_data
+    checks_scan checks_profiler culprits_advice docs exports exports_lasting exports_old gpu jobs_large_data
     jobs_variables loaders_debugging loaders_pools loaders_third_party patches random_programs scripts workers_faults
     workers_interrupts workers_life workers_output
 """

@@ -17,6 +17,7 @@ from fastai.vision.all import (
     MixUp,
     MSELossFlat,
     Resize,
+    TensorImage,
     TfmdDL,
     Transform,
     aug_transforms,
@@ -185,3 +186,11 @@ def test_batch_transforms_are_marked_and_explain_why_workers_do_not_help():
     stages = {"blur": 0.009, "decode": 0.001}
     text = str(LoaderProfile("dl", 0, stages, {0: 100, 2: 101}, 0.1, 0.5, batch_stages=measured.batch_stages))
     assert "blur (batch)" in text and "Workers do not help, since the batch stages take most" in text
+
+
+def test_a_fused_stage_is_named_by_all_its_members():
+    block = DataBlock(
+        get_x=lambda i: TensorImage(torch.rand(3, 8, 8)), get_y=lambda i: 1.0, batch_tfms=aug_transforms()
+    )
+    stages = profile_loader(block.dataloaders(range(20), bs=4, num_workers=0)).stages
+    assert {"Flip + Rotate + Zoom + Warp", "Brightness + Contrast"} <= stages.keys()

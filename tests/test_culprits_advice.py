@@ -11,12 +11,13 @@ import pandas as pd
 import pytest
 import torch
 from fastai.data.all import CategoryBlock, DataBlock, IndexSplitter, SkipItemException, TfmdDL, TransformBlock
+from fastai.learner import Learner
 from PIL import Image
 from torch.utils.data import DataLoader, Subset, get_worker_info
 from torchvision.datasets import ImageFolder
 from torchvision.transforms.functional import to_tensor
 
-from fastai_mpfix import PickleCheckError, check_pickle, no_workers, per_worker, replay_failure  # noqa: F401
+from fastai_mpfix import PickleCheckError, check_pickle, find_bad_items, no_workers, replay_failure
 
 from support import Items, values
 
@@ -43,7 +44,8 @@ def test_each_global_handle_is_named_with_its_function_and_its_fix_works(kernel)
         shop = DataBlock(get_x=double, get_y=parity).dataloaders(range(16), bs=4, num_workers=1)
         problems = shop.check_pickle().problems
         assert sorted(eval(each.path) is ledger for each in problems) == [False, True], problems
-        assert "`double` uses it through `ledger`" in str(problems) and "`parity` uses it" in str(problems)
+        assert {each.title for each in problems} == {"`catalogue`, used by `parity`", "`ledger`, used by `double`"}
+        assert "\\n  `ledger`, used by `double`\\n    at shop." in str(shop.check_pickle())
         assert "self." not in str(problems)
     """)
     kernel.run("""
@@ -53,7 +55,7 @@ def test_each_global_handle_is_named_with_its_function_and_its_fix_works(kernel)
         def through_helpers(i): return helpers.submit(abs, i).result()
         signs = TorchLoader([-1], None, num_workers=1, collate_fn=through_helpers)
         (problem,) = check_pickle(signs).problems
-        exec(problem.fix.partition(": ")[2].replace("...", "1"))
+        exec(problem.fix.partition(": ")[2])
         assert list(signs) == [1] and shop.check_pickle().ok
     """)
 
@@ -66,7 +68,7 @@ def test_only_an_attribute_of_the_user_s_is_to_be_assigned():
     layer = torch.nn.Linear(1, 1)
     layer.guard, self = threading.Lock(), Reader()
     own, torch_s = check_pickle([self, layer], "export").problems
-    assert "self.guard = per_worker(" in own.fix and "self." not in torch_s.fix
+    assert "import per_worker; self.guard = per_worker(threading.Lock)" in own.fix and "self." not in torch_s.fix
     exec(own.fix.partition("process: ")[2])
     assert check_pickle(self, "export").ok
 
@@ -189,3 +191,33 @@ def test_a_warning_points_at_the_user_s_line(method):
         warnings.simplefilter("always")
         list(DataLoader(items, num_workers=1))
     assert [each.filename for each in caught if each.category is UserWarning] == [__file__]
+
+
+def advised_call(error):
+    return re.search(r"To list every bad item, call (.*)", error.__notes__[0])[1]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_advised_scan_uses_the_user_s_name_for_the_loader_or_none(method, workers):
+    dls = DataBlock(get_x=lambda i: torch.ones(1) * (1 // i), get_y=lambda i: 1.0).dataloaders(
+        range(1, 9), num_workers=workers
+    )
+    learn = Learner(dls, torch.nn.Identity(), loss_func=lambda *_: torch.zeros(()))
+    with pytest.raises(ZeroDivisionError) as nameless:
+        learn.get_preds(dl=dls.test_dl([1, 2, 0, 3]))
+    assert advised_call(nameless.value) == "find_bad_items()" and find_bad_items().items == [0]
+    unseen = dls.test_dl([1, 2, 0, 3])
+    with pytest.raises(ZeroDivisionError) as named:
+        learn.get_preds(dl=unseen)
+    assert advised_call(named.value) == "find_bad_items(unseen)"
+
+
+@pytest.mark.parametrize("content", [None, b"not a photo"])
+def test_a_missing_or_corrupt_file_gets_no_talk_of_forks(fork, tmp_path, content):
+    file, handle = tmp_path / "a.png", asyncio.new_event_loop()
+    if content:
+        file.write_bytes(content)
+    text = last_lines(DataLoader(Items(lambda i: handle.is_closed() or Image.open(file)), num_workers=1))
+    assert "find_bad_items(" in text and "replay_failure()" in text
+    assert "fork" not in text and "per_worker" not in text
+    handle.close()

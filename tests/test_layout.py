@@ -19,7 +19,7 @@ PACKAGE = ROOT / "fastai_mpfix"
 LAYERS = """
     core.memory core report shadows tensors lazy culprits pickling closures jobs.state jobs batches
     workers.watching workers loaders.items loaders.views loaders.debugging loaders.loop loaders.count
-    loaders exports checks checks.profiler callback patches demo
+    loaders exports checks checks.scan checks.profiler callback patches demo
 """.split()
 FOLDERS = [path.parent for path in PACKAGE.rglob("__init__.py") if path.parent != PACKAGE]
 MODULES = {

@@ -10,6 +10,7 @@ pipelines, and under the attributes that torchvision and its like use."""
 __all__ = ['StageTimer']
 
 # %% ../../../nbs/source/checks/profiler/stage_times.ipynb #14a39b2f
+import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -39,15 +40,43 @@ class _Timed(Overlay):
         return self._call(*args, **kwargs)
 
 # %% ../../../nbs/source/checks/profiler/stage_times.ipynb #a949d5cb
-def _name_of(transform: object) -> str:
+def _plain_name(transform: object) -> str:
     if isinstance(transform, type_if_imported("fasttransform.transform", "Transform")):
         name = transform_name(transform)
     else:
-        function = getattr(
-            transform, "func", transform
-        )  # A partial is known by its function.
+        # A partial is known by its function.
+        function = getattr(transform, "func", transform)
         name = getattr(function, "__qualname__", type(function).__name__)
     return name.rpartition("<locals>.")[2]
+
+# %% ../../../nbs/source/checks/profiler/stage_times.ipynb #ea2b0248
+def _fused_members(transform: object) -> list[object]:
+    """The parts of one of fastai's augmentations, if it is of a kind that can fuse.
+
+    `aug_transforms` adds the parts of `Warp`, `Rotate` and `Zoom` to its `Flip`, so that
+    an image is resampled only once, and those of `Contrast` to its `Brightness`. The
+    first one's name alone would blame it for them all.
+    """
+    variables = instance_variables(transform)
+    augment = "fastai.vision.augment"
+    if isinstance(transform, type_if_imported(augment, "AffineCoordTfm")):
+        return [*variables.get("aff_fs", ()), *variables.get("coord_fs", ())]
+    if isinstance(transform, type_if_imported(augment, "SpaceTfm")):
+        return list(variables.get("fs", ()))
+    return []
+
+# %% ../../../nbs/source/checks/profiler/stage_times.ipynb #24db9498
+def _name_of(transform: object) -> str:
+    "The name of a stage, such as 'Resize' or 'Brightness + Contrast'."
+    members = _fused_members(transform)
+    if len(members) < 2:
+        return _plain_name(transform)
+    names = []
+    for member in members:
+        # fastai calls them `rotate_mat`, `_WarpCoord` and `_ContrastLogit`.
+        name = re.sub(r"^_|(_mat|Coord|Logit)$", "", _plain_name(member))
+        names.append(name[:1].upper() + name[1:])
+    return " + ".join(names)
 
 # %% ../../../nbs/source/checks/profiler/stage_times.ipynb #a6971ff3
 class StageTimer:

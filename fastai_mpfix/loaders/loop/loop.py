@@ -36,6 +36,7 @@ from fastai_mpfix.core.torch_internals import (
     shut_down,
 )
 from ...culprits.advice import advise_on_load
+from ...culprits.factories import Target
 from ...culprits.problems import named_error
 from ...jobs.job import Packing, pack
 from ...jobs.job_pickler import Tensors
@@ -114,7 +115,7 @@ def _unloadable_batch(error: Exception) -> WorkerError:
         each for each in user_frames(frames_of(error)) if "self" in each.f_locals
     ][-1:]:
         reason, kind, advice = advise_on_load(
-            frame.f_locals["self"], "", describe_error(error)
+            frame.f_locals["self"], Target(), describe_error(error)
         )
         fix = advice if kind is Kind.OTHER else fix
     failure = PickleCheckError(

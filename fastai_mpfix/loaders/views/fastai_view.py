@@ -17,6 +17,7 @@ __all__ = ['FastaiView']
 import copy
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Sized
 from typing import Any, NamedTuple
 
@@ -38,7 +39,8 @@ from ...core.undo import Undo
 from ...culprits.expressions import name_of
 from ...jobs.shared_lists import SharedList
 from ..items.draws import Generators, LoopSeed
-from .torch_view import TorchView
+from .order import Order, in_batches
+from .torch_view import ItemSteps, TorchView, is_index_of
 from .tracking import Tracker
 
 # %% ../../../nbs/source/loaders/views/fastai_view.ipynb #fdb98396
@@ -220,22 +222,18 @@ class FastaiView(TorchView):
     def tracked(self, index: object, is_batched: bool, tracker: Tracker) -> object:
         return index
 
+    @property
+    def _cuts_windows(self) -> bool:
+        "A language model's loader joins all texts, and a key is a window of the result."
+        loader_type = type_if_imported("fastai.text.data", "LMDataLoader")
+        return isinstance(self.inner, loader_type)
+
     def own_item(self, sample: Any) -> Any:
         # Any other kind of dataset would have to load the item to show it.
-        plain = (
-            list,
-            tuple,
-            range,
-            np.ndarray,
-            SharedList,
-            type_if_imported("fastcore.foundation", "L"),
-        )
+        fastai_list = type_if_imported("fastcore.foundation", "L")
+        plain = (list, tuple, range, np.ndarray, SharedList, fastai_list)
         is_listed = isinstance(self.items, plain) or hasattr(type(self.items), "iloc")
-        if (
-            not is_listed
-            or not isinstance(sample, (int, np.integer))
-            or not 0 <= sample < len(self.items)
-        ):
+        if not is_listed or self._cuts_windows or not is_index_of(sample, self.items):
             return sample
         return getattr(self.items, "iloc", self.items)[int(sample)]
 
@@ -255,9 +253,47 @@ class FastaiView(TorchView):
         items = [item for item in map(dl.do_item, samples) if item is not None]
         return dl.do_batch(items[0] if dl.prebatched else items)
 
-    def item_steps(self) -> tuple[Callable[[Any], object], Callable[[Any], object]]:
-        self.inner.before_iter()
-        return self.inner.do_item, self.inner.do_batch
+    def _has_own(self, *steps: str) -> bool:
+        "Whether the user has replaced any of these methods of the loader."
+        methods = [getattr(self.inner, step) for step in steps]
+        return any(any(map(is_user_code, functions_in(each))) for each in methods)
+
+    def _draw_epoch(self, size: int) -> Iterator[list[object]]:
+        # Outside a worker, `sample` gives all the keys that `get_idxs` chose.
+        _begin_epoch(self.inner)
+        return in_batches(self.inner.sample(), size)
+
+    def order(self) -> Order:
+        size = self.batch_size
+        drops_under = size if self.inner.drop_last else 0
+        if not self._has_own("get_idxs", "shuffle_fn", "sample"):
+            return Order(lambda: self._draw_epoch(size), True, drops_under)
+
+        def draw() -> Iterator[list[object]]:
+            batches = self._draw_epoch(size)
+            return (batch for batch in batches if len(batch) >= drops_under)
+
+        return Order(draw)
+
+    @property
+    def item_count(self) -> int | None:
+        return self.inner.n
+
+    def item_by_item(self) -> TorchView:
+        if not self._cuts_windows:
+            return self
+        texts = library_name("fastai.data.load", "DataLoader")(self.inner.dataset)
+        return FastaiView(stand_in_of(texts))
+
+    def item_steps(self, collates_lists: bool, has_list_keys: bool) -> ItemSteps:
+        gather: Any = list if collates_lists else operator.itemgetter(0)
+        return ItemSteps(
+            self.inner.do_item, gather, self.inner.do_batch, skips_none=True
+        )
+
+    @property
+    def device(self) -> Any:
+        return self.outer.device
 
     def as_yielded(self, batch: object) -> object:
         dl = self.outer
