@@ -1,6 +1,9 @@
 """`Learner.export` and `load_learner`
 
-An export is written without risk to the Learner or the previous file, and opens on other systems and Pythons.
+An export is the file that `Learner.export` writes and `load_learner` reads. `save`
+writes it without risk to the Learner or to the previous file. `load` opens it on other
+systems and Pythons, and the modules named `old_*` help it with the files of earlier
+releases of fastai.
 
 It may import `loaders` and the layers before it."""
 
