@@ -1,7 +1,9 @@
 """Finding each object that a pickler fails on
 
-A *culprit* is such an object. Given a pickler and what it was asked to pickle, this layer gives one `Problem` for each
-culprit, with a path, a reason and a fix. The words for a new kind of culprit go in `advice`.
+Given a pickler and what it was asked to pickle, this layer gives one `Problem` for each
+object that fails, with a path, a reason and a fix. `tolerant` lists those objects,
+`locate` finds the path to each, and `problems` joins the two. The words for a new kind
+of culprit go in `advice`.
 
 It may import `core` and `report`."""
 

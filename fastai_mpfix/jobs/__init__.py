@@ -1,8 +1,9 @@
 """All that a spawned worker is sent
 
-A *job* is what a worker is asked to run, pickled with all that it needs. This layer turns one into bytes and shared
-memory, and back. It starts no process. Its folder `state` finds what the program has changed, and the layer `batches` is
-the way back.
+This layer turns a job into bytes and shared memory, and back. It starts no process.
+Begin with `job`, which packs a job, and `unpacking`, which loads it in a worker. The
+folder `state` finds what the program has changed, and the layer `batches` is the way
+back.
 
 It may import `closures`, `pickling` and what they import."""
 
