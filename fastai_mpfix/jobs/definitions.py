@@ -31,8 +31,8 @@ from .session import Session, main_variables
 from ..shadows import unshadow_class
 
 # %% ../../nbs/source/jobs/definitions.ipynb #7da7695a
-# By token, the classes and functions that workers may name. Entries are only added, so a
-# race between threads is harmless.
+# By token, the classes and functions that workers may name. Entries are only added, so
+# a race between threads is harmless.
 _in_parent: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 
 # %% ../../nbs/source/jobs/definitions.ipynb #571fbd1c

@@ -139,7 +139,7 @@ class SharedList(Sequence[Any]):
         return f"shared_list({reprlib.repr(list(self[:7]))}, {len(self):,} items)"
 
     def copy(self) -> list[Any]:
-        "An ordinary list, since a program copies one to change it, as `L.shuffle` does."
+        "An ordinary list, since a copy is made to be changed, as in `L.shuffle`."
         return list(self)
 
     __copy__ = copy
