@@ -1,7 +1,8 @@
 """Small tools that every other layer uses
 
-They say whose code an object is, look into objects without running them, use other libraries' private names, and change
-other people's objects in a way that can be undone. None knows of loaders or workers.
+These modules say whose code an object is, look into objects without running them, use
+other libraries' private names, and change other people's objects in a way that can be
+undone. None starts a worker or runs a loader.
 
 It may import `core.memory`, and nothing else of the package."""
 

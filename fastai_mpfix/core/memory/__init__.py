@@ -1,6 +1,7 @@
 """Descriptors, shared memory, and tensors over raw bytes
 
-These modules hide what differs between Linux, macOS and Windows when two processes share memory or a file.
+These modules hide what differs between Linux, macOS and Windows when two processes
+share memory or a file.
 
 It may import nothing else of the package."""
 
