@@ -18,7 +18,7 @@ Modules:
 - `fastai_mpfix.checks.profiler.throughput`: A loader's batches at any worker count, timed, with the loader left as it was
 - `fastai_mpfix.checks.summary`: How much a worker is sent, what is largest or reopened, and what the copies of a long list take
 - `fastai_mpfix.checks.targets`: Every culprit, with its path, the reason and the fix
-- `fastai_mpfix.closures`: Lambdas, closures and notebook functions as partials that plain pickle can carry
+- `fastai_mpfix.closures`: Lambdas, closures and notebook functions as partials that the standard pickler carries
 - `fastai_mpfix.core.cloudpickle_internals`: The one place that takes cloudpickle's reductions apart
 - `fastai_mpfix.core.fastai_internals`: The one place that uses the private names of fastai and fastcore
 - `fastai_mpfix.core.first_use`: Does this worker seek in a file, or read on from where it stands?
