@@ -1,7 +1,9 @@
 """The processes, and the messages that they exchange
 
-This layer starts workers, lends them to loops, and ends them. It knows nothing of loaders. A worker lives for one loop,
-unless the user has asked for it to be *kept*. A new message goes in `messages`, which also has the diagram of the protocol.
+This layer starts workers, lends them to loops, and ends them. It knows nothing of
+loaders. A worker lives for one loop, unless the user has asked for it to be kept. Begin
+with `messages`, which has the diagram of the protocol. `pool` and `handle` are the
+parent's side of it, and `serve` and `link` are the worker's.
 
 It may import `workers.watching`, `batches` and the layers before it."""
 

@@ -1,7 +1,7 @@
 """What a worker is doing, seen from outside
 
-These modules tell which item a worker is loading, which processes it has started, and whether it is deadlocked. None
-needs the worker to answer.
+These modules tell which item a worker is loading, which processes it has started, and
+whether it is deadlocked. None needs the worker to answer.
 
 It may import the layers before `workers`."""
 
