@@ -101,8 +101,8 @@ Modules:
 - `fastai_mpfix.loaders.loop.context`: The multiprocessing context that loaders get
 - `fastai_mpfix.loaders.loop.crews`: Which loaders keep their workers, and which share them
 - `fastai_mpfix.loaders.loop.indices`: What a sampler yields, on its way to a worker
-- `fastai_mpfix.loaders.loop.iterator`: Giving torch's iterator a loop, and ending it when Ctrl-C leaves the iterator in doubt
-- `fastai_mpfix.loaders.loop.loop`: The parent's side of one of torch's iterators: its workers, from the first job to the last batch
+- `fastai_mpfix.loaders.loop.iterator`: Giving torch's iterator a loop, and ending it when Ctrl-C leaves it in doubt
+- `fastai_mpfix.loaders.loop.loop`: The parent's side of one of torch's iterators, from the first job to the last batch
 - `fastai_mpfix.loaders.loop.plan`: What the package asks of one loop, beyond what its loader says
 - `fastai_mpfix.loaders.loop.queues`: What torch's iterator takes for its queues, its event and its processes
 - `fastai_mpfix.loaders.loop.reseeding`: Fresh draws from the generators that items advance, and from no other

@@ -1,6 +1,8 @@
 """Batches and errors on their way back from a worker
 
-A batch is pickled at once, and its large tensors go beside the pickle in shared buffers that are used again.
+All that a worker makes must get back to the parent, whole and quickly. A batch is
+pickled at once, and its large tensors go beside the pickle in shared buffers that
+are used again. An error comes back with its own class and arguments.
 
 It may import `jobs`, and the layers before it."""
 

@@ -1,10 +1,10 @@
 """A batch, from worker to parent
 
-A batch is pickled by the code that made it, so a failure is an exception and not a message lost in a feeder thread.
-Small tensors go inside the pickle; large ones go beside it, in the buffers of an `Outbox`. Whatever arrives is the
-program's own to keep and to edit. A tensor that is in shared memory already arrives as that memory, as in stock.
-
-*Stock* is torch and fastai without this package. The *parent* is the main process.
+In stock, a queue's feeder thread pickles each batch, and one that cannot be pickled
+is lost there. Here a batch is pickled by the code that made it, so a failure is an
+exception. Small tensors go inside the pickle; large ones go beside it, in the
+buffers of an `Outbox`. Whatever arrives is the program's own to keep and to edit. A
+tensor that is in shared memory already arrives as that memory, as in stock.
 
 ## Overlaps
 

@@ -1,8 +1,10 @@
 """torch's and fastai's loaders, run on our workers
 
-torch's iterator stays in charge, and this layer gives it queues and processes that are backed by the pool. Its folders
-import one way, in this order: `items`, `views`, `debugging`, `loop`, `count`. `pools` does the like for fastcore's
-process pools.
+A user's loader must run on the package's workers, and still behave as torch's or
+fastai's. So torch's iterator stays in charge, and this layer gives it queues and
+processes that are backed by the pool. Its folders import one way, in this order:
+`items`, `views`, `debugging`, `loop`, `count`. `pools` lets fastcore's process pools
+take a notebook's definitions too.
 
 It may import `workers` and the layers before it."""
 

@@ -1,7 +1,8 @@
 """How many workers a loader has, and when they start
 
-A number from the user is obeyed. With none, a fastai loader has stock's count. `persistent_workers=True` keeps the workers
-between loops.
+This folder decides how many workers a fastai loader has. A number from the user is
+obeyed. With none, the loader has stock's count. `persistent_workers=True` keeps the
+workers between loops.
 
 It may import `loaders.loop` and what that imports."""
 

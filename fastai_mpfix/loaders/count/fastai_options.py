@@ -1,14 +1,10 @@
 """The worker options that fastai overrules or drops
 
-fastai sets `num_workers` to 0 on macOS and in Windows notebooks, ignores `prefetch_factor` and
-`multiprocessing_context`, and drops options when it copies a loader. These patches keep what the user asked for, and
-note whether the number was theirs. `patch_iterators` then chooses where each loop runs.
-
-fastai gives torch a *stand-in* in place of its own loader, and that holds the real worker count. What this package adds
-to a loader is kept on the stand-in as plain data, so that a pickled loader opens without it.
-
-*Stock* is torch and fastai without this package. A *job* is the work of one loop or one check, as it is sent to a
-worker.
+fastai sets `num_workers` to 0 on macOS and in Windows notebooks, ignores
+`prefetch_factor` and `multiprocessing_context`, and drops options when it copies a
+loader. These patches keep what the user asked for, and note whether the number was
+theirs. They keep it on the stand-in as plain data, so that a pickled loader opens
+without this package. `patch_iterators` then chooses where each loop runs.
 
 ## The loop
 

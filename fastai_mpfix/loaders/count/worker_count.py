@@ -1,11 +1,10 @@
 """How many workers a fastai loader has, and who chose the number
 
-A number from the user is obeyed on every platform. With none, a loader has stock's count: `min(16, cpus)`, and 0 on macOS
-and in Windows notebooks.
-
-The real count is on the *stand-in*, which fastai gives to torch in place of its own loader. Two notes are kept beside
-it. `default_count` is the count if the user did not choose it, and `stock_counts` pairs the count with the one that
-stock fastai would have. Both lapse if other code sets the stand-in's count directly.
+A number of workers from the user is obeyed on every platform. With none, a fastai
+loader has stock's count: `min(16, cpus)`, and 0 on macOS and in Windows notebooks.
+The real count is on the loader's stand-in. This module records beside it who chose
+the number and what stock would have. It also makes `dl.num_workers = 2` set the
+number of processes, where in stock that can lose half of the data.
 
 ## The `num_workers` attribute
 

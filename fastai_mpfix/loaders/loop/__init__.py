@@ -1,7 +1,8 @@
 """One pass over a loader, on our workers
 
-`iterator` patches torch's iterator, `queues` is what torch then takes for multiprocessing, `loop` does the work in the
-main process, and `worker_side` does it in each worker.
+This folder runs one pass over a loader. Read it in this order: `iterator` patches
+torch's iterator, `queues` is what torch then takes for multiprocessing, `loop` does
+the work in the parent, and `worker_side` does it in each worker.
 
 It may import `loaders.debugging` and what that imports."""
 
