@@ -108,7 +108,7 @@ Modules:
 - `fastai_mpfix.loaders.loop.reseeding`: Fresh draws from the generators that items advance, and from no other
 - `fastai_mpfix.loaders.loop.same_batches`: Applying `draws` to torch's iterators, with workers and without
 - `fastai_mpfix.loaders.loop.worker_side`: torch's own worker loop, given our queues
-- `fastai_mpfix.loaders.pools`: They take notebook definitions, and run in a Windows notebook if they are given a count
+- `fastai_mpfix.loaders.pools`: They take notebook definitions, and run in a Windows notebook if given a count
 - `fastai_mpfix.loaders.views.fastai_view`: The same questions, answered for fastai's loaders
 - `fastai_mpfix.loaders.views.torch_view`: All that the package asks of a loader, answered for torch's
 - `fastai_mpfix.loaders.views.tracking`: Which item a worker is loading

@@ -34,19 +34,30 @@ from fastai_mpfix.core.memory.shared_memory import (
 )
 
 # %% ../../nbs/source/batches/buffers.ipynb #57dcebf2
-SMALL = 1 << 12  # Anything below this goes through the pipe.
-_HEADER = 64  # Its first byte is the buffer's state. Its length keeps the data aligned.
-_IDLE_JOBS = (
-    1  # The byte of the header that counts the jobs since the buffer was last used.
-)
-_FREE, _SENT, _RETIRED = (
-    0,
-    1,
-    2,
-)  # A retired buffer is never written again, since a fork of the parent may read it.
-_MOST_BUFFERS, _MOST_LENT = 32, 16
+# Anything below this many bytes goes through the pipe.
+SMALL = 1 << 12
+
+# Each buffer starts with a header, whose length keeps the data aligned. Two of its
+# bytes are used: the buffer's state, and the count of jobs since it was last needed.
+_HEADER = 64
+_STATE = 0
+_IDLE_JOBS = 1
+
+# The states. A retired buffer is never written again, since a fork of the parent may
+# read it.
+_FREE = 0
+_SENT = 1
+_RETIRED = 2
+
+# A worker has at most this many buffers. Beyond that, batches go through the pipe.
+_MOST_BUFFERS = 32
+# The parent lends a buffer to the user's program by making a batch directly over it.
+# Once the program holds this many of one worker's, as `list(dl)` does, it gets copies.
+_MOST_LENT = 16
+# A smaller part is copied. Keeping it, as a program keeps labels, then holds no buffer.
 _WORTH_LENDING = 1 << 18
-_KEPT_FOR = 4  # Jobs in which a buffer was not needed.
+# A buffer is dropped after this many jobs that did not need it.
+_KEPT_FOR = 4
 
 # %% ../../nbs/source/batches/buffers.ipynb #b0fd0d29
 class Place(NamedTuple):
@@ -58,40 +69,50 @@ class Place(NamedTuple):
 
 # %% ../../nbs/source/batches/buffers.ipynb #959863db
 class NewBuffer(NamedTuple):
-    "A buffer that the parent has not mapped yet. One with no `name` comes as a descriptor."
+    "A buffer that the parent has not mapped yet."
 
     number: int
     size: int
+    # One with no name comes as a descriptor, beside the message.
     name: str | None
 
 # %% ../../nbs/source/batches/buffers.ipynb #5c42e1a8
 class Manifest(NamedTuple):
-    "Where a message's large parts are, or their bytes if there was no room; and which buffers the worker has."
+    "What the parent needs to find the large parts of one message."
 
+    # Where each part is, or its bytes if there was no room.
     places: list[Place | bytearray]
     new: list[NewBuffer]
+    # The numbers of all the worker's buffers. The parent lets go of any other.
     alive: list[int]
 
 # %% ../../nbs/source/batches/buffers.ipynb #e204c544
 def _lease(buffer: np.ndarray, on_release: Any, *args: object) -> np.ndarray:
+    "An array over `buffer`. `on_release(*args)` runs once it and its views are gone."
     window = Window(address_of(buffer), buffer.size, buffer)
-    weakref.finalize(window, on_release, *args).atexit = False
+    finalizer = weakref.finalize(window, on_release, *args)
+    # By default it would also run at exit, when the array may still be in use.
+    finalizer.atexit = False
     return np.asarray(window)
 
 # %% ../../nbs/source/batches/buffers.ipynb #78fb4d04
 class Outbox:
     """A worker's buffers. A forked worker starts with those of an earlier one.
 
-    Only the thread that made it takes buffers. Any thread may let go of one, which is a single operation on a set.
+    Only the thread that made it takes buffers. Any thread may let go of one, which is a
+    single operation on a set.
     """
 
-    current: ClassVar["Outbox | None"] = None  # Set in a worker.
+    # It is set in a worker.
+    current: ClassVar["Outbox | None"] = None
 
     def __init__(self, inherited: dict[int, np.ndarray]) -> None:
         self.buffers = dict(inherited)
         self._numbers = itertools.count(max(inherited, default=0) + 1)
+        # The buffers that the parent has not been told of yet.
         self._unannounced: dict[int, Segment] = {}
-        self._held: set[int] = set()  # In use by this process.
+        # The buffers that this process is using, as for a batch that it has collated.
+        self._held: set[int] = set()
         self._user = os.getpid(), threading.get_ident()
 
     def _drop(self, number: int) -> None:
@@ -99,82 +120,103 @@ class Outbox:
         self._unannounced.pop(number, None)
 
     def _idle(self) -> dict[int, np.ndarray]:
-        return {
-            number: each
-            for number, each in self.buffers.items()
-            if each[0] != _SENT and number not in self._held
-        }
+        "The buffers that neither process is using, whether free or retired."
+        idle = {}
+        for number, buffer in self.buffers.items():
+            if buffer[_STATE] != _SENT and number not in self._held:
+                idle[number] = buffer
+        return idle
+
+    def _best_fit(self, size: int) -> int | None:
+        "The number of the smallest free buffer for `size` bytes, unless far too large."
+        fitting = {}
+        for number, buffer in self._idle().items():
+            capacity = buffer.size - _HEADER
+            if buffer[_STATE] == _FREE and size <= capacity <= 8 * size:
+                fitting[number] = capacity
+        return min(fitting, key=fitting.__getitem__, default=None)
 
     def _add(self, size: int) -> int | None:
-        "The number of a new buffer. It takes the place of those that are no longer of use."
+        "The number of a new buffer. It takes the place of idle ones of no more use."
         for number, buffer in self._idle().items():
+            # One that is a little too small is taken to be from batches that have since
+            # grown. A much smaller one may serve another part, such as the labels.
             is_outgrown = size // 2 < buffer.size < size + _HEADER
-            if (
-                buffer[0] == _RETIRED
-                or is_outgrown
-                or len(self.buffers) >= _MOST_BUFFERS // 2
-            ):
+            is_crowded = len(self.buffers) >= _MOST_BUFFERS // 2
+            if buffer[_STATE] == _RETIRED or is_outgrown or is_crowded:
                 self._drop(number)
         if len(self.buffers) >= _MOST_BUFFERS:
             return None
         try:
             segment = Segment(size + _HEADER)
         except OSError:
-            return None  # The batch goes through the pipe.
+            # No shared memory can be had, so the batch goes through the pipe.
+            return None
         number = next(self._numbers)
-        self.buffers[number], self._unannounced[number] = segment.memory, segment
+        self.buffers[number] = segment.memory
+        self._unannounced[number] = segment
         return number
 
     def allocate(self, size: int) -> np.ndarray | None:
-        "`size` bytes of a buffer that nobody is using. `None` if there is no room, or for another thread or process."
+        """`size` bytes of a buffer that nobody is using.
+
+        It is `None` if there is no room, or for another thread or process, such as one
+        that an item has started.
+        """
         if self._user != (os.getpid(), threading.get_ident()):
             return None
-        sizes = {
-            number: each.size - _HEADER
-            for number, each in self._idle().items()
-            if each[0] == _FREE
-        }
-        fitting = [number for number in sizes if size <= sizes[number] <= 8 * size]
-        number = min(fitting, key=sizes.__getitem__) if fitting else self._add(size)
+        number = self._best_fit(size)
+        if number is None:
+            number = self._add(size)
         if number is None:
             return None
         self._held.add(number)
-        self.buffers[number][_IDLE_JOBS] = 0
-        return _lease(self.buffers[number], self._held.discard, number)[
-            _HEADER : _HEADER + size
-        ]
+        buffer = self.buffers[number]
+        buffer[_IDLE_JOBS] = 0
+        lease = _lease(buffer, self._held.discard, number)
+        return lease[_HEADER : _HEADER + size]
 
     def end_job(self) -> None:
-        "Drop the buffers that recent jobs have not needed, and those that the parent was never told of."
+        "Drop the buffers that recent jobs did not need, or that the parent never saw."
         for number, buffer in self._idle().items():
             buffer[_IDLE_JOBS] += 1
             if buffer[_IDLE_JOBS] > _KEPT_FOR or number in self._unannounced:
                 self._drop(number)
 
     def _find(self, part: np.ndarray) -> Place | None:
+        "Where `part` is, if it lies in a buffer that can be sent."
+        # The set is copied, since another thread may let go of a buffer meanwhile.
         for number in list(self._held):
             buffer = self.buffers[number]
             offset = address_of(part) - address_of(buffer)
-            if 0 <= offset < buffer.size and buffer[0] == _FREE:
+            if 0 <= offset < buffer.size and buffer[_STATE] == _FREE:
                 return Place(number, offset, part.size)
         return None
 
     def post(self, parts: list[np.ndarray]) -> tuple[Manifest, list[Segment]]:
-        "Hand `parts` to the parent. Those not yet in a buffer are copied into one, together."
+        """Hand `parts` to the parent.
+
+        Returns their manifest, and the segments of the buffers that are new in it.
+        """
         places: list[Any] = [self._find(part) for part in parts]
-        loose = [i for i, place in enumerate(places) if place is None]
-        offsets = [0, *itertools.accumulate(aligned(parts[i].size) for i in loose)]
-        room = self.allocate(offsets[-1]) if loose else None
-        for i, offset in zip(loose, offsets):
+        # The parts that are not in a buffer yet are copied into one, together.
+        loose = [position for position, place in enumerate(places) if place is None]
+        sizes = [aligned(parts[position].size) for position in loose]
+        offsets = itertools.accumulate(sizes, initial=0)
+        room = self.allocate(sum(sizes)) if loose else None
+        for position, offset in zip(loose, offsets):
+            part = parts[position]
             if room is None:
-                places[i] = bytearray(parts[i].data)
+                places[position] = bytearray(part.data)
             else:
-                room[offset : offset + parts[i].size] = parts[i]
-                places[i] = self._find(room[offset : offset + parts[i].size])
+                copy = room[offset : offset + part.size]
+                copy[:] = part
+                places[position] = self._find(copy)
         for place in places:
             if isinstance(place, Place):
-                self.buffers[place.buffer][0] = _SENT
-        segments, self._unannounced = self._unannounced, {}
+                self.buffers[place.buffer][_STATE] = _SENT
+        segments = self._unannounced
+        self._unannounced = {}
         new = [
             NewBuffer(number, segment.size, segment.name)
             for number, segment in segments.items()
@@ -182,15 +224,14 @@ class Outbox:
         return Manifest(places, new, list(self.buffers)), list(segments.values())
 
 # %% ../../nbs/source/batches/buffers.ipynb #77db9322
-_inboxes: "weakref.WeakSet[Inbox]" = (
-    weakref.WeakSet()
-)  # Each is read by one thread at a time: see `Worker`.
+# Each is read by one thread at a time: see `Worker` in `workers.handle`.
+_inboxes: "weakref.WeakSet[Inbox]" = weakref.WeakSet()
 
 # %% ../../nbs/source/batches/buffers.ipynb #bd021094
 def _private_copy(part: Any) -> np.ndarray:
-    copy = torch.empty(
-        len(part), dtype=torch.uint8, device="cpu"
-    ).numpy()  # Aligned as torch's own tensors are.
+    "A copy of `part` in this process's own memory."
+    # torch allocates it, so that it is aligned as torch's own tensors are.
+    copy = torch.empty(len(part), dtype=torch.uint8, device="cpu").numpy()
     copy[:] = np.frombuffer(part, np.uint8)
     return copy
 
@@ -198,26 +239,24 @@ def _private_copy(part: Any) -> np.ndarray:
 def _give_back(
     lent: dict[int, int], number: int, buffer: np.ndarray, process: int
 ) -> None:
-    if (
-        process == os.getpid()
-    ):  # A fork of the parent has no say over the worker's buffers.
-        buffer[0] = lent.pop(number)
+    "Tell the worker that the parent, whose id is `process`, has done with `buffer`."
+    # A fork of the parent frees its copy of a batch too. If that freed the buffer, the
+    # worker would overwrite a batch that the parent still has.
+    if process == os.getpid():
+        buffer[_STATE] = lent.pop(number)
 
 # %% ../../nbs/source/batches/buffers.ipynb #0c9b8950
 class Inbox:
-    "The parent's view of one worker's buffers."
+    "The parent's side of one worker's buffers."
 
     def __init__(self) -> None:
         self.buffers: dict[int, np.ndarray] = {}
-        self._lent: dict[
-            int, int
-        ] = {}  # For each buffer that the user has, what to mark it when it comes back.
+        # For each buffer that the user has, the state to give it when it comes back.
+        self._lent: dict[int, int] = {}
         _inboxes.add(self)
 
-    def collect(
-        self, manifest: Manifest, descriptors: Iterable[int]
-    ) -> list[np.ndarray]:
-        "The parts that `manifest` describes."
+    def _update_buffers(self, manifest: Manifest, descriptors: Iterable[int]) -> None:
+        "Map the worker's new buffers, and let go of those that it has dropped."
         arrivals = iter(descriptors)
         for number, size, name in manifest.new:
             handle: Handle = name or next(arrivals)
@@ -225,37 +264,48 @@ class Inbox:
             if isinstance(handle, int):
                 os.close(handle)
         self.buffers = {number: self.buffers[number] for number in manifest.alive}
-        leases = {}
-        for number in {
-            place.buffer for place in manifest.places if isinstance(place, Place)
-        }:
-            buffer = self.buffers[number]
-            if (
-                buffer[0] != _SENT
-            ):  # Windows makes a blank mapping for a name whose owner has died.
-                raise EOFError("a worker's buffer is gone")
-            self._lent[number] = _FREE
-            leases[number] = _lease(
-                buffer, _give_back, self._lent, number, buffer, os.getpid()
-            )
-        # A copy to an MPS device may still be reading after its tensor is gone, so macOS gets copies.
+
+    def _lend(self, number: int) -> np.ndarray:
+        "An array over a buffer, which goes back to the worker once the array is gone."
+        buffer = self.buffers[number]
+        # Windows makes a blank mapping for a name whose owner has died. That would be
+        # read as a batch of zeros.
+        if buffer[_STATE] != _SENT:
+            raise EOFError("a worker's buffer is gone")
+        self._lent[number] = _FREE
+        return _lease(buffer, _give_back, self._lent, number, buffer, os.getpid())
+
+    def collect(
+        self, manifest: Manifest, descriptors: Iterable[int]
+    ) -> list[np.ndarray]:
+        "The parts that `manifest` describes."
+        self._update_buffers(manifest, descriptors)
+        places = manifest.places
+        numbers = {place.buffer for place in places if isinstance(place, Place)}
+        # A buffer whose parts are all copied goes back as this method returns.
+        leases = {number: self._lend(number) for number in numbers}
+        # A copy to an MPS device may still be reading after its tensor is gone, so
+        # macOS gets copies.
         may_lend = len(self._lent) <= _MOST_LENT and sys.platform != "darwin"
         parts = []
-        for place in manifest.places:
+        for place in places:
             if not isinstance(place, Place):
                 parts.append(_private_copy(place))
                 continue
             part = leases[place.buffer][place.offset : place.offset + place.size]
-            parts.append(
-                part
-                if may_lend and place.size >= _WORTH_LENDING
-                else _private_copy(part)
-            )
+            if may_lend and place.size >= _WORTH_LENDING:
+                parts.append(part)
+            else:
+                parts.append(_private_copy(part))
         return parts
 
 # %% ../../nbs/source/batches/buffers.ipynb #44557bc2
 def _retire_lent_buffers() -> None:
-    "A forked child may read the batches that it inherits for as long as it lives."
+    """Before a fork: see that no worker writes again to a buffer that the user has.
+
+    The child may read the batches that it inherits for as long as it lives, and the
+    parent cannot know when it has done.
+    """
     for inbox in list(_inboxes):
         inbox._lent.update(dict.fromkeys(inbox._lent, _RETIRED))
 

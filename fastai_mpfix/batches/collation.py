@@ -25,28 +25,40 @@ from ..shadows import refuse_hidden_properties, unshadow
 
 # %% ../../nbs/source/batches/collation.ipynb #da733cc6
 def _stacks_plainly(cls: Any) -> bool:
-    "Whether `torch.stack` on this class does nothing but stack, and perhaps keep the first item's attributes."
+    "Whether `torch.stack` on this class only stacks, and keeps the first's attributes."
+    if cls is Tensor:
+        return True
     base = type_if_imported("fastai.torch_core", "TensorBase")
-    if cls is Tensor or not issubclass(cls, base):
-        return cls is Tensor
-    hooks = ("__torch_function__", "set_meta", "as_subclass")
-    below = cls.__mro__[: cls.__mro__.index(base)]
-    return not cls.debug and not any(
-        name in vars(own) for own in below for name in hooks
-    )
+    if not issubclass(cls, base):
+        return False
+    # With `debug`, fastai's `__torch_function__` prints each call.
+    if cls.debug:
+        return False
+    # `torch.stack` reaches these methods, so a subclass that has its own must see it.
+    hooks = {"__torch_function__", "set_meta", "as_subclass"}
+    subclasses = cls.__mro__[: cls.__mro__.index(base)]
+    return all(hooks.isdisjoint(vars(subclass)) for subclass in subclasses)
 
 # %% ../../nbs/source/batches/collation.ipynb #e358d2de
 def _stack_into(outbox: Outbox, items: Sequence[Tensor]) -> Tensor | None:
-    "`torch.stack(items)`, in a buffer of `outbox` if it is large. `None` if the items need torch's general route."
-    first, cls = items[0], type(items[0])
+    """`torch.stack(items)`, in a buffer of `outbox` if it is large.
+
+    It is `None` if the items need torch's general route. Call it under
+    `without_subclasses`.
+    """
+    first = items[0]
+    cls = type(first)
     dtype = first.dtype
+    # Mixed items leave the class and the dtype for torch to choose, and a stack with
+    # `out=` cannot record gradients.
     is_alike = all(
         type(item) is cls and item.dtype is dtype and not item.requires_grad
         for item in items
     )
     if not (is_alike and is_simple(first) and _stacks_plainly(cls)):
         return None
-    size, shape = len(items) * first.nbytes, (len(items), *first.shape)
+    size = len(items) * first.nbytes
+    shape = (len(items), *first.shape)
     room = outbox.allocate(size) if size >= SMALL else None
     if room is None:
         stacked = torch.empty(shape, dtype=dtype, device="cpu")
@@ -54,33 +66,33 @@ def _stack_into(outbox: Outbox, items: Sequence[Tensor]) -> Tensor | None:
         stacked = tensor_over(storage_over(room), dtype, 0, shape, ())
     torch.stack(list(items), out=stacked)
     if cls is not Tensor:
+        # As in fastai, the batch has its items' class and the first one's attributes.
         stacked = make_subclass(cls, stacked)
         stacked.__dict__.update(first.__dict__)
     return stacked
 
 # %% ../../nbs/source/batches/collation.ipynb #81b3ffe3
 def patch_collate(original: Callable[..., object]) -> Callable[..., object]:
-    "torch's rule for collating tensors, with the result that it gives in the main process."
+    "torch's rule for collating tensors, with the result that it gives in the parent."
 
     def collate_tensors(batch: Any, *, collate_fn_map: object = None) -> object:
-        first, outbox = batch[0], Outbox.current
+        first = batch[0]
+        outbox = Outbox.current
         unshadow(first)
         refuse_hidden_properties(type(first))
+        # Only our workers have an outbox.
+        if outbox is None:
+            return original(batch, collate_fn_map=collate_fn_map)
         with without_subclasses():
-            is_ours = (
-                outbox is not None
-                and first.layout is torch.strided
-                and not first.is_nested
-            )
-            stacked = (
-                _stack_into(outbox, batch) if outbox is not None and is_ours else None
-            )
+            is_strided = first.layout is torch.strided and not first.is_nested
+            stacked = _stack_into(outbox, batch) if is_strided else None
         if stacked is not None:
             return stacked
-        return (
-            torch.stack(batch)
-            if is_ours
-            else original(batch, collate_fn_map=collate_fn_map)
-        )
+        if is_strided:
+            # This is what torch's rule does in the parent. In a worker it would stack
+            # into new shared memory, with the first item's dtype.
+            return torch.stack(batch)
+        # torch has errors of its own for sparse and nested tensors.
+        return original(batch, collate_fn_map=collate_fn_map)
 
     return collate_tensors

@@ -1,4 +1,4 @@
-"""They take notebook definitions, and run in a Windows notebook if they are given a count
+"""They take notebook definitions, and run in a Windows notebook if given a count
 
 fastcore's `parallel` and fastai's tokenizers run on a process pool, which under
 spawn fails for anything defined in a notebook. These patches give that pool our
@@ -30,32 +30,41 @@ from ..workers.executor import DefaultCount, submit_by_value
 from ..workers.launch import program_method
 
 # %% ../../nbs/source/loaders/pools.ipynb #40c04bdd
-def patch_executor(original: Callable[..., None]) -> Callable[..., None]:
-    "An `__init__` for fastcore's process pool that gives it our context, unless it forks."
+def _default_method(max_tasks_per_child: object) -> str:
+    "The start method of a pool that was given no context."
+    # Unlike a loader, a pool forks on macOS if the program does, as in stock.
+    method = "spawn" if sys.platform == "win32" else program_method()
+    if method == "fork" and max_tasks_per_child:
+        # Python's pool does not allow that option with fork, and chooses spawn too.
+        return "spawn"
+    return method
+
+# %% ../../nbs/source/loaders/pools.ipynb #610c0c8d
+def patch_executor(original: Any) -> Callable[..., None]:
+    "An `__init__` for fastcore's process pool that gives it our context, or forks."
 
     def __init__(
         self: Any, *args: object, mp_context: Any = None, **kwargs: object
     ) -> None:
         if not args and "max_workers" not in kwargs:
-            kwargs["max_workers"] = DefaultCount(
-                original.__defaults__[0] or launch.usable_cores()
-            )  # type: ignore[index]
+            # The default is a number in fastcore's pool, and `None` in Python's.
+            count = original.__defaults__[0] or launch.usable_cores()
+            kwargs["max_workers"] = DefaultCount(count)
         self._forks_on_macos = (
             mp_context is None
             and sys.platform == "darwin"
             and program_method() == "fork"
         )
         if mp_context is None:
-            method = (
-                "spawn" if sys.platform == "win32" else program_method()
-            )  # On macOS it forks, as in stock.
-            if method == "fork" and kwargs.get("max_tasks_per_child"):
-                method = "spawn"  # As Python itself chooses.
-            mp_context = None if method == "fork" else worker_context(method)
+            method = _default_method(kwargs.get("max_tasks_per_child"))
+            if method != "fork":
+                mp_context = worker_context(method)
         elif sys._getframe(1).f_globals.get("__name__") == "fastcore.parallel":
-            # fastcore's `parallel` has turned a method's name into a context, which nothing else tells from the user's.
+            # A context of the user's own is left alone. But `parallel` makes one from a
+            # method's name, and only the caller's module tells that from the user's.
             method = mp_context.get_start_method()
-            mp_context = mp_context if method == "fork" else worker_context(method)
+            if method != "fork":
+                mp_context = worker_context(method)
         original(self, *args, mp_context=mp_context, **kwargs)
         self._has_initializer = kwargs.get("initializer") is not None
         self._is_by_value = (
@@ -65,94 +74,127 @@ def patch_executor(original: Callable[..., None]) -> Callable[..., None]:
 
     return __init__
 
-# %% ../../nbs/source/loaders/pools.ipynb #610c0c8d
-def patch_submit(original: Callable[..., object]) -> Callable[..., object]:
-    "A `submit` for fastcore's process pool that sends the call by value: on macOS, only one that needs it."
+# %% ../../nbs/source/loaders/pools.ipynb #5d99ebb4
+def _goes_by_value(executor: object, function: object) -> bool:
+    "Whether a call of `function` on this pool must be sent by value."
+    # A pool that was made before the patches were applied has neither attribute.
+    if vars(executor).get("_is_by_value"):
+        return True
+    # A pool that forks on macOS does so only for a function that the standard pickler
+    # refuses, such as a lambda.
+    if vars(executor).get("_forks_on_macos"):
+        return bool(find_problems(pickle.Pickler, "fn", function))
+    return False
+
+# %% ../../nbs/source/loaders/pools.ipynb #966410cd
+def patch_submit(original: Callable[..., object]) -> Callable[..., Any]:
+    "A `submit` for fastcore's process pool that sends the call by value, if it must."
 
     def submit(self: object, fn: Any, /, *args: object, **kwargs: object) -> object:
-        if vars(self).get("_is_by_value") or (
-            vars(self).get("_forks_on_macos")
-            and find_problems(pickle.Pickler, "fn", fn)
-        ):
+        if _goes_by_value(self, fn):
             return submit_by_value(self, fn, args, kwargs)
         return original(self, fn, *args, **kwargs)
 
     return submit
 
-# %% ../../nbs/source/loaders/pools.ipynb #5d99ebb4
+# %% ../../nbs/source/loaders/pools.ipynb #9d13b65f
 class ByValuePool(concurrent.futures.ProcessPoolExecutor):
-    "Python's pool with the same two patches, for a fastcore that has no pool of its own, as from 2.3.34."
+    """Python's pool with the same two patches.
+
+    It is for a fastcore that has no pool of its own, as from 2.3.34.
+    """
 
     __init__ = patch_executor(concurrent.futures.ProcessPoolExecutor.__init__)
-    submit = patch_submit(concurrent.futures.ProcessPoolExecutor.submit)  # type: ignore[assignment]
+    submit = patch_submit(concurrent.futures.ProcessPoolExecutor.submit)
 
-# %% ../../nbs/source/loaders/pools.ipynb #966410cd
+# %% ../../nbs/source/loaders/pools.ipynb #862825d3
 def patch_concurrent(original: Any) -> Overlay:
-    "The package `concurrent` as fastcore sees it. Such a fastcore's `parallel` takes its pool from there."
-    return Overlay(
-        original, futures=Overlay(original.futures, ProcessPoolExecutor=ByValuePool)
-    )
+    """The package `concurrent`, as fastcore sees it.
 
-# %% ../../nbs/source/loaders/pools.ipynb #9d13b65f
+    In a fastcore with no pool of its own, `parallel` takes Python's from there.
+    """
+    futures = Overlay(original.futures, ProcessPoolExecutor=ByValuePool)
+    return Overlay(original, futures=futures)
+
+# %% ../../nbs/source/loaders/pools.ipynb #47f2547f
 def supply_pool(original: object) -> object:
-    "fastai 2.8.12 expects fastcore's star import to bring a pool. Without one, its tokenizers raise `NameError`."
+    """The `ProcessPoolExecutor` of fastai's tokenizers.
+
+    fastai 2.8.12 expects fastcore's star import to bring one. If it does not, the
+    tokenizers raise `NameError`.
+    """
     return ByValuePool if original is ABSENT else original
 
 # %% ../../nbs/source/loaders/pools.ipynb #a99a69c4
-def patch_defaults(original: Any) -> object:
-    "A function's `__defaults__` or `__kwdefaults__`, in which the first number is its count of processes."
-    values = dict(original if isinstance(original, dict) else enumerate(original))
-    for key in [key for key, value in values.items() if type(value) is int][:1]:
-        values[key] = DefaultCount(values[key])
-    return values if isinstance(original, dict) else tuple(values.values())
+def _with_count_marked(defaults: dict[Any, object]) -> dict[Any, object]:
+    "A copy of `defaults` in which the first number is a `DefaultCount`."
+    marked = dict(defaults)
+    for key, value in defaults.items():
+        if type(value) is int:
+            marked[key] = DefaultCount(value)
+            break
+    return marked
 
 # %% ../../nbs/source/loaders/pools.ipynb #84bbacf1
-def pool_may_start(param_name: str, count: int, f: object = None) -> bool:
-    "Whether processes may run the function `f`, or with none, a tokenizer."
-    is_windows_notebook = sys.platform == "win32" and library_name(
-        "fastcore.parallel", "IN_NOTEBOOK"
-    )
-    is_serial_in_stock = is_windows_notebook and (
-        f is None or getattr(f, "__module__", None) in MAIN
-    )
-    return not (is_serial_in_stock and isinstance(count, DefaultCount))
+def patch_defaults(original: Any) -> object:
+    """A function's `__defaults__` or `__kwdefaults__`, with its count marked.
+
+    The default count of processes, as in `n_workers=defaults.cpus`, is an ordinary
+    number, bound as the function is defined. To tell it from the same number given by
+    the user, it is swapped for a `DefaultCount`, which the functions hand on to each
+    other. In each patched function, it is the first default that is a number.
+    """
+    if isinstance(original, dict):
+        return _with_count_marked(original)
+    by_position = dict(enumerate(original))
+    return tuple(_with_count_marked(by_position).values())
 
 # %% ../../nbs/source/loaders/pools.ipynb #cbe57a20
-def patch_parallelable(original: Callable[..., bool]) -> Callable[..., bool]:
-    """fastcore's test of whether to use processes, which refuses a Windows notebook's functions. A count lifts that.
+def pool_may_start(param_name: str, count: int, f: object = None) -> bool:
+    """Whether processes may run the function `f`, or with none, a tokenizer.
 
-    With no function it is asked by `parallel_gen` of fastcore 1, whose bare processes the package does not patch.
+    It takes the arguments of fastcore's `parallelable`, whose place it takes.
+    """
+    if sys.platform != "win32" or not library_name("fastcore.parallel", "IN_NOTEBOOK"):
+        return True
+    is_serial_in_stock = f is None or getattr(f, "__module__", None) in MAIN
+    is_asked_for = not isinstance(count, DefaultCount)
+    return is_asked_for or not is_serial_in_stock
+
+# %% ../../nbs/source/loaders/pools.ipynb #5682a9b6
+def patch_parallelable(original: Callable[..., bool]) -> Callable[..., bool]:
+    """fastcore's test of whether to use processes.
+
+    In stock it refuses a Windows notebook's functions. A count lifts that.
     """
 
     def parallelable(param_name: str, num_workers: int, f: object = None) -> bool:
-        return (
-            original(param_name, num_workers)
-            if f is None
-            else pool_may_start(param_name, num_workers, f)
-        )
+        if f is None:
+            # `parallel_gen` of fastcore 1 asks with no function. It starts bare
+            # processes, which the package does not patch, so stock's answer holds.
+            return original(param_name, num_workers)
+        return pool_may_start(param_name, num_workers, f)
 
     return parallelable
 
-# %% ../../nbs/source/loaders/pools.ipynb #5682a9b6
+# %% ../../nbs/source/loaders/pools.ipynb #3d6347fc
 def patch_map(original: Callable[..., object]) -> Callable[..., object]:
-    "A `map` for fastcore's process pool. It keeps the pool for the options that fastcore's serial path would ignore."
+    "A `map` for fastcore's process pool, which uses processes if an option needs them."
 
     def map_items(
         self: Any, f: object, items: object, *args: object, **kwargs: object
     ) -> object:
+        # Where fastcore runs the calls in this process, it ignores these options.
         needs_processes = (
             kwargs.get("timeout")
             or kwargs.get("return_exceptions")
             or vars(self).get("_has_initializer")
         )
-        with (
-            Undo() as undo
-        ):  # `map` asks `parallelable` with this count, and in fastcore 1 also assigns it.
-            undo.set(
-                self,
-                "max_workers",
-                int(self.max_workers) if needs_processes else self.max_workers,
-            )
+        # `map` asks `parallelable` with this count. A plain `int` is the user's choice.
+        count = int(self.max_workers) if needs_processes else self.max_workers
+        # The count is put back in any case, since the `map` of fastcore 1 assigns it.
+        with Undo() as undo:
+            undo.set(self, "max_workers", count)
             return original(self, f, items, *args, **kwargs)
 
     return map_items

@@ -39,23 +39,22 @@ from ...workers.pool import pool
 
 # %% ../../../nbs/source/loaders/count/kept_workers.ipynb #3f801aea
 def _start_early(stand_in: StandIn) -> None:
-    "A script goes straight on to its loop, and would gain nothing. An export's loaders have no items."
-    if (
-        not is_in_notebook()
-        or not keeps_workers(stand_in)
-        or not stand_in.num_workers
-        or stand_in.d.n == 0
-    ):
+    "Start the loader's kept workers in the background, if that will save time."
+    # A script goes straight on to its loop, and would gain nothing.
+    if not is_in_notebook():
+        return
+    if not keeps_workers(stand_in) or not stand_in.num_workers:
+        return
+    # The loaders of an export have no items, and will run no loop.
+    if stand_in.d.n == 0:
         return
     context = context_of(stand_in)
-    is_spawned = (
-        isinstance(context, WorkerContext) and context.get_start_method() != "fork"
-    )
-    if is_spawned and may_start_processes() and not workers_are_off():
+    if not isinstance(context, WorkerContext):
+        return
+    method = context.get_start_method()
+    if method != "fork" and may_start_processes() and not workers_are_off():
         count = count_that_fits(stand_in.num_workers)
-        pool.start_early(
-            crew_of(stand_in), context.get_start_method(), fastai_data_modules(), count
-        )
+        pool.start_early(crew_of(stand_in), method, fastai_data_modules(), count)
 
 # %% ../../../nbs/source/loaders/count/kept_workers.ipynb #cdf55497
 def _share_workers(dls: Any) -> list[StandIn]:
@@ -67,7 +66,7 @@ def _share_workers(dls: Any) -> list[StandIn]:
 
 # %% ../../../nbs/source/loaders/count/kept_workers.ipynb #0e78f7c4
 def patch_loaders_init(original: Callable[..., None]) -> Callable[..., None]:
-    "An `__init__` for `DataLoaders`."
+    "An `__init__` for `DataLoaders`, whose loaders then share their kept workers."
 
     def __init__(self: Any, *args: object, **kwargs: object) -> None:
         original(self, *args, **kwargs)
@@ -79,18 +78,24 @@ def patch_loaders_init(original: Callable[..., None]) -> Callable[..., None]:
 
 # %% ../../../nbs/source/loaders/count/kept_workers.ipynb #8e7ec030
 def _read(dl: FastaiLoader) -> bool:
+    "The getter of `dl.persistent_workers`."
     if has_stand_in(dl):
         return stand_in_of(dl).persistent_workers
     return _own_setting(dl)
 
 # %% ../../../nbs/source/loaders/count/kept_workers.ipynb #e237ec9e
 def _own_setting(owner: object) -> bool:
+    """What was assigned to `owner.persistent_workers` before fastai's `__init__` ran.
+
+    A subclass of the user's may keep a setting of its own under that name.
+    """
     if "persistent_workers" not in vars(owner):
         raise AttributeError("persistent_workers")
     return vars(owner)["persistent_workers"]
 
 # %% ../../../nbs/source/loaders/count/kept_workers.ipynb #480a02b1
 def _write(dl: FastaiLoader, is_kept: bool) -> None:
+    "The setter of `dl.persistent_workers`. Turning it off ends the kept workers."
     if not has_stand_in(dl):
         vars(dl)["persistent_workers"] = is_kept
         return
@@ -101,13 +106,18 @@ def _write(dl: FastaiLoader, is_kept: bool) -> None:
 
 # %% ../../../nbs/source/loaders/count/kept_workers.ipynb #6878c5a5
 def _read_all(dls: Any) -> bool:
+    "The getter of `dls.persistent_workers`, which gives that of the first loader."
     if "persistent_workers" in vars(dls) or not vars(dls).get("loaders"):
         return _own_setting(dls)
     return dls.loaders[0].persistent_workers
 
 # %% ../../../nbs/source/loaders/count/kept_workers.ipynb #8a36534e
 def _write_all(dls: Any, is_kept: bool) -> None:
-    "A torch loader among them is left as it is: torch does not let the option change, and means another thing by it."
+    """The setter of `dls.persistent_workers`.
+
+    A torch loader among them is left as it is. torch does not let the option change,
+    and means another thing by it: that workers keep their first copy of the dataset.
+    """
     if "loaders" not in vars(dls):
         vars(dls)["persistent_workers"] = is_kept
         return
@@ -124,26 +134,28 @@ loaders_property = property(
 )
 
 # %% ../../../nbs/source/loaders/count/kept_workers.ipynb #0d3df1ea
-_slow_starts: "weakref.WeakKeyDictionary[StandIn, int]" = (
-    weakref.WeakKeyDictionary()
-)  # A race only miscounts.
+# How many slow starts each loader has had. A race between threads only miscounts.
+_slow_starts: "weakref.WeakKeyDictionary[StandIn, int]" = weakref.WeakKeyDictionary()
 
 # %% ../../../nbs/source/loaders/count/kept_workers.ipynb #3c89731f
 def note_start(stand_in: StandIn, loop: Loop) -> None:
-    "After a loop: if this is the loader's second to spend most of its time on starting, say how to avoid that."
+    "After a loader's second loop that was mostly its start, say how to avoid that."
+    # A fork, or a fork server's worker, starts in a fraction of a second, so keeping it
+    # saves little.
     if loop.method != "spawn" or keeps_workers(stand_in):
-        return  # A fork, or a fork server's worker, starts in a fraction of a second, so keeping it saves little.
+        return
     starting = loop.start_seconds or 0
     whole = time.monotonic() - loop.began
     if starting <= whole / 2:
         return
     _slow_starts[stand_in] = _slow_starts.get(stand_in, 0) + 1
     if _slow_starts[stand_in] >= 2 and is_first_time("slow start"):
-        spent = f"This loader's workers took {starting:.1f} s of its {whole:.1f} s loop to start"
-        text = f"{spent}: pass persistent_workers=True to keep them between loops."
+        text = (
+            f"This loader's workers took {starting:.1f} s of its {whole:.1f} s loop "
+            "to start: pass persistent_workers=True to keep them between loops."
+        )
         try:
             warn(text)
-        except (
-            UserWarning
-        ):  # The program has made warnings errors, and advice on speed must not end it.
+        except UserWarning:
+            # The program has made warnings errors, and advice on speed must not end it.
             print(text, file=sys.stderr)

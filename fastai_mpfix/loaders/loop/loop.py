@@ -261,7 +261,8 @@ class Loop:
                     is_for_new_workers=is_any_new,
                 )
             except Exception as error:
-                # The search for culprits needs a worker too, so ours go back first.
+                # The workers go back first, since the search for culprits may borrow
+                # one of the same crew.
                 self.close()
                 named = self._named(error)
                 raise named from named.__cause__
