@@ -97,6 +97,10 @@ class Whereabouts:
             # torchdata's loop pairs the index with a flag.
             self._sent[place] = index if self.is_torch_s_loop else index[0]
 
+    def awaited_indices(self) -> list[object]:
+        "What torch has sent for each batch that has not come."
+        return list(self._sent.values())
+
     def note_received(self, key: object) -> None:
         "Forget a batch that has come."
         if type(key) is int:
