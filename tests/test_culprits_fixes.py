@@ -221,8 +221,8 @@ def test_an_index_that_cannot_be_unpickled_names_the_sampler(method):
     windows = DataLoader(Items(sum), 2, sampler=[Window(1, 2)], num_workers=1)
     with pytest.raises(PickleCheckError, match=r"(?s)windows\.sampler.*a Window.*fix: give Window a __reduce__"):
         list(windows)
-    windows.sampler[:] = [(1, threading.Lock())]
-    with pytest.raises(PickleCheckError, match=r"(?s)windows\.sampler.*a thread lock as an index"):
+    windows.sampler[:] = [(1, (i for i in ROWS))]
+    with pytest.raises(PickleCheckError, match=r"(?s)windows\.sampler.*a generator as an index"):
         list(windows)
     windows.sampler[:] = [ReducedWindow(1, 2)]
     assert list(windows) == [3]
