@@ -1,6 +1,8 @@
 """Tools for a dataset and its batches
 
-They find and seed a dataset's random generators. They know nothing of loops.
+These modules look into a dataset, and know nothing of loops. They find the random
+generators and open files that it holds, seed the generators, and copy a loader for a
+check.
 
 It may import `workers` and the layers before it."""
 
