@@ -1,7 +1,10 @@
 """Reducers for what the standard pickler refuses
 
-A *reducer* tells pickle how to make an object again. Here code goes *by value*, as its bytecode and not its name, and
-files, databases and locks are opened or made anew. A new kind of handle is a row of the table in `handles`.
+A dataset that holds a notebook's function or an open file cannot be pickled, so it
+cannot reach a spawned worker. This layer has the *reducers* for such objects, which
+tell pickle how to make each again. Code goes *by value*, as its bytecode and not its
+name, and files, databases and locks are opened or made anew. A new kind of handle is a
+row of the table in `handles`.
 
 It may import `culprits`, `tensors` and what they import."""
 
