@@ -119,7 +119,7 @@ Modules:
 - `fastai_mpfix.pickling.finalizers`: A copy's `__del__` runs only if it has work of its own
 - `fastai_mpfix.pickling.handles`: Files, connections, locks and generators that can be made again
 - `fastai_mpfix.pickling.memory_maps`: A numpy `memmap`, mapped again and not copied
-- `fastai_mpfix.pickling.mp_objects`: `mp.Value`, `mp.Lock`, queues, sockets and shared tensors, for a worker that is already running
+- `fastai_mpfix.pickling.mp_objects`: `mp.Value`, locks, queues, sockets and shared tensors, for a running worker
 - `fastai_mpfix.pickling.open_files`: A read position that no other process shares
 - `fastai_mpfix.pickling.portable`: Pickles that load on another Python version and another operating system
 - `fastai_mpfix.pickling.source`: Bytecode holds for one Python version; source holds for all

@@ -1,4 +1,4 @@
-"""`mp.Value`, `mp.Lock`, queues, sockets and shared tensors, for a worker that is already running
+"""`mp.Value`, locks, queues, sockets and shared tensors, for a running worker
 
 An `mp.Value`, a lock or a queue on a dataset is meant to be shared with the workers.
 multiprocessing lets these be pickled only while it starts a process, and asks that
@@ -72,7 +72,9 @@ class Handover:
     def duplicate_for_child(self, descriptor: int) -> int:
         "What multiprocessing calls for each descriptor, or on Windows each handle."
         if os.name == "nt":
-            return reduction.duplicate(descriptor, self.process.sentinel)  # type: ignore[attr-defined]
+            # On Windows, a process's sentinel is its handle.
+            duplicate = reduction.duplicate  # type: ignore[attr-defined]
+            return duplicate(descriptor, self.process.sentinel)
         self.descriptors.append(descriptor)
         return len(self.descriptors) - 1
 

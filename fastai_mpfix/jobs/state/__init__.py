@@ -1,8 +1,9 @@
 """What a new fork would have seen
 
-The *parent* is the main process. A forked worker inherits all its state, and a spawned one has only what its own
-imports give it. This layer finds what the program has changed since those imports (settings, patches, the environment),
-and tells whether loading changes the user's objects.
+A forked worker inherits all the parent's state, and a spawned one has only what its own
+imports give it. This layer finds what the program has changed since those imports
+(settings, patches, the environment), and tells whether loading items changes the user's
+objects.
 
 It may import `closures`, `pickling` and what they import."""
 
