@@ -23,7 +23,7 @@ import numpy as np
 import torch
 
 from ..core.memory.tensor_memory import is_simple
-from ..core.objects import IMMUTABLE, instance_variables
+from ..core.objects import IMMUTABLE, attributes_of
 from ..core.origins import is_user_code
 from ..core.torch_internals import without_subclasses
 from ..core.undo import ABSENT
@@ -53,7 +53,7 @@ def leaves(batch: object, path: str = "", depth: int = 0) -> Iterator[tuple[str,
         for position, value in enumerate(batch):
             yield from leaves(value, f"{path}[{position}]", depth + 1)
     elif dataclasses.is_dataclass(batch) or is_user_code(type(batch)):
-        for name, value in instance_variables(batch).items():
+        for name, value in attributes_of(batch).items():
             yield from leaves(value, f"{path}.{name}", depth + 1)
 
 # %% ../../nbs/source/batches/comparison.ipynb #bfe8531e

@@ -20,7 +20,7 @@ import functools
 import gc
 import itertools
 import pathlib
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -126,6 +126,9 @@ def parts_of(obj: Any) -> Parts:
     # also reads `obj.__class__`. A lazy proxy answers that by loading its target.
     kind = type(obj)
     attributes = _named_parts(obj)
+    # `move_to_end` changes only its own order, which is the one that a pickle keeps.
+    if issubclass(kind, OrderedDict):
+        return Parts(OrderedDict.keys(obj), OrderedDict.values(obj), attributes)
     if issubclass(kind, dict):
         return Parts(dict.keys(obj), dict.values(obj), attributes)
     for base in COLLECTIONS:

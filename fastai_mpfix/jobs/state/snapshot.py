@@ -144,7 +144,7 @@ def _counts(old: object, new: object) -> bool:
     kind = type(new)
     if kind in IMMUTABLE:
         # A NaN is not equal even to itself.
-        is_equal = kind is type(old) and (new == old or new != new)
+        is_equal = kind is type(old) and (new == old or (new != new and old != old))
         # A dataset notes `os.getpid()` to know when it must open its files again.
         return not is_equal and not (kind is int and new == os.getpid())
     # Nothing is lost with a file, a connection or a random generator that each process
