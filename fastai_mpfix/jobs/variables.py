@@ -442,7 +442,8 @@ def adopt_variables(variables: list[Variable], load: Callable[[bytes], object]) 
     Those of a module that is not imported wait until it is.
     """
     session = Session.current
-    imported = set(user_modules())
+    modules = {variable.module for variable in variables}
+    imported = set(user_modules(among=modules))
     consequence = (
         "The workers will not see all that the program has changed in your modules"
     )
@@ -458,5 +459,5 @@ def adopt_variables(variables: list[Variable], load: Callable[[bytes], object]) 
         session.watcher.after_imports(apply)
 
     apply()
-    for name in {variable.module for variable in variables} - imported:
+    for name in modules - imported:
         session.watcher.when_imported(name, functools.partial(note_import, name))

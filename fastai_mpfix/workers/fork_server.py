@@ -62,10 +62,7 @@ def _stop(server: Any, owner: int) -> None:
 
 # %% ../../nbs/source/workers/fork_server.ipynb #793bfedd
 def _spec_of(module_name: str) -> object:
-    """The module's spec, by which to tell if the module has been replaced.
-
-    `importlib.reload` gives it a new one, and so does an import from another folder.
-    """
+    "The module's spec, by which to tell if the module has been replaced."
     return namespace(sys.modules.get(module_name)).get("__spec__")
 
 # %% ../../nbs/source/workers/fork_server.ipynb #14b6b855
@@ -78,9 +75,12 @@ class Server:
 
     def __init__(self) -> None:
         self.modules = ["fastai_mpfix", *fastai_modules_to_preload()]
-        self._specs = {
-            name: _spec_of(name) for name in list(sys.modules) if name not in MAIN
-        }
+        # By name: each module, its variables and its spec. They are read for every
+        # worker, and there are thousands.
+        self._imported = {}
+        for name, module in list(sys.modules.items()):
+            if name not in MAIN:
+                self._imported[name] = module, namespace(module), _spec_of(name)
         self._server: Any = forkserver.ForkServer()
         finalizer = weakref.finalize(self, _stop, self._server, os.getpid())
         # As the program exits, workers may still be running, and need their server. It
@@ -90,10 +90,16 @@ class Server:
 
     def is_up_to_date(self) -> bool:
         "Whether the program has since replaced no library, and added none of fastai."
-        for name, spec in self._specs.items():
-            is_replaced = name in sys.modules and _spec_of(name) is not spec
+        for name, (module, variables, spec) in self._imported.items():
+            # `importlib.reload` gives a module a new spec. An import from another
+            # folder gives a new module.
+            if (
+                sys.modules.get(name, module) is module
+                and variables.get("__spec__") is spec
+            ):
+                continue
             # The server has none of the user's modules, so it has no old copy of one.
-            if is_replaced and not is_user_module(name):
+            if _spec_of(name) is not spec and not is_user_module(name):
                 return False
         return set(fastai_modules_to_preload()).issubset(self.modules)
 

@@ -16,6 +16,7 @@ import functools
 import os
 import sys
 import warnings
+from collections.abc import Iterable
 from importlib.machinery import SourceFileLoader
 from types import CodeType, FunctionType, ModuleType
 from typing import NamedTuple
@@ -40,25 +41,30 @@ from fastai_mpfix.core.origins import (
 from ...pickling.source import fingerprint
 
 # %% ../../../nbs/source/jobs/state/user_modules.ipynb #34c213b3
-@until_next_import
-def _user_module_names() -> list[str]:
-    names = []
-    for name in list(sys.modules):
-        if name not in MAIN and is_importable(name) and is_user_module(name):
-            names.append(name)
-    return names
+def _is_the_user_s(name: str) -> bool:
+    return name not in MAIN and is_importable(name) and is_user_module(name)
 
 # %% ../../../nbs/source/jobs/state/user_modules.ipynb #684a8fe0
-def user_modules() -> dict[str, ModuleType]:
-    "The imported modules that are the user's own files, less the main script."
-    modules = {}
-    for name in _user_module_names():
-        if "__file__" not in namespace(sys.modules.get(name)):
-            continue
-        # The script may be in `sys.modules` under a second name.
-        if sys.modules[name] is not sys.modules["__main__"]:
-            modules[name] = sys.modules[name]
-    return modules
+@until_next_import
+def _user_module_names() -> list[str]:
+    return list(filter(_is_the_user_s, list(sys.modules)))
+
+# %% ../../../nbs/source/jobs/state/user_modules.ipynb #22b4b815
+def _is_own_file(name: str) -> bool:
+    "Whether a module of the user's has a file, which is not the main script."
+    module = sys.modules.get(name)
+    # The script may be in `sys.modules` under a second name.
+    return "__file__" in namespace(module) and module is not sys.modules["__main__"]
+
+# %% ../../../nbs/source/jobs/state/user_modules.ipynb #c5e27522
+def user_modules(among: Iterable[str] | None = None) -> dict[str, ModuleType]:
+    """The imported modules that are the user's own files, less the main script.
+
+    The first look through all modules takes a new worker longer than loading its job
+    does, so it asks only `among` a few names.
+    """
+    names = _user_module_names() if among is None else filter(_is_the_user_s, among)
+    return {name: sys.modules[name] for name in names if _is_own_file(name)}
 
 # %% ../../../nbs/source/jobs/state/user_modules.ipynb #2e9afd32
 def _stamp(path: str) -> tuple[int, int]:

@@ -12,7 +12,10 @@ and `patches_anywhere` searches all the others."""
 __all__ = ['has_added_rules', 'ChangeFinder', 'patches_anywhere']
 
 # %% ../../../nbs/source/jobs/state/user_patches.ipynb #be13af91
+import atexit
 import functools
+import itertools
+import operator
 import sys
 from collections.abc import Iterator
 from types import FunctionType, ModuleType
@@ -322,29 +325,59 @@ class ChangeFinder:
         return changes
 
 # %% ../../../nbs/source/jobs/state/user_patches.ipynb #d43955c5
-_own_classes = until_changed(own_classes)
 # By `id`, the modules and classes in which a search of every module has found suspects.
 # Threads that race on it only add the same entry.
 _patched_owners: dict[int, ModuleType | type] = {}
 
 # %% ../../../nbs/source/jobs/state/user_patches.ipynb #e2659471
+class _Searched:
+    """A module, and what it and its classes held when they were searched.
+
+    With torch and fastai there are 4,000 modules and 12,000 classes, and few of them
+    ever change. Under forkserver every loop has new workers, and so looks at them all.
+    One comparison for each module keeps that quick.
+    """
+
+    def __init__(self, module: ModuleType) -> None:
+        self.module = module
+        self.owners: list[ModuleType | type] = [module, *own_classes(module)]
+        # These views follow their namespaces.
+        self._views = [variables_in(owner).values() for owner in self.owners]
+        self._values = list(itertools.chain(*self._views))
+
+    def is_unchanged(self) -> bool:
+        if sum(map(len, self._views)) != len(self._values):
+            return False
+        return all(map(operator.is_, itertools.chain(*self._views), self._values))
+
+# %% ../../../nbs/source/jobs/state/user_patches.ipynb #081b5e7c
+# By the module's name. Threads that race on it only repeat a search.
+_searched: dict[str, _Searched] = {}
+# Or the `__del__` of a module's objects might never run.
+atexit.register(_searched.clear)
+
+# %% ../../../nbs/source/jobs/state/user_patches.ipynb #333386ef
 def _search_every_module() -> None:
     "Add each library's module or class that has suspects to `_patched_owners`."
     own = user_modules()
     for name, module in list(sys.modules.items()):
+        known = _searched.get(name)
+        if known is not None and known.module is module and known.is_unchanged():
+            continue
         # A module may have a second name, as `posixpath` has in `os.path`.
         is_its_own_name = origins.namespace(module).get("__name__") == name
         if name in own or not is_its_own_name or not is_importable(name):
             continue
-        # These are not even searched. The cache would hold on to their variables, such
+        # These are not even searched. The record would hold on to their variables, such
         # as this package's fork server.
         if origins.package_of(name) in _NEVER_SENT:
             continue
-        if _cached_suspects(module):
-            _patched_owners[id(module)] = module
-        for cls in _own_classes(module):
-            if _cached_suspects(cls):
-                _patched_owners[id(cls)] = cls
+        searched = _Searched(module)
+        for owner in searched.owners:
+            if _suspects(owner):
+                _patched_owners[id(owner)] = owner
+        # This comes last, so that a search which Ctrl-C cuts short is made again.
+        _searched[name] = searched
 
 # %% ../../../nbs/source/jobs/state/user_patches.ipynb #291a9685
 def patches_anywhere(is_thorough: bool) -> list[Change]:
