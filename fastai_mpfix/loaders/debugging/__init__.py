@@ -1,7 +1,8 @@
 """Telling the user what went wrong in a worker
 
-These modules name the item that failed or stalled, load it again here, turn workers off, and warn of state that is lost
-or shared by accident.
+A worker is another process, so its failures are hard to see and its mistakes easy to
+miss. These modules name the item that failed or stalled, load it again in the parent,
+turn workers off, and warn of state that is lost or shared by accident.
 
 It may import `loaders.views` and what that imports."""
 

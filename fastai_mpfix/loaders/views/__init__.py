@@ -1,7 +1,8 @@
 """One way to look at a loader, whether it is torch's or fastai's
 
-A *view* wraps a loader and answers all that the package asks of it, so that no other code needs to know which kind it
-is.
+torch's and fastai's loaders keep their items, order and steps in different places. The
+views in this folder answer all that the package asks of a loader, so that no other code
+needs to know which kind it has. Start with `view_of`, in `view`.
 
 It may import `loaders.items` and the layers before `loaders`."""
 
