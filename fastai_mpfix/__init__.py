@@ -14,7 +14,7 @@ Modules:
 - `fastai_mpfix.checks.profiler.profile_report`: Where the time goes, as text and as tables with bars
 - `fastai_mpfix.checks.profiler.profiling`: Is the loader the bottleneck, which transform is slow, and how many workers?
 - `fastai_mpfix.checks.profiler.stage_times`: The seconds that each transform takes, less those of any transform inside it
-- `fastai_mpfix.checks.profiler.step_time`: How long a Learner's training step takes, and how long it waits for data, with no weight changed
+- `fastai_mpfix.checks.profiler.step_time`: How long a training step takes and waits for data, with no weight changed
 - `fastai_mpfix.checks.profiler.throughput`: A loader's batches at any worker count, timed, with the loader left as it was
 - `fastai_mpfix.checks.scan.blame`: From the batches that fail to the items that are the cause
 - `fastai_mpfix.checks.scan.faults`: What can be wrong with an item or a batch, and the words for it
@@ -25,7 +25,7 @@ Modules:
 - `fastai_mpfix.checks.scan.schedule`: The keys that a loader can give, in its own batches
 - `fastai_mpfix.checks.scan.trials`: Any batch of a loader's items, made and judged
 - `fastai_mpfix.checks.scan.values`: NaN and infinity in a batch
-- `fastai_mpfix.checks.summary`: How much a worker is sent, what is largest or reopened, and what the copies of a long list take
+- `fastai_mpfix.checks.summary`: How much a worker is sent, and how much memory its copies take
 - `fastai_mpfix.checks.targets`: Every culprit, with its path, the reason and the fix
 - `fastai_mpfix.closures`: Lambdas, closures and notebook functions as partials that the standard pickler carries
 - `fastai_mpfix.core.cloudpickle_internals`: The one place that takes cloudpickle's reductions apart

@@ -1,7 +1,9 @@
 """`check_pickle`, and the checks that the callback runs
 
-Each check gives a `PickleReport` and changes nothing of the user's. A new check of a loader goes in `loader_checks`,
-and a new target in `targets`.
+A loader's faults otherwise show in the middle of training, and an export's after it.
+These checks find them first, and change nothing of the user's. A new check of a loader
+goes in `loader_checks`, and a new target of `check_pickle` in `targets`. `profiler` has
+`profile_loader`, and `scan` has `find_bad_items`.
 
 It may import `exports` and the layers before it."""
 

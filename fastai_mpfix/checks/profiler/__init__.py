@@ -1,7 +1,8 @@
 """`profile_loader`
 
-It times each transform, the loader at several worker counts, and a training step, and leaves everything as it was.
-Start with `profiling`.
+When training is slow, `profile_loader` says whether the loader is why. It times each
+transform, the loader at several worker counts, and a training step, and leaves
+everything as it was. Start with `profiling`.
 
 It may import the rest of `checks`, and the layers before it."""
 
