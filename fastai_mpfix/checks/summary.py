@@ -18,6 +18,7 @@ import itertools
 import operator
 import re
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -66,6 +67,7 @@ def _rough_size(obj: Any) -> int:
 # %% ../../nbs/source/checks/summary.ipynb #98e8506e
 def _size(obj: Any) -> int:
     "The bytes that `obj` takes: exact for a buffer, and estimated for a container."
+    items: Iterable[object]
     if type(obj) is np.ndarray and obj.dtype.hasobject:
         # Its `nbytes` counts only the pointers, and not the strings that they lead to.
         count = obj.size
