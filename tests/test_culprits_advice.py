@@ -221,3 +221,26 @@ def test_a_missing_or_corrupt_file_gets_no_talk_of_forks(fork, tmp_path, content
     assert "find_bad_items(" in text and "replay_failure()" in text
     assert "fork" not in text and "per_worker" not in text
     handle.close()
+
+
+def test_an_earlier_batch_is_not_taken_for_the_items_of_a_failing_one():
+    def before_batch(items):
+        if items[0][1] == 2:
+            raise ValueError("bad shape")
+        return items
+
+    loader = TfmdDL([(torch.ones(3), i) for i in range(4)], 2, num_workers=1)
+    loader.before_batch = before_batch
+    with no_workers():
+        assert "whose shape" not in last_lines(loader)
+
+
+def test_an_error_whose_message_raises_keeps_its_class(method):
+    class Wordless(Exception):
+        def __str__(self):
+            return self.missing
+
+    def item(i):
+        raise Wordless
+
+    assert type(failure(DataLoader(Items(item), num_workers=1))) is Wordless

@@ -37,6 +37,14 @@ from fastai_mpfix.core.origins import (
 )
 from ..core.torch_internals import ExceptionWrapper, without_subclasses
 
+# %% ../../nbs/source/batches/errors.ipynb #9c2fe8a2
+def _message_of(error: BaseException) -> str:
+    "`str(error)`. If its `__str__` raises, that must not take the place of `error`."
+    try:
+        return str(error)
+    except Exception:
+        return "<exception str() failed>"
+
 # %% ../../nbs/source/batches/errors.ipynb #0f5b5a8a
 def shape_of(item: object) -> str:
     """The shapes of the arrays in `item`, such as '(3, 8, 8) and (2,)'.
@@ -70,7 +78,7 @@ def _collated_shapes(error: BaseException, frames: list[FrameType]) -> list[str]
     # the field that failed, such as the images without their labels.
     candidates = [frame.f_locals.get("batch") for frame in frames]
     batches = values_of_kind(candidates, (list, tuple))
-    if not batches or not re.search("size|shape", str(error)):
+    if not batches or not re.search("size|shape", _message_of(error)):
         return []
     return [shape_of(item) for item in batches[-1]]
 
@@ -203,7 +211,7 @@ class WorkerError(ExceptionWrapper):
     ) -> None:
         error: Any = (exc_info or sys.exc_info())[1]
         self.where = where
-        self.summary = f"{type(error).__name__}: {error}"
+        self.summary = f"{type(error).__name__}: {_message_of(error)}"
         # The whole traceback, under the name that torch's wrapper has for it.
         self.exc_msg = "".join(traceback.format_exception(error))
         self.clues = Clues.of(error)

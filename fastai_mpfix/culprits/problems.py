@@ -137,17 +137,18 @@ def problems_in(
     `unloadable` has the errors that another process met in loading that pickle. It knows
     each object only by its index in the pickler's memo.
     """
-    failures = list(pickler.failures.items())
+    not_loaded = {}
     if unloadable:
         by_index = dict(pickler.memo.copy().values())
         for index, error in unloadable.items():
-            failures.append((id(by_index[index]), (by_index[index], error)))
+            not_loaded[id(by_index[index])] = by_index[index], error
 
     fatal_error = pickler.fatal_error
-    wanted = [key for key, _ in failures]
+    wanted = [*pickler.failures, *not_loaded]
     places = locate(pickler, roots, wanted, everywhere=fatal_error is not None)
     problems = [_fatal_problem(places, fatal_error)] if fatal_error else []
-    for key, (obj, error) in failures:
+    # `locate` adds the failures that lie beyond the place where a fatal error struck.
+    for key, (obj, error) in [*pickler.failures.items(), *not_loaded.items()]:
         at_first_root = Place(obj, Step(next(iter(roots))))
         problems.append(_problem(places.get(key, at_first_root), error))
 

@@ -94,3 +94,5 @@ def serial_batches(
         if batch is end:
             return
         yield batch
+        # If the next one fails, `Clues` would take this for the items being collated.
+        del batch

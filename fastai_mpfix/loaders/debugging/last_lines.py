@@ -28,7 +28,7 @@ from ...core.objects import attributes_of, instance_variables
 from ...core.origins import frames_of
 from ...culprits.advice import describe_type
 from ...culprits.problems import find_problems, is_foreign
-from ...culprits.user_names import call_of, name_where
+from ...culprits.user_names import advice_to_call, name_where
 from ...jobs.job_pickler import JobPickler
 from ...jobs.state.user_state import user_objects
 from ..views.fastai_view import FastaiView
@@ -125,7 +125,7 @@ def _scan_advice(view: TorchView) -> str:
     name = name_where(lambda value: value is loader) or name_where(is_original)
     # For `dls.train`, the advice is to scan all of `dls`.
     loaders = re.sub(r"\.(train|valid)$", "", name)
-    return f"To list every bad item, call {call_of('find_bad_items', loaders)}"
+    return f"To list every bad item, {advice_to_call('find_bad_items', loaders)}"
 
 # %% ../../../nbs/source/loaders/debugging/last_lines.ipynb #fb6bf691
 def _odd_one_out(view: TorchView, samples: list[object], shapes: list[str]) -> str:

@@ -20,7 +20,7 @@ from typing import Any
 from ...batches.errors import Clues, WorkerError, with_cell_names
 from ...core.notices import is_first_time, warn
 from ...core.torch_internals import Loader, is_batched
-from ...culprits.user_names import call_of
+from ...culprits.user_names import advice_to_call
 from fastai_mpfix.loaders.debugging.last_lines import (
     add_last_lines,
     describe_batch,
@@ -175,8 +175,8 @@ class Whereabouts:
 
         advice = ""
         if failure.samples:
-            replay = call_of("replay_failure")
-            advice = f"\nTo load the batch here, for %debug, call {replay}"
+            replay = advice_to_call("replay_failure")
+            advice = f"\nTo load the batch here, for %debug, {replay}"
             if may_be_the_workers:
                 advice += f"\nIf it loads, {failure.fix}."
         add_last_lines(error, self.view, doing, failure.samples, clues, advice)
