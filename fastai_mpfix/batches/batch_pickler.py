@@ -176,7 +176,7 @@ def _reduce_on_device(tensor: Tensor) -> object:
     return rebuild_tensor, arguments, state, None, None, set_state
 
 # %% ../../nbs/source/batches/batch_pickler.ipynb #b77431b1
-def _reduce_array(array: np.ndarray) -> object:
+def _reduce_large_array(array: np.ndarray) -> object:
     """An array, which arrives as a copy, as in stock.
 
     If it stayed over the worker's buffer, it would be shared with every later fork of
@@ -187,8 +187,7 @@ def _reduce_array(array: np.ndarray) -> object:
     is_dense = array.flags.c_contiguous or array.flags.f_contiguous
     is_regular = is_dense and array.dtype.isnative
     is_rearranged = pickle.DEFAULT_PROTOCOL < 5 and not is_regular
-    if array.nbytes < SMALL or array.dtype.hasobject or is_rearranged:
-        # This form has no buffer beside the pickle, and is the quickest for few bytes.
+    if array.dtype.hasobject or is_rearranged:
         return array.__reduce__()
     reduction: Any = array.__reduce_ex__(PROTOCOL)
     make, arguments, *state = reduction
@@ -255,12 +254,18 @@ class BatchPickler(DefinitionPickler):
         if kind in (torch.UntypedStorage, torch.TypedStorage):
             return BatchPickler.reduce_storage
         if kind is np.ndarray:
-            return as_method(_reduce_array)
+            return BatchPickler.reduce_array
         if issubclass(kind, BaseException):
             return as_method(_reduce_error)
         if not issubclass(kind, type) and is_shared_type(kind):
             return as_method(reduce_shared)
         return super().reducer_for(kind)
+
+    def reduce_array(self, array: np.ndarray) -> object:
+        "A small array goes in stock's way, which is the quickest for few bytes."
+        if array.nbytes < SMALL:
+            return array.__reduce__()
+        return _reduce_large_array(array)
 
     def _block_storage(self, block: range, owner: object) -> Call:
         "The one `Call` for `block`. Pickle loads an object once, so tensors share it."

@@ -72,6 +72,18 @@ class Tracker:
         if self.reseeder is not None and len(self.samples) > 1:
             self.reseeder()
 
+    def _with_steps(self, samples: Iterator[object]) -> Iterator[object]:
+        for sample in samples:
+            self.begin_item(sample)
+            yield sample
+
+    def beginning_each(self, samples: Iterator[object]) -> Iterator[object]:
+        "The samples of a batch that torch's sampler chose, each begun as it is read."
+        if self.check_files is None and self.reseeder is None:
+            # The parent has sent these samples, so they need not be kept for an error.
+            return self.progress.noting_each(samples, self.place)
+        return self._with_steps(samples)
+
     def collate(self, collate_fn: Callable[[object], object], batch: object) -> object:
         """Call `collate_fn`, and note that the worker is collating.
 
@@ -118,6 +130,4 @@ class TrackedIndices(list[object]):
     tracker: Tracker
 
     def __iter__(self) -> Iterator[Any]:
-        for sample in super().__iter__():
-            self.tracker.begin_item(sample)
-            yield sample
+        return self.tracker.beginning_each(super().__iter__())

@@ -21,6 +21,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterable, Iterator
 from multiprocessing import reduction
 from typing import Any, NamedTuple
 
@@ -152,6 +153,24 @@ class Progress:
         "In the worker: say what it is doing from now on."
         since = time.monotonic()
         _POSITION.pack_into(self.memory, 0, stage, batch, item, number, since)
+
+    def noting_each(self, numbers: Iterable[Any], batch: int) -> Iterator[Any]:
+        """`numbers`, each noted as the index of the next item of `batch`.
+
+        This does what `note` does in a third of the time, which shows where an item
+        takes only a microsecond to load.
+        """
+        write = _POSITION.pack_into
+        memory = self.memory
+        stage = int(Stage.ITEM)
+        now = time.monotonic
+        for item, number in enumerate(numbers):
+            try:
+                write(memory, 0, stage, batch, item, number, now())
+            except struct.error:
+                # It is no integer of 64 bits. The parent knows it by its place.
+                write(memory, 0, stage, batch, item, NO_NUMBER, now())
+            yield number
 
     def position(self) -> Position:
         "What the worker last noted."
