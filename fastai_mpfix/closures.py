@@ -30,8 +30,8 @@ from fastai_mpfix.core.origins import (
     type_if_imported,
 )
 from .core.plum_internals import is_dispatcher, rules_of
-from .culprits.expressions import name_of
 from .culprits.problems import find_problems
+from .culprits.user_names import name_of
 from .pickling.portable import PortablePickler, PortableUnpickler
 from .report import PickleCheckError, PickleReport
 

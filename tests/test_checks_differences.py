@@ -157,4 +157,4 @@ def test_a_library_s_type_is_not_taken_for_its_factory_nor_looked_into():
     things["waiting"].put(i for i in range(3))
     problems = check_pickle(things).problems
     assert [each.path for each in problems] == ["things['packer']", "things['waiting']"]
-    assert all("per_worker(the_function_that_made_it" in each.fix for each in problems)
+    assert all("per_worker(...)  # The dots stand for the function that made it" in each.fix for each in problems)

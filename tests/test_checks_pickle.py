@@ -149,7 +149,7 @@ def test_a_library_s_handle_is_reported_as_itself(spawn):
     with ThreadPoolExecutor() as executor:
         dataset = Items(abs, threads=executor)
         (problem,) = check_pickle(dataset).problems
-    assert problem.path == "dataset.threads" and "per_worker(ThreadPoolExecutor" in problem.fix
+    assert problem.path == "dataset.threads" and problem.fix.endswith("ThreadPoolExecutor)")
 
 
 def test_loaders_are_named_and_their_batches_come_back(method):

@@ -194,3 +194,7 @@ def test_a_fused_stage_is_named_by_all_its_members():
     )
     stages = profile_loader(block.dataloaders(range(20), bs=4, num_workers=0)).stages
     assert {"Flip + Rotate + Zoom + Warp", "Brightness + Contrast"} <= stages.keys()
+
+
+def test_a_loader_of_single_tensors():
+    assert profile_loader(DataLoader(torch.ones(8, 3), batch_size=None)).stages

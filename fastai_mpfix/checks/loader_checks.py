@@ -34,7 +34,7 @@ from ..culprits.locate import locate
 from ..culprits.tolerant import tolerant
 from ..jobs.job_pickler import JobPickler, as_stub
 from ..loaders.count.worker_count import spawns_unasked
-from ..loaders.debugging.repeats import SEEK_FIRST
+from ..loaders.debugging.repeats import SEEK_FIRST, RepeatedReadError
 from ..loaders.items.draws import Generators, LoopSeed
 from ..loaders.items.search import find_held
 from ..loaders.loop.context import worker_context
@@ -250,7 +250,7 @@ def check_failure(view: TorchView, name: str, trial: Trial) -> PickleReport:
         "its first batch loads in this process, but in a worker it raises "
         f"{describe_error(trial.error)}"
     )
-    if SEEK_FIRST in reason:
+    if isinstance(trial.error, RepeatedReadError):
         # The worker has refused a dataset that reads on in a file with no seek.
         fix = SEEK_FIRST
     else:

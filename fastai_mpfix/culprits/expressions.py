@@ -23,7 +23,6 @@ from ..core.objects import instance_variables, slots_of
 from ..core.origins import type_if_imported
 from ..core.plum_internals import is_dispatcher
 from ..core.torch_internals import CHILD_MODULES
-from .user_names import name_of  # noqa: F401 MOVED
 
 # %% ../../nbs/source/culprits/expressions.ipynb #c322846f
 class Step(NamedTuple):

@@ -52,9 +52,9 @@ from fastai_mpfix.core.torch_internals import (
     untyped_storage,
 )
 from ..culprits.advice import in_an_export
-from ..culprits.expressions import name_of
 from ..culprits.problems import find_problems, naming_culprits, problems_in
 from ..culprits.tolerant import PROTOCOL, tolerant
+from ..culprits.user_names import name_of
 from . import old_losses
 from .empty_loaders import store_no_workers, warn_of_lost_decoding
 from .stripping import as_exported

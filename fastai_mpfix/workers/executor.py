@@ -25,8 +25,8 @@ from typing import Any, NamedTuple
 
 from ..batches.batch_pickler import dumps
 from ..batches.errors import WorkerError
-from ..culprits.expressions import name_of
 from ..culprits.problems import find_problems, naming_culprits
+from ..culprits.user_names import name_of
 from ..jobs.job import Job, pack
 from ..jobs.job_pickler import JobPickler
 from ..jobs.session import Session

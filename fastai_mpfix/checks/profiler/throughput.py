@@ -80,8 +80,8 @@ class Bench:
         with Undo() as undo:
             self.view.limit_batch_size(1, undo)
             trial = self.trial(0)
-            # `bool` takes the place of the collation, so that only the item is timed.
-            self.view.wrap_collation(trial, lambda _: bool, undo)
+            # `id` takes the place of the collation, so that only the item is timed.
+            self.view.wrap_collation(trial, lambda _: id, undo)
             items = self.view.batches_here(trial)
             # The fastest of three counts, since the first may import a module or open a
             # file. Fewer will do once they have taken two seconds.
