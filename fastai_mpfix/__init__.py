@@ -158,6 +158,33 @@ Modules:
 
 __version__ = "0.1.0"
 
+# Each `nbdev-export` writes a list of all modules as this file's docstring. A user who
+# calls `help(fastai_mpfix)` needs to know what to call, so that is replaced here.
+__doc__ = """DataLoader workers that give what num_workers=0 gives
+
+    from fastai_mpfix import *
+
+The import mends every fastai and torch DataLoader in the process. On Windows and
+macOS, pass num_workers=4, persistent_workers=True to keep workers between epochs.
+
+When a loader fails or is slow:
+    find_bad_items(dls)      lists every item that would stop a fit
+    replay_failure()         loads the batch that failed here, for %debug
+    with no_workers():       loads in this process, so that breakpoints work
+    profile_loader(dls)      finds the slow transform, and the best num_workers
+
+To check before training:
+    check_pickle(learn)      names what cannot reach a worker, with the fix
+    PickleCheckCallback()    does so before each fit and lr_find
+
+For a dataset:
+    per_worker(f, *args)     a reader or client that each process makes for itself
+    shared_list(items)       a long list that all workers read from one copy
+    picklable(block)         turns closures and lambdas into partials that pickle
+
+Setting up: on_worker_start, worker_context, stop_workers, enable_mpfix, disable_mpfix
+"""
+
 import sys
 
 from .callback import PickleCheckCallback
