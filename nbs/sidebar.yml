@@ -3,17 +3,16 @@ website:
     contents:
       - text: Overview
         href: index.ipynb
-      - troubleshooting.ipynb
       - tutorial.ipynb
+      - troubleshooting.ipynb
       - reference.ipynb
       - worker_count.ipynb
       - old_exports.ipynb
-      - frameworks.ipynb
-      - how_it_works.ipynb
-      - life_of_an_epoch.ipynb
       - limits.ipynb
       - platforms.ipynb
       - benchmarks.ipynb
+      - how_it_works.ipynb
+      - life_of_an_epoch.ipynb
       - section: Source
         contents:
           - section: core
