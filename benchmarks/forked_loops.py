@@ -1,7 +1,8 @@
 """Plain torch loops under fork, with the patches on and off. Run as a script, it prints the samples as JSON."""
 
 import json
-import os
+import resource
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -57,23 +58,30 @@ def loops() -> dict[str, list[DataLoader]]:
     }
 
 
-def processor_seconds(switch: Callable[[], None], loaders: list[DataLoader]) -> float:
-    "Of this process and of its workers, which have ended by the time that a loop has."
+def _used() -> tuple[float, float]:
+    own, children = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return own.ru_utime + own.ru_stime, children.ru_utime + children.ru_stime
+
+
+def processor_seconds(switch: Callable[[], None], loaders: list[DataLoader]) -> list[float]:
+    "Of this process, and of its workers, which have ended by the time that a loop has."
     switch()
-    before = os.times()
+    before = _used()
     for loader in loaders:
         for _ in loader:
             pass
-    return sum(os.times()[:4]) - sum(before[:4])
+    return [now - then for now, then in zip(_used(), before)]
 
 
-def measure(rounds: int = 9) -> dict[str, dict[str, list[float]]]:
+def measure(rounds: int = 15) -> dict[str, dict[str, list[float]]]:
     samples = {}
     for name, loaders in loops().items():
-        times = samples[name] = {"stock fork": [], "ours fork": []}
+        times = samples[name] = defaultdict(list)
         for _ in range(rounds):
-            times["stock fork"].append(processor_seconds(disable_mpfix, loaders))
-            times["ours fork"].append(processor_seconds(enable_mpfix, loaders))
+            for who, switch in (("stock fork", disable_mpfix), ("ours fork", enable_mpfix)):
+                own, workers = processor_seconds(switch, loaders)
+                times[who].append(own + workers)
+                times[f"{who}, workers"].append(workers)
     return samples
 
 

@@ -20,7 +20,7 @@ import workloads
 from contender import epoch_seconds, family, megabytes
 from fastai.vision.all import Learner, TensorImage
 
-from fastai_mpfix import PickleCheckCallback, check_pickle, disable_mpfix, enable_mpfix, shared_list, stop_workers
+from fastai_mpfix import PickleCheckCallback, check_pickle, disable_mpfix, enable_mpfix, shared_list
 from fastai_mpfix.loaders.views.tracking import Tracker
 from fastai_mpfix.workers.watching.progress import Progress
 
@@ -78,26 +78,13 @@ def drift(folder: Path) -> dict[str, list[float]]:
     return {name: [late / early] for name, early, late in zip(names, held_after(10), held_after(200))}
 
 
-def scaling(folder: Path) -> dict[str, list[float]]:
-    "The hand-over of a million paths over that of 100,000, to kept workers that have started."
-
-    def two_epochs(count: int) -> list[float]:
-        stop_workers()  # So that no earlier dataset is dropped on the clock.
-        few, many = (workloads.manifest(folder, 2, each) for each in (64, count))
-        epoch_seconds([dl.__iter__ for dl in few.loaders])
-        passes = [few.train.new(dl.dataset, n=dl.n).__iter__ for dl in many.loaders]
-        return [epoch_seconds(passes), epoch_seconds(passes)]
-
-    pairs = []
-    for _ in range(2):
-        pairs.append((two_epochs(100_000), two_epochs(1_000_000)))
-    return {name: [large[i] / small[i] for small, large in pairs] for i, name in enumerate(("first", "later"))}
-
-
-def callback_seconds(folder: Path) -> list[float]:
+def callback_seconds(folder: Path) -> dict[str, list[float]]:
+    "A Learner's first check loads its export in a new interpreter. Later ones do so only if it has a new class."
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 10))
     learn = Learner(workloads.digits(folder, 2), model, cbs=PickleCheckCallback())
-    return [seconds(learn.pickle_check.before_fit) for _ in range(6)][1:]
+    epoch_seconds([dl.__iter__ for dl in learn.dls.loaders])
+    first, *later = [seconds(learn.pickle_check.before_fit) for _ in range(6)]
+    return {"its first fit": [first], "a later fit": later}
 
 
 def same_batches_ratios(folder: Path, workers: int, rounds: int = 16) -> list[float]:
@@ -193,7 +180,7 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     results = {"import": import_ratios(), "operations": tensor_operations()}
     results["assignment"] = patched_ratios("x.fps = 25", TensorImage([1]))
-    results |= {"callback": callback_seconds(folder), "drift": drift(folder), "scaling": scaling(folder)}
+    results |= {"callback": callback_seconds(folder), "drift": drift(folder)}
     results["same_batches"] = {f"{count} workers": same_batches_ratios(folder, count) for count in (0, 2)}
     results["tracking"] = tracking_ratios(folder)
     results |= {"read": read_seconds(), "first_batch": first_batch_seconds(), "scan": scan_seconds(folder)}

@@ -2,28 +2,28 @@
 
 import itertools
 import json
+import operator
 from pathlib import Path
 from statistics import median, quantiles
 from typing import Any
 
 import nbformat
-from epochs import WITH_NEW_WORKERS
+from epochs import BESIDE_PEERS, WITH_NEW_WORKERS, WORKLOADS
 from matplotlib.figure import Figure
 
 SAMPLES = Path(__file__).with_name("samples.json")
 DOCS = Path(__file__).parent.parent / "nbs"
-SERIAL, FORK, FASTER = ["num_workers=0"], ["stock fork"], ["stock fork", "torch persistent"]
+SERIAL, FORK = ["num_workers=0"], ["stock fork"]
+PEERS = ["torch persistent", "grain", "SPDL threads", "torchdata threads"]
 TARGETS = [  # The workload, our configuration, its peers, and the highest ratio that will do.
     ("tiny", "ours kept", FORK, 0.33),
-    ("digits", "ours kept", FASTER, 1.0),
-    ("photos", "ours kept", FASTER, 1.0),
-    ("arrays", "ours kept", FASTER, 0.6),
+    *[(name, "ours kept", PEERS, 0.9) for name in BESIDE_PEERS],
     ("manifest", "ours kept", FORK, 1.0),
-    *[(name, "ours fork", FORK, 1.05) for name in ("tiny", "digits", "photos", "manifest")],
-    ("arrays", "ours fork", FORK, 0.6),
     *[(name, "ours kept", ["limit"], most) for name, most in (("digits", 1.1), ("photos", 1.1), ("arrays", 1.15))],
-    *[(name, "ours spawn", ["stock spawn"], 0.7) for name in WITH_NEW_WORKERS],
+    *[(name, "ours fork", FORK, 1.05) for name in WORKLOADS],
+    ("digits", "ours forkserver", FORK, 1.3),
     *[(name, "ours forkserver", ["stock forkserver"], 0.15) for name in WITH_NEW_WORKERS],
+    *[(name, "ours spawn", ["stock spawn"], 0.7) for name in WITH_NEW_WORKERS],
 ]
 MEMORY_TARGETS = {"paths": 1.0, "records": 1.0, "DataBlock": 1.3}
 
@@ -47,9 +47,30 @@ def table(heading: str, columns: list[str], rows: list[list[str]]) -> str:
 
 
 def target_row(label: str, samples: dict[str, list[float]], ours: str, peers: list[str], most: float) -> list[str]:
-    peer = min(peers, key=lambda name: median(samples[name]))
+    "Against the best of those `peers` that were measured. The spread is that of the ratios of single turns."
+    peer = min((name for name in peers if name in samples), key=lambda name: median(samples[name]))
     ratio = median(samples[ours]) / median(samples[peer])
-    return [label, ours, peer, f"**{ratio:.2f}**", f"{most}" + " (missed)" * (ratio > most)]
+    text = f"**{ratio:.2f}**"
+    if len(samples[ours]) > 1:
+        theirs = samples[peer] if len(samples[peer]) == len(samples[ours]) else itertools.repeat(median(samples[peer]))
+        low, _, high = quantiles(map(operator.truediv, samples[ours], theirs), method="inclusive")
+        text += f"&nbsp;±{(high - low) / 2:.2f}"
+    return [label, ours, peer, text, f"{most}" + " (missed)" * (ratio > most)]
+
+
+def explaining_tables(run: dict[str, Any]) -> list[str]:
+    columns = run["parts"]
+    parts = [
+        [part, *(f"{1000 * median(each[part]):.0f}" for each in columns.values())]
+        for part in next(iter(columns.values()))
+    ]
+    growth = [[name, f"{each['time']:.1f}", f"{each['memory']:.1f}"] for name, each in run["growth"].items()]
+    gains = [[name, summary(ratios)] for name, ratios in run["optimisations"].items()]
+    return [
+        table("Where an epoch's milliseconds go", ["Part", *columns], parts),
+        table("Growth", ["Change", "Time", "Memory"], growth),
+        table("Processor time without an optimisation, over that with it", ["Optimisation", "Ratio"], gains),
+    ]
 
 
 def tables(run: dict[str, Any]) -> str:
@@ -78,16 +99,16 @@ def tables(run: dict[str, Any]) -> str:
         f"The most slowed of {len(run['operations'])} tensor operations (`{slowest}`)": run["operations"][slowest],
         "Assigning an attribute of a `TensorImage`, which is watched for hidden methods": run["assignment"],
         **{f"{name.capitalize()} after 200 more epochs of arrays": ratio for name, ratio in run["drift"].items()},
-        **{f"Ten times the paths, {name} epoch": ratios for name, ratios in run["scaling"].items()},
         **{f"`same_batches` on the digits, {name}": ratios for name, ratios in run["same_batches"].items()},
         "Noting each item of the digits, so that a failure can name it": run["tracking"],
         "`check_pickle` finding one lock in a million rows, over one dump": run["search"],
-        "Seconds that the callback adds to a fit on the digits, with kept workers": run["callback"],
+        **{f"Seconds that the callback adds to {name}": each for name, each in run["callback"].items()},
     }
     parts = [
         f"Measured on {run['machine']}.\n",
         table("Ratios", ["Measure", "Configuration", "Against", "Ratio", "Target"], targets),
         table("Seconds for each later epoch", ["Configuration", *later], times),
+        *explaining_tables(run),
         table("Starting, on the digits", ["Configuration", "First epoch, seconds", "Memory, MB"], starts),
         table("Megabytes for a million items, with 4 workers", ["Configuration", *run["items"]], items),
         table("What the package costs", ["Measure", "Result"], [[name, summary(each)] for name, each in costs.items()]),

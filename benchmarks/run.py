@@ -50,6 +50,9 @@ PARTS = {
     "first": first_epochs,
     "items": lambda _: {"items": item_memory.measure()},
     "forked": lambda folder: {"forked": output_of("forked_loops.py", folder)},
+    "parts": lambda folder: {"parts": output_of("loop_parts.py", folder)},
+    "growth": lambda folder: {"growth": output_of("growth.py", folder)},
+    "optimisations": lambda folder: {"optimisations": output_of("optimisations.py", folder)},
     "exports": lambda folder: output_of("export_times.py", folder),
     "overheads": lambda folder: output_of("overheads.py", folder),
 }
