@@ -35,6 +35,6 @@ def on_a_copy(view: TorchView) -> Iterator[tuple[TorchView, bool]]:
     # or draw from a global generator, so those are put back afterwards.
     with (
         variables_kept(twin.state_roots),
-        random_state_kept(find_generators(twin.drawers)),
+        random_state_kept(find_generators(twin.generator_holders)),
     ):
         yield twin, copier.is_whole

@@ -90,7 +90,9 @@ class TrialLoop:
         self, view: TorchView, method: str, watches_state: bool = False
     ) -> None:
         self.view = view
-        self.seed = LoopSeed(seed=0, rank=0, labels=Generators(view.drawers).labels())
+        self.seed = LoopSeed(
+            seed=0, rank=0, labels=Generators(view.generator_holders).labels()
+        )
         self.plan = Plan(
             self.seed,
             is_trial=True,
@@ -142,7 +144,7 @@ class TrialLoop:
                 pretend_to_be_worker(
                     undo, id=0, num_workers=self.workers, seed=0, dataset=loader.dataset
                 )
-            generators = Generators(view.drawers)
+            generators = Generators(view.generator_holders)
             undo.enter_context(random_state_kept(generators.held))
             # A worker seeds its generators for place -1 as it begins the epoch, and for
             # place 0 before the first batch. With other draws here, a random crop would

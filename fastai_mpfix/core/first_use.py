@@ -86,12 +86,12 @@ def watch_first_use(
     file: Any,
     on_seek: Callable[[], object],
     on_reading_on: Callable[[], object],
-    tell_counts: bool,
+    tell_reads_on: bool,
 ) -> None:
     """Call one of the two functions, just before the first use of `file`.
 
     It is `on_seek` if that use sets the position, and `on_reading_on` if it depends on
-    the position. With `tell_counts`, asking for the position is reading on. That is for
+    the position. With `tell_reads_on`, asking for the position is reading on. That is for
     `np.fromfile`, which asks, reads in C where no method is called, and then seeks.
     """
     layers = layers_of(file)
@@ -100,7 +100,7 @@ def watch_first_use(
     # and the raw file would then see only the read that follows.
     methods = [(layer, "seek") for layer in layers]
     methods += [(raw, name) for name in (*_READS, "write")]
-    if tell_counts:
+    if tell_reads_on:
         methods.append((raw, "tell"))
 
     def decide(name: str, arguments: tuple) -> None:

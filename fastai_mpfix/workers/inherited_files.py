@@ -135,7 +135,7 @@ def _detach_at_a_seek(file: Any, position: Position, is_stream: bool) -> None:
         os.lseek(shared, offset, os.SEEK_SET)
         _replace(position.descriptor, shared)
 
-    watch_first_use(file, on_seek, on_reading_on=lambda: None, tell_counts=is_stream)
+    watch_first_use(file, on_seek, on_reading_on=lambda: None, tell_reads_on=is_stream)
 
 # %% ../../nbs/source/workers/inherited_files.ipynb #c268f5df
 def _detach_unless_read_on(file: io.IOBase, position: Position) -> None:
@@ -150,7 +150,7 @@ def _detach_unless_read_on(file: io.IOBase, position: Position) -> None:
         file,
         on_seek=lambda: os.close(shared),
         on_reading_on=lambda: _replace(position.descriptor, shared),
-        tell_counts=False,
+        tell_reads_on=False,
     )
 
 # %% ../../nbs/source/workers/inherited_files.ipynb #d4eddeee

@@ -110,7 +110,7 @@ class LoaderProfile:
         if batch_share > 0.5:
             why = "the batch stages take most of the time"
         else:
-            why = "sending batches eats the gain"
+            why = "starting each loop and sending batches eats the gain"
         return f"{advice} Workers do not help, since {why}."
 
     def _findings(self) -> list[str]:
@@ -129,7 +129,7 @@ class LoaderProfile:
 
         batch_seconds = sum(self.stages.get(name, 0) for name in self.batch_stages)
         batch_share = batch_seconds / (total or 1)
-        if batch_share:
+        if batch_share >= 0.01:
             findings.append(
                 "Workers cannot speed up the stages marked (batch), "
                 f"with {batch_share:.0%} of the time."

@@ -76,7 +76,9 @@ def _left_as_it_was(
     if is_learner(obj):
         # A training step runs these, and they too may have generators of their own.
         holders += [obj.model, *obj.cbs]
-    generators = find_generators([*view.drawers, *map(instance_variables, holders)])
+    generators = find_generators(
+        [*view.generator_holders, *map(instance_variables, holders)]
+    )
     with for_a_check([view.loader]), random_state_kept(generators) as undo:
         keep_device_draws(device or default_device(), undo)
         # The user's own loop will give the dataset's warnings.

@@ -45,7 +45,9 @@ class Bench:
     def __init__(self, view: TorchView, name: str) -> None:
         self.view = view
         self.method: str = context_of(view.loader).get_start_method()
-        self.seed = LoopSeed(seed=0, rank=0, labels=Generators(view.drawers).labels())
+        self.seed = LoopSeed(
+            seed=0, rank=0, labels=Generators(view.generator_holders).labels()
+        )
         # `stages` finds the mean size of a batch, and the stages that run in the parent
         # after a worker has made the batch.
         self.items_in_a_batch = 1.0

@@ -69,7 +69,7 @@ class RepeatedReads:
                 file,
                 on_seek=lambda: None,
                 on_reading_on=functools.partial(self._note_reading_on, file),
-                tell_counts=view.is_stream,
+                tell_reads_on=view.is_stream,
             )
 
     @staticmethod

@@ -47,6 +47,8 @@ class FailedBatch:
     # `same_batches`, it gives the worker's random draws.
     place: int
     loop_seed: LoopSeed | None
+    # What the worker was doing, such as "loading item 7 (a.png)".
+    doing: str
     # What to advise if the batch loads in the parent.
     fix: str = SET_UP_FIX
 
@@ -131,7 +133,10 @@ def replay_failure() -> Any:
     view = view_of(alive[0])
     description = describe_batch(view, failure.place, failure.samples)
     print(f"Replaying {view.name}, {shortened(description, 300)}")
-    generators = Generators(view.drawers)
+    # The list of a large batch's items is cut short, and may lack the one that failed.
+    if failure.doing.startswith("loading item") and len(failure.samples) > 1:
+        print(f"The worker failed while {failure.doing}.")
+    generators = Generators(view.generator_holders)
     # A replay must not change the draws that the program gets afterwards.
     with random_state_kept(generators.held):
         if failure.loop_seed is not None:

@@ -158,7 +158,7 @@ class Whereabouts:
         return f"{verb} {describe_batch(view, position.batch, samples)}"
 
     def _explain(
-        self, failure: FailedBatch, doing: str, clues: Clues, error: Exception
+        self, failure: FailedBatch, clues: Clues, error: Exception
     ) -> Exception:
         "As `error` is raised: give it its last lines, and remember it for a replay."
         # The error may be the workers' alone. Only loading the batch here would tell,
@@ -179,7 +179,7 @@ class Whereabouts:
             advice = f"\nTo load the batch here, for %debug, {replay}"
             if may_be_the_workers:
                 advice += f"\nIf it loads, {failure.fix}."
-        add_last_lines(error, self.view, doing, failure.samples, clues, advice)
+        add_last_lines(error, self.view, failure.doing, failure.samples, clues, advice)
         remember(failure if failure.samples else _NOT_BY_INDEX)
         return error
 
@@ -198,9 +198,15 @@ class Whereabouts:
         sources: list[weakref.ref[Any]] = [self.loader, weakref.ref(self.parts)]
         samples = self._samples(position, error.samples) or []
         failure = FailedBatch(
-            sources, self.parts, samples, self.is_batched, position.batch, loop_seed
+            sources,
+            self.parts,
+            samples,
+            self.is_batched,
+            position.batch,
+            loop_seed,
+            doing,
         )
-        error.explain = functools.partial(self._explain, failure, doing, error.clues)
+        error.explain = functools.partial(self._explain, failure, error.clues)
 
     def death(self, worker: Worker) -> RuntimeError:
         "The error for a worker that has died."

@@ -69,7 +69,7 @@ class SeededLoop:
         self.sampler: PrivateSampler | None = None
         if view.has_sampler:
             self.sampler = PrivateSampler(getattr(view.loader, INDEX_SAMPLER))
-        self._drawers = view.drawers
+        self._drawers = view.generator_holders
         # `begin` sets these two for each loop.
         self.seed: LoopSeed
         self.generators: Generators

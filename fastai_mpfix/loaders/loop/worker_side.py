@@ -115,7 +115,7 @@ class _Indices:
             # The generators are found at the first batch, which is after any
             # `worker_init_fn` has seeded or replaced them.
             if self._generators is None:
-                self._generators = Generators(self.view.drawers)
+                self._generators = Generators(self.view.generator_holders)
             self._generators.seed_batch(message.loop_seed, place)
             # Each batch has a seed of its own, which reseeding would overwrite.
             self.reseeder = None

@@ -111,7 +111,7 @@ class _TrialSetUp(NamedTuple):
         view = FastaiView(worker_info.dataset)
         # Every worker must shuffle alike, and so must a check that loads the same batch
         # in the parent. All use the seed of place -1, which no real batch has.
-        with Generators(view.drawers).for_batch(self.loop_seed, -1):
+        with Generators(view.generator_holders).for_batch(self.loop_seed, -1):
             _begin_epoch(view.inner)
         self.worker_init_fn(worker_id)
 
@@ -183,7 +183,7 @@ class FastaiView(TorchView):
         return not _has_user_code(self.outer.sample)
 
     @property
-    def drawers(self) -> list[object]:
+    def generator_holders(self) -> list[object]:
         skipped = {*_PARENT_ONLY, EPOCH_INDICES}
         if not self._shards_by_batch:
             # A `sample` of the user's may shuffle with the loader's generator in each

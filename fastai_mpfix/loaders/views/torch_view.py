@@ -130,7 +130,7 @@ class TorchView:
         return {}
 
     @property
-    def drawers(self) -> list[object]:
+    def generator_holders(self) -> list[object]:
         "All that may hold a random generator which items draw from."
         return self.item_makers
 
