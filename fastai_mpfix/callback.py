@@ -91,9 +91,11 @@ class PickleCheckCallback(_UntilFastaiIsImported):
 
     # Whether a loader has failed that the user's callbacks may yet mend.
     _must_check_again = False
-    # During a fit: each loader's path, the loader, and the plan of its next loop.
+    # During a fit: each loader's path, such as `learn.dls.train`, the loader, and a
+    # `Plan`. That asks the workers of its next loop to report what loading changes,
+    # and collects their answers in `changed_paths`.
     _watched: tuple[tuple[str, object, Plan], ...] = ()
-    # The paths that `_warn_of_lost_state` has named.
+    # The changed objects that `_warn_of_lost_state` has already named.
     _said_lost: frozenset[str] = frozenset()
 
     def __init__(self, strict: bool = False) -> None:
@@ -136,7 +138,11 @@ class PickleCheckCallback(_UntilFastaiIsImported):
         self._stop_watching()
 
     def _check_loaders(self, name: str, is_last_chance: bool) -> list[PickleReport]:
-        "Raise for the loaders that will fail in this fit. Return the lesser findings."
+        """Raise for the loaders that will fail in this fit. Return the lesser findings.
+
+        `is_last_chance` is true at the first batch, when no callback is left that could
+        still mend the training loader.
+        """
         # The user's own callbacks may mend or replace a loader before it is used. Then
         # its failure here does not show that the fit will fail.
         may_change = not is_last_chance and self._has_user_handler(
@@ -144,6 +150,8 @@ class PickleCheckCallback(_UntilFastaiIsImported):
         )
         valid_may_change = self._has_user_handler("after_train", "before_validate")
         loaders = list(loaders_in(self.learn, name))
+        # This keeps the workers from one check to the next. Afterwards, only a loader
+        # that keeps its workers anyway still has any.
         with for_a_check(view.loader for _, view in loaders):
             outcomes = [self._check_loader(view, path) for path, view in loaders]
 
@@ -177,15 +185,19 @@ class PickleCheckCallback(_UntilFastaiIsImported):
     ) -> tuple[PickleReport, list[PickleReport]]:
         """The report of what keeps a loader from working, and the lesser findings.
 
-        An error in its data is not reported, since its own loop will raise that.
+        `view` wraps the loader. An error in its data is not reported, since its own
+        loop will raise that.
         """
         context = context_of(view.loader)
         has_workers = view.loader.num_workers != 0 and not workers_are_off()
+        # With any other context, the workers are not started by this package.
         if not has_workers or not isinstance(context, WorkerContext):
             return PickleReport(), []
 
         method = context.get_start_method()
-        # Workers that keep their dataset from loop to loop lose nothing that it stores.
+        # A trial fetches a batch or two through real workers. They look for what
+        # loading changes too, unless they keep their dataset from loop to loop, and so
+        # lose nothing that it stores.
         trial = try_loader(view, path, method, watches_state=not view.keeps_dataset)
         if not trial.report.ok:
             # On Windows and macOS, if the user gave no `num_workers`, `stays_serial`
@@ -215,6 +227,7 @@ class PickleCheckCallback(_UntilFastaiIsImported):
 
     def _check_export(self, name: str, of_this_fit: list[object]) -> PickleReport:
         "The report of what would keep the Learner out of an export after this fit."
+        # The patches for exports are off if the installed libraries do not suit them.
         if EXPORTS in stood_aside:
             return PickleReport()
         learn = self.learn
@@ -242,7 +255,10 @@ class PickleCheckCallback(_UntilFastaiIsImported):
             return PickleReport(problems, "be exported")
 
     def _warn_of_new_problems(self, reports: list[PickleReport]) -> None:
-        "Give one warning, with a section for each goal that has a new problem."
+        """Give one warning, with a section for each goal that has a new problem.
+
+        A report's goal is what could not be done, such as "be exported".
+        """
         by_goal: dict[str, list[PickleReport]] = {}
         for report in reports:
             by_goal.setdefault(report.goal, []).append(report)
@@ -256,7 +272,8 @@ class PickleCheckCallback(_UntilFastaiIsImported):
 
     def _warn_of_copies(self, view: TorchView, path: str) -> None:
         "Warn, once for this callback, if the workers' copies would take much memory."
-        # Even a strict check only warns, since the figure is an estimate.
+        # Even a strict check only warns, since the figure is an estimate. `guessing`
+        # turns an error in making it into a warning too.
         with guessing("The memory of the workers' copies could not be estimated"):
             for text in describe_copies(view, path, view.loader.num_workers):
                 warn_once(text, key=("copies", weakref.ref(self)))

@@ -25,9 +25,13 @@ from ..loaders.views.view import view_of
 # %% ../../nbs/source/checks/copies.ipynb #97575989
 @contextlib.contextmanager
 def on_a_copy(view: TorchView) -> Iterator[tuple[TorchView, bool]]:
-    "Give the view of a copy of a loader, and whether the copy is whole."
-    # A crew is made on first use. Making it before the copy lets both loaders share it,
-    # so that the copy can use the loader's kept workers.
+    """Copy the loader that `view` wraps. Give it wrapped too, and whether it is whole.
+
+    A copy that is not whole still shares something that loading could change, such as
+    an array too large to copy.
+    """
+    # A loader's crew, its set of kept workers, is made on first use. Making it before
+    # the copy lets both loaders use the same workers.
     crew_of(view.loader)
     copier = Copier()
     twin = view_of(copier.copy(view.loader))

@@ -63,7 +63,8 @@ def could_be_used_up(view: TorchView) -> bool:
     """Whether the loader streams from a queue, pipe or socket.
 
     A copy of the loader reads from the same source, so the items that a check took
-    would be missing from the user's own loop.
+    would be missing from the user's own loop. Here and below, `view` wraps the user's
+    torch or fastai loader, and `view.item_makers` are its dataset and transforms.
     """
     if not view.is_stream:
         return False
@@ -82,24 +83,36 @@ def could_be_used_up(view: TorchView) -> bool:
 class TrialLoop:
     """The first batches of a loader, through workers or here, with equal random draws.
 
-    Whatever begins an epoch, such as shuffling, `before_iter` or a sampler's draw,
-    happens to a copy of the loader: the worker's, or one made here.
+    There are three loaders. The user's is in `view`, and is never iterated. The trial's
+    is `loader`: a new one over the user's own dataset, of which workers get copies. To
+    load in this process, `fields_here` makes a third, over a copy of the dataset. So
+    whatever begins an epoch, such as shuffling or `before_iter`, happens to a copy.
+
+    `method` is the start method. With `watches_state`, workers also report what loading
+    changes in their copy, such as a cache that it fills.
     """
 
     def __init__(
         self, view: TorchView, method: str, watches_state: bool = False
     ) -> None:
         self.view = view
+        # Workers and this process seed every random generator from this, for each
+        # batch. The labels number the generators, so that each gets the same seed in
+        # both processes.
         self.seed = LoopSeed(
             seed=0, rank=0, labels=Generators(view.generator_holders).labels()
         )
+        # The plan takes these requests to the loop, and brings back what loading has
+        # changed. The crew is the loader's set of kept workers, which spares the
+        # checks from starting new ones for each loop.
         self.plan = Plan(
             self.seed,
             is_trial=True,
             watches_state=watches_state,
             crew=crew_of(view.loader),
         )
-        # The id of the process that made the first batch.
+        # The id of the process that made the first batch. An item may return
+        # `os.getpid()`, which must not be reported as a difference.
         self.first_worker: int | None = None
 
         if spawns_unasked(view.loader) and not view.is_stream:
@@ -109,7 +122,8 @@ class TrialLoop:
         else:
             self.workers = max(view.loader.num_workers, 1)
 
-        # This stays `None` if taking any batch could use up the loader's data.
+        # This is `None` if no batch can be taken safely, as when that could use up the
+        # loader's data or its sampler.
         self.loader: Any = None
         # Making the trial's loader may draw its indices from a shuffling sampler.
         with random_state_kept():
@@ -120,18 +134,22 @@ class TrialLoop:
     def from_workers(self, count: int) -> list[object]:
         "Up to `count` batches, through real workers."
         with random_state_kept(), planned_iterator(self.loader, self.plan) as batches:
-            loop: Any = loop_of(batches)
-            self.first_worker = loop.loan.workers[0].pid
+            # The `Loop` behind torch's iterator has the processes in its `loan`. torch
+            # asks the first of them for the first batch.
+            running: Any = loop_of(batches)
+            self.first_worker = running.loan.workers[0].pid
             return list(itertools.islice(batches, count))
 
     def fields_here(self, as_a_worker: bool = False) -> dict[str, object] | None:
         """The fields of the first batch, loaded in this process on a copy.
 
-        It is `None` if no whole copy can be made. With `as_a_worker`, torch's
+        The *fields* are its arrays and plain values, by paths such as `[0]['image']`.
+        It is `None` if the copy is not whole, so that loading might change something of
+        the user's, such as an array too large to copy. With `as_a_worker`, torch's
         `get_worker_info` answers as it does in the first worker.
         """
         with (
-            on_a_copy(self.view) as (view, is_whole),
+            on_a_copy(self.view) as (twin, is_whole),
             warnings.catch_warnings(),
             Undo() as undo,
         ):
@@ -139,18 +157,19 @@ class TrialLoop:
                 return None
             # The user's own loop will give the dataset's warnings.
             warnings.simplefilter("ignore")
-            loader: Any = view.with_own_parts(self.loader)
+            # This takes the trial's indices, with the copy's dataset and collation.
+            loader: Any = twin.with_own_parts(self.loader)
             if as_a_worker:
                 pretend_to_be_worker(
                     undo, id=0, num_workers=self.workers, seed=0, dataset=loader.dataset
                 )
-            generators = Generators(view.generator_holders)
+            generators = Generators(twin.generator_holders)
             undo.enter_context(random_state_kept(generators.held))
-            # A worker seeds its generators for place -1 as it begins the epoch, and for
-            # place 0 before the first batch. With other draws here, a random crop would
-            # be taken for a difference.
+            # Seed as a worker does, or a random crop would be taken for a difference.
+            # A seed depends on the batch's number, which is 0 for the first. No batch
+            # has -1, so that serves for the start of the epoch, when fastai shuffles.
             generators.seed_batch(self.seed, -1)
-            batches = view.batches_here(loader)
+            batches = twin.batches_here(loader)
             generators.seed_batch(self.seed, 0)
             return fields(next(batches))
 
@@ -186,8 +205,9 @@ def _report_from_loader(
     problems = error.report.problems
     kinds = {problem.kind for problem in problems}
     if Kind.PATCH in kinds:
-        # This shows only when a worker calls the patch, so sending the loader again
-        # would find nothing.
+        # The user's program has patched a library with something that cannot be
+        # pickled. That raises only when a worker calls the patched function, so sending
+        # the loader again would find nothing.
         return error.report
     if Kind.BATCH not in kinds:
         # The loader did not reach a worker, and the paths are those of its copy.
@@ -267,7 +287,8 @@ def check_failure(view: TorchView, name: str, trial: Trial) -> PickleReport:
 def _steady(paths: list[str], here: dict[str, object], loop: TrialLoop) -> list[str]:
     """Those of `paths` whose values are as in `here` each time this process loads them.
 
-    The others are meant to vary: with the time, by chance, or with `get_worker_info`.
+    `here` has the fields of the first batch, as this process first loaded it. The other
+    paths are meant to vary: with the time, by chance, or with `get_worker_info`.
     """
     deadline = time.monotonic() + _REPEAT_SECONDS
     for repeat in range(_MOST_REPEATS):
@@ -293,7 +314,7 @@ def _not_due_to_set_up(
     had_set_up = loop.view.without_set_up(loop.loader)
     if not had_set_up:
         return paths
-    # The crew's workers have run the function already, so new ones are needed.
+    # The kept workers have run the function already, so new ones are needed.
     loop.plan.crew = None
     try:
         there = fields(loop.from_workers(1)[0])
@@ -364,16 +385,18 @@ def check_devices(view: TorchView, name: str) -> PickleReport:
     tensors = find_held(
         view.item_makers, (torch.Tensor,), lambda tensor: not tensor.is_cpu
     )
-    # `locate` finds paths by following a pickler. With `as_stub`, this one stops at
-    # each tensor, and so neither copies nor shares its data.
+    # `locate` finds each tensor's path, such as `dl.dataset.mean`, by following a
+    # pickler. This one goes on after a failure, and omits what workers are not sent,
+    # such as fastai's `after_batch`. With `as_stub` it stops at each tensor, and so
+    # neither copies nor shares its data.
     pickler = tolerant(JobPickler)(
         io.BytesIO(), dry_run=True, overrides={torch.Tensor: as_stub}, omit=view.unsent
     )
-    places = locate(pickler, view.roots(name), map(id, tensors))
+    located = locate(pickler, view.roots(name), map(id, tensors))
     fix = "keep it on the CPU with .cpu(), and do GPU work in batch_tfms or the model"
     problems = []
     for tensor in tensors:
-        path = places[id(tensor)].path if id(tensor) in places else name
+        path = located[id(tensor)].path if id(tensor) in located else name
         reason = f"a worker would touch this {tensor.device.type} (GPU) tensor"
         problems.append(Problem(path, reason, fix))
     return PickleReport(problems, "be used safely in a worker")

@@ -68,7 +68,11 @@ def usual_name(obj: object) -> str:
 
 # %% ../../nbs/source/checks/targets.ipynb #088b94fd
 def loaders_in(obj: Any, name: str) -> Iterator[tuple[str, TorchView]]:
-    "The path and view of each loader of a Learner, of `DataLoaders` or of a loader."
+    """Each loader of a Learner, of `DataLoaders` or of a loader.
+
+    It comes as a path, such as `learn.dls.train`, and a *view*: a wrapper that answers
+    in the same way for torch's loaders and fastai's.
+    """
     if is_learner(obj):
         yield from loaders_in(obj.dls, name_of(obj.dls, f"{name}.dls"))
     elif _is_loaders(obj):
@@ -81,7 +85,11 @@ def loaders_in(obj: Any, name: str) -> Iterator[tuple[str, TorchView]]:
 
 # %% ../../nbs/source/checks/targets.ipynb #cfdde193
 def merged(reports: list[PickleReport], goal: str) -> PickleReport:
-    "One report from several. It has `goal`, unless all that failed have the same one."
+    """One report from several.
+
+    A report's goal is what could not be done, such as "be exported". This one has
+    `goal`, unless all that failed have the same one.
+    """
     failed_goals = {report.goal for report in reports if not report.ok}
     if len(failed_goals) == 1:
         (goal,) = failed_goals
@@ -117,10 +125,13 @@ def _check_first_batch(view: TorchView, name: str, method: str) -> PickleReport:
 def _check_loader(view: TorchView, name: str) -> PickleReport:
     "Check that a loader reaches a spawned worker, and then that it works there."
     method = spawning_method(context_of(view.loader).get_start_method())
+    # `packing` has the pickle that was tried, and its pickler. The test runs in the
+    # loader's crew of kept workers, so that the first batch can use the same process.
     report, packing = diagnose_loader(view, method, name, crew_of(view.loader))
     if report.ok:
         report = _check_first_batch(view, name, method)
-    # After a fatal error the pickle is cut short, so its size would mean nothing.
+    # The pickler goes on after most failures. After a fatal one the pickle is cut
+    # short, so its size would mean nothing.
     if packing.pickler.fatal_error is None:
         roots = view.roots(name)
         reseeded = view.generators_to_reseed() if options.reseed else []
@@ -145,12 +156,13 @@ def _check_workers(obj: object, name: str) -> PickleReport:
         loaders = list(loaders_in(obj, name))
         if not loaders:
             return _check_object(obj, name, method)
+        # This keeps the workers from one check to the next, and then lets them go.
         with for_a_check(view.loader for _, view in loaders):
             reports = [_check_loader(view, path) for path, view in loaders]
             return merged(reports, workers_goal(method))
     finally:
-        # Packing a job leaves a snapshot of each long list in this cache, for the next
-        # job. There may be none, and a snapshot keeps the user's list alive.
+        # Pickling for a worker leaves a snapshot of each long list in this cache, for
+        # the next loop. There may be none, and a snapshot keeps the user's list alive.
         large_data.clear()
 
 # %% ../../nbs/source/checks/targets.ipynb #70026036
@@ -167,10 +179,11 @@ def _check_export(obj: Any, name: str) -> PickleReport:
 # %% ../../nbs/source/checks/targets.ipynb #f751e694
 def _check_standard(obj: object, name: str) -> PickleReport:
     file = io.BytesIO()
+    # A tolerant pickler notes each object that fails, and goes on.
     pickler = tolerant(pickle.Pickler)(file, PROTOCOL)
     pickler.dump(obj)
     # The standard pickler only names a function of the user's script, so the other
-    # process finds it only if it replays that script.
+    # process finds it only if it runs that script's top level again.
     replay = replayed_names() is not None
     problems = diagnose_pickle(pickler, file, {name: obj}, replay=replay)
     return PickleReport(problems, "reach another process with the standard pickler")

@@ -29,7 +29,11 @@ _READS = ("read", "readall", "readinto")
 
 # %% ../../nbs/source/core/first_use.ipynb #4ccbcb18
 def file_kinds() -> tuple[type, ...]:
-    "The classes of file objects whose layers are known."
+    """The classes of file objects that `watch_first_use` can watch.
+
+    Its callers search a dataset for instances of these: the parent before it forks, and
+    a spawned worker for the files that it has opened again.
+    """
     return (
         io.TextIOWrapper,
         io.BufferedReader,
@@ -69,7 +73,8 @@ def before_first_call(
     attributes, and each layer calls the next by name, even from C. So an attribute of
     the same name can hide a method, until the first call removes all such attributes.
     """
-    # Leave alone a method that some other attribute already hides.
+    # An earlier call of this function may already hide a method, as when a dataset
+    # holds both a text file and its `buffer`. That attribute is left alone.
     methods = [(owner, name) for owner, name in methods if name not in vars(owner)]
 
     def call(owner: Any, name: str, *arguments: object, **keywords: object) -> object:
@@ -90,9 +95,13 @@ def watch_first_use(
 ) -> None:
     """Call one of the two functions, just before the first use of `file`.
 
-    It is `on_seek` if that use sets the position, and `on_reading_on` if it depends on
-    the position. With `tell_reads_on`, asking for the position is reading on. That is for
-    `np.fromfile`, which asks, reads in C where no method is called, and then seeks.
+    It is `on_seek` if that use sets the position. It is `on_reading_on` if the use
+    starts from where the file stands, as a read does, and a write too.
+
+    A `tell` and then a seek can mean either. `np.fromfile` calls `tell`, reads on in C
+    where no method is called, and then seeks. But an item may also note the position
+    before it seeks to its record. With `tell_reads_on`, which callers pass for a
+    stream, the `tell` counts as reading on. Without it, the next use decides.
     """
     layers = layers_of(file)
     raw = layers[-1]

@@ -30,7 +30,8 @@ def is_open_for_writing(file: Any) -> bool:
         return False
 
 # %% ../../nbs/source/workers/written_files.ipynb #9589f751
-# The written files that `gc.freeze` has hidden. Only a worker's main thread uses it.
+# The written files that `freeze_objects` has hidden from `gc.get_objects`. Only a
+# worker's main thread uses it.
 _frozen_files: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 # `gzip.open(path, "wt")` gives text, over a `GzipFile`, over a buffer, over a `FileIO`.
@@ -46,8 +47,10 @@ _DEPTH_OF_OTHERS = 1
 # %% ../../nbs/source/workers/written_files.ipynb #9dc4e180
 def written_files() -> list[Any]:
     "The files that this worker has opened for writing, with the outer layers first."
-    # Asking for every object is quick, because `freeze_objects` or `gc.freeze` has
-    # hidden those that the worker imported or inherited.
+    # Asking for every object is quick, because those that the worker imported or
+    # inherited are frozen, and so are not listed. A spawned worker has called
+    # `freeze_objects`. A forked one has called `gc.freeze` itself as its first step, so
+    # the parent's files are not found here.
     objects = [*gc.get_objects(), *_frozen_files]
     kinds = set(map(type, objects))
     file_kinds = tuple(kind for kind in kinds if issubclass(kind, io.IOBase))
@@ -58,35 +61,45 @@ def written_files() -> list[Any]:
 def freeze_objects() -> None:
     """Hide the objects that exist now from the garbage collector.
 
-    `written_files` still finds the files among them, such as a log that a module opened
-    as it was imported.
+    A spawned worker calls this after its first imports, and again before it unpickles
+    the loader, for each of its first few loops. `written_files` still finds the files
+    among these objects, such as a log that a module opened as it was imported.
     """
     _frozen_files.update(written_files())
     gc.freeze()
 
 # %% ../../nbs/source/workers/written_files.ipynb #07582975
 def flush_all(files: Iterable[Any]) -> None:
-    "Flush those of `files` that are still open."
+    """Flush those of `files` that are still open.
+
+    A forked worker does this as it exits, for the dataset's files that it inherited.
+    """
     for file in filter(is_open_for_writing, files):
         file.flush()
 
 # %% ../../nbs/source/workers/written_files.ipynb #26df4205
 def close_all(files: Iterable[Any]) -> None:
-    "Close `files`, in their order."
+    "Close `files`, in their order, as the last step of a worker that ends by `_exit`."
     for file in files:
         file.close()
 
 # %% ../../nbs/source/workers/written_files.ipynb #5b451787
 def flush_around(release: Callable[[], None]) -> None:
-    "Call `release`, which drops some objects, and write out and close their files."
+    """Call `release`, which drops some objects, and write out and close their files.
+
+    A spawned worker drops its copy of the loader in this way, as it exits or before it
+    waits for another loop. Any worker drops its `per_worker` objects so too.
+    """
     files = written_files()
     flush_all(files)
     release()
     # The list keeps the files open while their owners go, whose `__del__` may write.
     gc.collect()
     flush_all(files)
-    # Let go of one layer at a time, so that each closes while those under it are open.
-    # A file that something else still holds stays open.
+    # `close` is never called, since a file that something else still holds, such as a
+    # module's log, must stay open. Python closes each of the others as it leaves this
+    # list, which was the last to hold it. One layer leaves at a time, so that each
+    # closes while those under it are open.
     while files:
         layer = type(files[0])
         files = [file for file in files if type(file) is not layer]

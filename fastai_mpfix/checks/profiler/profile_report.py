@@ -61,10 +61,12 @@ def _text_table(titles: tuple[str, str], rows: list[_Row]) -> str:
 class LoaderProfile:
     "What `profile_loader` measured. Prints as text, and shows as tables in a notebook."
 
+    # What the user calls the loader, such as `learn.dls.train`.
     name: str
-    # The loader's own count, or the nearest that was measured.
+    # The loader's own `num_workers`, or the nearest count that was measured.
     workers: int
-    # Each stage's seconds for one item, the slowest first.
+    # Each stage's seconds for one item, the slowest first. A *stage* is one transform,
+    # the collation or the dataset's own work.
     stages: dict[str, float] = field(default_factory=dict)
     # The items a second, by worker count.
     throughput: dict[int, float] = field(default_factory=dict)

@@ -46,13 +46,15 @@ from ...workers.launch import may_start_processes, usable_cores
 # The time for the whole profile. A worker count for which none is left is named in a
 # note.
 _TOTAL_SECONDS = 45
-# The time for the stages, for each worker count, and for the training steps.
+# The time for the stages, for each worker count, and for the training steps. A *stage*
+# is one transform, the collation or the dataset's own work.
 _STAGE_SECONDS = 2
 _COUNT_SECONDS = 2
 _STEP_SECONDS = 4
 # The most that a batch should take in one process. Batches of slower items are made
 # smaller, so that several fit in a measure.
 _BATCH_SECONDS = 0.5
+# The worker counts to try, beside the loader's own and the most that the machine fits.
 _COUNTS = (1, 2, 3, 4, 6, 8, 12, 16)
 
 # %% ../../../nbs/source/checks/profiler/profiling.ipynb #12128748
@@ -71,7 +73,11 @@ def _device_of(obj: Any, view: TorchView) -> torch.device | None:
 def _left_as_it_was(
     obj: Any, view: TorchView, device: torch.device | None
 ) -> Iterator[Undo]:
-    "Afterwards, every random generator is as it is now, and no warning has been shown."
+    """Afterwards, every random generator is as it is now, and no warning has shown.
+
+    `view` wraps the loader. Workers are kept from one measure to the next until then.
+    It gives an `Undo`, which takes back any other change that is made through it.
+    """
     holders = list(view.state_roots)
     if is_learner(obj):
         # A training step runs these, and they too may have generators of their own.
@@ -90,7 +96,7 @@ def _left_as_it_was(
 class _Profiler:
     """The measures of one profile, each of which adds to `result`.
 
-    `obj` is what the user passed, and `view` is that of a copy of its loader.
+    `obj` is what the user passed, and `view` wraps a copy of its loader.
     """
 
     def __init__(
@@ -112,6 +118,7 @@ class _Profiler:
         if is_learner(obj):
             # The training step is timed last, so its time is set aside.
             self.deadline -= _STEP_SECONDS
+        # The bench runs and times that loader with any number of workers.
         self.bench = Bench(view, name)
         self.result = LoaderProfile(name, view.loader.num_workers)
         # What a batch takes in this process, once that has been measured.
@@ -188,6 +195,8 @@ class _Profiler:
 
     def start_workers(self, count: int) -> None:
         "Start `count` workers for the later measures, or note why there are none."
+        # fastai's `before_iter` is not sent to workers, where a measure begins its
+        # epoch. So a loader that was given one as an argument cannot be run there.
         if self.bench.trial(count) is None:
             self._note_no_workers("its before_iter may prepare the dataset.")
             return

@@ -30,7 +30,10 @@ _ATTRIBUTES = ("transform", "target_transform", "transforms")
 
 # %% ../../../nbs/source/checks/profiler/stage_times.ipynb #65ed8daa
 class _Timed(Overlay):
-    "Takes the place of the transform `original`. Calling it runs `_call`."
+    """Takes the place of the transform `original`. Calling it runs `_call`, its timer.
+
+    As an `Overlay`, it reads any other attribute from `original`.
+    """
 
     # `isinstance` consults this, so code that picks transforms by class still finds it.
     @property  # type: ignore[misc]
@@ -163,7 +166,8 @@ class StageTimer:
     def time_transforms(self, roots: Iterable[object], undo: Undo) -> None:
         "Time every transform that `roots` hold, until `undo` is closed."
         named_roots = [("", root) for root in roots]
-        # The walk ends before the first swap, which changes what it would find.
+        # `user_objects` walks all that the roots hold, such as a dataset under a
+        # `Subset`. It must end before the first swap, which changes what it would find.
         owners = [obj for _, obj in user_objects(named_roots, {})]
         for owner in owners:
             is_class = issubclass(type(owner), type)

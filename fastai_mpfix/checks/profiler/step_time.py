@@ -96,7 +96,9 @@ def _use_copies_of_weights(model: torch.nn.Module, undo: Undo) -> None:
 class _TimedLoader(Overlay):
     """Takes the place of the training loader, and yields `batches` for some `seconds`.
 
-    It adds a `StepTime` to `times` for each batch. `finish` waits for the device.
+    It adds a `StepTime` to `times` for each batch. `finish` waits for the device. As an
+    `Overlay`, it is given those four by keyword, and reads any other attribute from the
+    real loader.
     """
 
     def __len__(self) -> int:

@@ -40,11 +40,13 @@ _END = object()
 
 # %% ../../../nbs/source/checks/profiler/throughput.ipynb #721cc066
 class Bench:
-    "Runs the loader of `view`. Loading may change that loader, so it must be a copy."
+    "Runs the loader that `view` wraps. Loading may change it, so it must be a copy."
 
     def __init__(self, view: TorchView, name: str) -> None:
         self.view = view
         self.method: str = context_of(view.loader).get_start_method()
+        # Workers seed every random generator from this, for each batch. The labels
+        # number the generators, so that each gets the same seed in every process.
         self.seed = LoopSeed(
             seed=0, rank=0, labels=Generators(view.generator_holders).labels()
         )
@@ -65,11 +67,16 @@ class Bench:
         return self.view.trial_loader(workers, context, self.seed, _MOST_BATCHES)
 
     def batches(self, trial: Any) -> Generator[object, None, None]:
-        "One epoch of `trial`, as a loop over the user's loader would give it."
+        """One epoch of the loader `trial`, as a loop over the user's would give it.
+
+        `as_yielded` does what fastai does in the parent: it moves each batch to the
+        device, and runs the batch transforms.
+        """
         if not trial.num_workers:
             yield from map(self.view.as_yielded, self.view.batches_here(trial))
             return
-        # With a crew, the workers of one epoch are kept for the next.
+        # The plan has the loop use the loader's crew, its set of kept workers. So the
+        # workers of one epoch serve the next.
         plan = Plan(self.seed, is_trial=True, crew=crew_of(self.view.loader))
         with planned_iterator(trial, plan) as batches:
             yield from map(self.view.as_yielded, batches)
@@ -98,7 +105,11 @@ class Bench:
     def stages(
         self, seconds: float, finish_on_device: Callable[[], object] | None = None
     ) -> dict[str, float]:
-        "The seconds of each stage for one item, measured for about these `seconds`."
+        """The seconds of each stage for one item, measured for about these `seconds`.
+
+        A *stage* is one transform, the collation or the dataset's own work.
+        `finish_on_device` waits until a GPU has done the work that it has queued.
+        """
         timer = StageTimer()
         trial = self.trial(0)
         batch_sizes: list[int] = []
