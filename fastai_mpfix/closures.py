@@ -52,6 +52,8 @@ class _ByNameOnly(pickle.Pickler):
 # %% ../nbs/source/closures.ipynb #032c1a10
 def _travels(obj: object) -> bool:
     "Whether the standard pickler can take `obj` to a new process as it is."
+    # `find_problems` lists the objects that a pickler fails on. "obj" is only the name
+    # with which their paths start.
     return not find_problems(_ByNameOnly, "obj", obj)
 
 # %% ../nbs/source/closures.ipynb #140a1cb0
@@ -128,8 +130,8 @@ class Carried:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The pickler that calls this cannot store code, so it is given a finished
-        # pickle as bytes. Without the override, the inner pickler would call this
-        # method again.
+        # pickle as bytes, from a pickler that stores bytecode and source. Without the
+        # override, that inner pickler would call this method again.
         stream = io.BytesIO()
         PortablePickler(stream, overrides={Carried: reduce_carried}).dump(self)
         return load_carried, (stream.getvalue(),)
@@ -157,7 +159,7 @@ class _Annotations(dict[str, Any]):
 
 # %% ../nbs/source/closures.ipynb #22ee2601
 def reduce_carried(carried: Carried) -> tuple[object, ...]:
-    "The reduction for a pickler that can store the function itself."
+    "What replaces `Carried.__reduce__` in a pickler that can store code itself."
     return Carried, (carried.function, carried.captured)
 
 # %% ../nbs/source/closures.ipynb #2925f340
@@ -174,6 +176,7 @@ def _globals_for_copy(function: FunctionType) -> dict[str, Any]:
     are like captured values, so its copy gets a new dict with those that it uses.
     """
     variables = function.__globals__
+    # A function's home is the importable module whose variables are its globals.
     if home_of(function) is not None:
         return variables
     names = ("__name__", "__builtins__")
@@ -248,7 +251,10 @@ def _keywords(
 
 # %% ../nbs/source/closures.ipynb #84c34784
 def _to_partial(function: Any, enclosing: tuple[object, ...] = ()) -> object:
-    "A partial that does what the callable `function` does, and that pickles."
+    """A partial that does what the callable `function` does, and that pickles.
+
+    `enclosing` is given only by `_keywords`, for a function that another has captured.
+    """
     keywords: dict[str, Any] = {}
     inner = function
     if isinstance(function, FunctionType):
@@ -282,7 +288,7 @@ def _to_partial(function: Any, enclosing: tuple[object, ...] = ()) -> object:
 def without_carried(partial: functools.partial[object]) -> Callable[..., object] | None:
     """A callable that does what `partial` does, and needs nothing of this package.
 
-    It is `None` if `partial` has no `Carried` inside it.
+    `Learner.export` stores that. It is `None` if `partial` has no `Carried` inside it.
     """
     # The user may have put partials of their own around ours. An inner one's arguments
     # come first, and an outer one's keywords win.
@@ -323,8 +329,9 @@ def _is_holder(obj: object) -> bool:
 def _unwrapped(function: Any) -> object:
     """The user's callable inside `function`, if `Transform` made that as a wrapper.
 
-    plum needs a `__name__`. So `Transform` puts a callable that has none, such as a
-    partial, in a closure called `wrapped_enc`, which captures it as `f`.
+    `Transform` chooses among its functions with the library plum, which needs each to
+    have a `__name__`. So it puts a callable that has none, such as a partial, in a
+    closure called `wrapped_enc`, which captures it as `f`.
     """
     if not isinstance(function, FunctionType):
         return function
@@ -381,6 +388,7 @@ def _convert_holder(holder: object, done: _Converted) -> object:
 # %% ../nbs/source/closures.ipynb #de39b3f5
 def _convert_dispatcher(dispatcher: Any, done: _Converted) -> object:
     "A new plum function, such as a transform's `encodes`, with its rules converted."
+    # A rule is one function that plum may choose, with its signature and precedence.
     rules = []
     for function, *details in rules_of(dispatcher):
         rules.append((_convert(function, done), *details))
@@ -412,7 +420,7 @@ def _needs_a_partial(obj: object) -> bool:
 
 # %% ../nbs/source/closures.ipynb #cf92ce5f
 def _named(step: object) -> Any:
-    "A step of a block, or a list of steps, in which every callable has a `__name__`."
+    "A block's getter or transform, or a list of them, with a `__name__` for each."
     if isinstance(step, (list, tuple, type_if_imported("fastcore.foundation", "L"))):
         return type(step)([_named(item) for item in step])
     if not callable(step) or _is_holder(step) or hasattr(step, "__name__"):

@@ -22,6 +22,7 @@ from torch.utils.data import get_worker_info
 class PerWorker:
     """Stands for `factory(*args, **kwargs)`, with the attributes in `settings`.
 
+    `settings` collects what is assigned to this object, as by `reader.timeout = 5`.
     Pickles name this class, so its name and arguments never change.
     """
 
@@ -36,9 +37,9 @@ class PerWorker:
     ) -> None:
         # A plain assignment would go through `__setattr__` to the object.
         object.__setattr__(self, "_recipe", (factory, args, kwargs, settings))
-        # The object of each process, by its id. A forked child keeps the parent's too,
-        # since dropping it would run its destructor, which might close a connection
-        # that the parent still uses.
+        # `_made` has each process's object, by process id. A forked child keeps the
+        # parent's too, since dropping it would run its destructor, which might close a
+        # connection that the parent still uses.
         object.__setattr__(self, "_made", {})
 
     def __getattr__(self, name: str) -> Any:
@@ -66,14 +67,15 @@ class PerWorker:
         return _target(self)(*args, **kwargs)
 
 # %% ../nbs/source/lazy.ipynb #53a7e538
-# In a loader's worker, those that have made their object. Any thread may append to it.
+# In a loader's worker, each `PerWorker` that has made its object. Any thread may append
+# to this list.
 _in_use: list[PerWorker] = []
 
 # %% ../nbs/source/lazy.ipynb #22914d2b
 def release_per_worker() -> None:
-    """In a worker, after a job: let go of its objects, so that their files are flushed.
+    """Let go of the objects that were made here, so that their files are flushed.
 
-    Each is made again on its next use.
+    A worker calls this when its loop is over. Each is made again on its next use.
     """
     while _in_use:
         proxy = _in_use.pop()

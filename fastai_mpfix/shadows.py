@@ -33,11 +33,12 @@ from .core.undo import ABSENT, assign, own_value
 # %% ../nbs/source/shadows.ipynb #24b0d492
 _PUBLIC_NAMES = [name for name in dir(Tensor) if not name.startswith("_")]
 _METHODS = frozenset(name for name in _PUBLIC_NAMES if callable(getattr(Tensor, name)))
+# The properties that `refuse_hidden_properties` lets no class hide.
 _PROPERTIES = frozenset({"shape", "dtype", "device", "ndim", "layout", "requires_grad"})
 
-# What each changed class had before, by name. `Tensor` is a key while the watch is on.
-# It is not an `Undo`, which would keep every subclass alive. Any thread may add to it:
-# a race only makes the same change twice.
+# What each changed class had before, by name, or `ABSENT` if it had nothing. `Tensor`
+# is a key while the watch is on. The keys are weak, so as not to keep every subclass
+# alive. Any thread may add to it: a race only makes the same change twice.
 _originals: WeakKeyDictionary[type, dict[str, object]] = WeakKeyDictionary()
 
 # These are looked up once, for speed. Both go round a subclass's `__setattr__`.
@@ -150,7 +151,7 @@ def _replace(cls: type, name: str, value: object) -> None:
 
 # %% ../nbs/source/shadows.ipynb #be8bdc00
 def _warn_once(cls: type, name: str) -> None:
-    "In the parent, tell the user that an attribute of `cls` hides the method `name`."
+    "Warn that an attribute of `cls` hides the method `name`, unless this is a worker."
     # A plain torch program may store `t.mean` and never call it. Only fastai hands such
     # a name on to every batch.
     uses_fastai = "fastai.torch_core" in sys.modules
@@ -235,7 +236,7 @@ def unshadow(tensor: Tensor) -> None:
     """Keep the methods of `tensor` callable, where the watch did not see them hidden.
 
     It misses an attribute that is set on a plain tensor, through `__dict__`, or on a
-    class after its definition.
+    class after its definition. So this is called as a tensor is pickled or collated.
     """
     if type(tensor) is not Tensor:
         unshadow_class(type(tensor))
@@ -247,7 +248,8 @@ def refuse_hidden_properties(cls: type) -> None:
     """Raise if `cls` hides a property of `Tensor`, such as `shape`.
 
     Such a name cannot do two jobs. torch reads `t.shape` just as the user does, so
-    nothing tells which of the two values is wanted.
+    nothing tells which of the two values is wanted. This is called as a batch is
+    collated.
     """
     for base in _own_bases(cls):
         for name in _PROPERTIES.intersection(vars(base)):

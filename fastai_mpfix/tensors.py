@@ -35,7 +35,7 @@ from .shadows import unshadow
 
 # %% ../nbs/source/tensors.ipynb #c0160e76
 def _author(cls: type, method: str) -> str:
-    "The module of the class from which `cls` has `method`."
+    "The module of the class from which `cls` has `method`, such as 'torch._tensor'."
     owner = next(base for base in cls.__mro__ if method in vars(base))
     return owner.__module__
 
@@ -55,7 +55,7 @@ def is_ordinary(cls: type) -> bool:
 # %% ../nbs/source/tensors.ipynb #eab7cdae
 def get_state(tensor: Tensor) -> object:
     "The attributes of `tensor`, in the form that `set_state` takes."
-    # An attribute such as `size` would otherwise hide a method that pickling calls.
+    # After `t.size = 8`, `unshadow` keeps `t.size()` working, which pickling calls.
     unshadow(tensor)
     return torch_internals.object_state(tensor)
 
@@ -128,13 +128,15 @@ def _reduce_plain(data: Tensor, protocol: int) -> tuple[object, ...]:
 
 # %% ../nbs/source/tensors.ipynb #4b446eb1
 def reduce_tensor(tensor: Tensor, protocol: int) -> tuple[object, ...]:
-    """The reduction of an ordinary subclass, or of a plain tensor that has attributes.
+    """`__reduce_ex__` for an ordinary subclass, or a plain tensor that has attributes.
 
-    It names only torch's rebuild functions wherever they can do the job, so that
-    ordinary files load without this package, and under `weights_only`.
+    The result names only torch's `rebuild_from_type` wherever that will do, so that
+    most files load without this package, and under `weights_only`. In the three cases
+    below where it will not, the result names our `rebuild_tensor`.
     """
     cls = type(tensor)
     state = get_state(tensor)
+    # In this block no subclass's `__torch_function__` runs, so `data` is plain.
     with without_subclasses():
         data = torch.detach(tensor)
         requires_grad = tensor.requires_grad

@@ -34,8 +34,9 @@ _CONTAINERS = frozenset({list, tuple, dict, set, frozenset})
 _FEW = 32
 # How far to follow nesting that was too deep to pickle.
 _DEEPEST = 150
-# The packages whose objects, inside a reduction, are nothing that a user would name:
-# our `Call`, say, or the block manager of a DataFrame.
+# An object's *reduction* is what its `__reduce__` returns. Inside one, the objects of
+# these packages are nothing that a user would name: the block manager of a DataFrame,
+# say, or the `Call` that our own reducers use.
 _SCAFFOLDING = ("fastai_mpfix", "pandas")
 
 # %% ../../nbs/source/culprits/locate.ipynb #6f119318
@@ -49,11 +50,15 @@ class Place:
     "An object, and how it was reached."
 
     obj: Any
+    # The text that leads here from `parent`, such as ".reader" or "[3]". A root's is
+    # its name, such as "dls".
     step: Step
+    # The place of the object that holds this one. A root has none.
     parent: "Place | None" = None
     # This is set while the search is inside the temporary parts of a reduction. With
     # it, a part is reported as `ds.reader`, not as `ds.__reduce_ex__(5)[2]['reader']`.
     names: _Names | None = None
+    # How many steps the search took to get here, with those that `names` hides.
     depth: int = 0
 
     def trail(self) -> "list[Place]":
@@ -65,7 +70,7 @@ class Place:
 
     @property
     def path(self) -> str:
-        "The expression for this place."
+        "The expression for this place, such as `dls.train.dataset.reader`."
         # A step may wrap the expression so far, as `list(...)[0]` does.
         steps = [place.step for place in self.trail()]
         before = "".join(step.before for step in reversed(steps))
@@ -115,6 +120,7 @@ class _Search:
         # The `id` of each object that has yet to be found.
         self.wanted = set(wanted)
         self.everywhere = everywhere
+        # The place of each object that has been reached, by its `id`.
         self.seen: dict[int, Place] = {}
         # The places whose parts have yet to be listed.
         self.near: deque[Place] = deque()
@@ -146,7 +152,10 @@ class _Search:
             self.pieces.append((place, start + offset, items[offset : offset + size]))
 
     def is_worth_opening(self, place: Place, items: list[Any]) -> bool:
-        "Whether a piece holds a wanted object, or what ended the dump."
+        """Whether a piece holds a wanted object, or what ended the dump.
+
+        A search of `everywhere` also opens any piece that is not all `_ATOMS`.
+        """
         try:
             _Scout(self, place).dump(items)
         except (StopIteration, RecursionError, pickle.PicklingError):
@@ -159,18 +168,21 @@ class _Search:
         if type(obj) in _ATOMS:
             return
         if type(obj) in _CONTAINERS:
-            # `JobPickler` keeps some containers apart, and they hold no culprit.
+            # The pickler for workers sends some containers, such as a large list,
+            # outside its pickle. Nothing in those can have failed.
             goes_apart = getattr(self.pickler, "goes_apart", None)
             if goes_apart is None or not goes_apart(obj):
                 items = list(obj.items() if type(obj) is dict else obj)
                 self.open_piece(place, 0, items)
             return
         reduction = self.pickler.reduction(obj, shallow_stack=True)
+        # The pickler stored no parts for an object that goes by name, or that failed.
         if reduction is NotImplemented or id(obj) in self.pickler.failures:
             return
 
         names: _Names = {}
         if place.names is None or package_of(type(obj).__module__) not in _SCAFFOLDING:
+            # `named_parts` gives what `obj` holds, each with a step such as ".reader".
             # The best name for a part is listed first, and so must be stored last.
             for step, part in reversed(list(named_parts(obj))):
                 names[id(part)] = place, step
@@ -191,6 +203,7 @@ class _Search:
             self.add(place.then(step, part, place.names if is_items else names))
 
     def run(self, roots: dict[str, Any]) -> dict[int, Place]:
+        "Search from `roots`. Pieces of large containers wait until all else is done."
         for name, root in roots.items():
             self.add(Place(root, Step(name)))
         while (self.wanted or self.everywhere) and (self.near or self.pieces):
@@ -211,9 +224,12 @@ def locate(
 ) -> dict[int, Place]:
     """By `id`, the places on the way from `roots` to the objects with `wanted` ids.
 
-    `pickler` is a tolerant one. With `everywhere`, the search goes on after it has
-    found them all. That is for a dump that ended early, as on too deep a nesting, and
-    so has no one object to look for.
+    `roots` has what the user holds, by name, as in `{"dls": dls}`. `pickler` is from
+    `tolerant`, so it notes failures in place of raising, and keeps each reduction.
+
+    With `everywhere`, the search goes on after it has found them all. That is for a
+    dump that ended early, as on too deep a nesting, and so has no one object to look
+    for.
     """
     with collector_paused():
         return _Search(pickler, wanted, everywhere).run(roots)

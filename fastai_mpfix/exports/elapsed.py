@@ -35,7 +35,7 @@ _SECONDS_IN_A_YEAR = 365.25 * 24 * 3600
 
 
 def _unit_by_size(size: float) -> str | None:
-    """The unit of the dates that gave an `Elapsed` of this size, if any could.
+    """The unit of the dates behind an `Elapsed` of this size, such as "us" for 1.6e6.
 
     Any date from mid-1970 to 2286 is between 10 million and 10 billion seconds from the
     start of 1970. That spans a factor of a thousand, so the units' sizes do not
@@ -71,6 +71,7 @@ def _size_in_training(learn: Any, name: str) -> float:
     if name in table.cat_names:
         categories = getattr(table, "classes", {}).get(name, [])
         return _largest(list(categories))
+    # These are the table's preprocessing steps, of which `Normalize` has `means`.
     for proc in table.procs.fs:
         statistics = instance_variables(proc)
         if name in statistics.get("means", ()):

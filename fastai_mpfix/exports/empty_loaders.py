@@ -73,6 +73,7 @@ def _without_items(dls: Any) -> Any:
         # A Learner takes any object that has loaders, and not only a `DataLoaders`.
         emptied = [_empty_loader(dl) for dl in loaders]
         return pkgutil.resolve_name("fastai.data.core:DataLoaders")(*emptied)
+    # A `new_empty` that the user wrote is trusted, whatever the loaders are.
     if is_user_code(new_empty) or all(map(_can_be_emptied, loaders)):
         return dls.new_empty()
     emptied = [_empty_loader(dl) for dl in loaders]
@@ -82,7 +83,10 @@ def _without_items(dls: Any) -> Any:
 
 
 def _new_stand_ins(empty: Any, live: Any) -> list[StandIn]:
-    """The stand-ins of the `empty` loaders, less any that the `live` loaders have too.
+    """The `fake_l` of each of the `empty` loaders, unless a `live` loader has it too.
+
+    A fastai loader gives torch that object, its *stand-in*, in its own place. So that
+    is where its number of workers is kept.
 
     The user's own `new_empty` may reuse the live loaders, which must not be changed.
     """
@@ -91,14 +95,19 @@ def _new_stand_ins(empty: Any, live: Any) -> list[StandIn]:
 
 
 def empty_loaders(dls: Any, is_a_check: bool = False) -> object:
-    "`dls` without its items, and with the worker counts that stock would give it."
+    """`dls` without its items, and with the worker counts that stock would give it.
+
+    `is_a_check` is true where no file will be written, as for `check_pickle`.
+    """
     # `new_empty` may load a batch, to learn its types. That runs the transforms, which
     # may change themselves and draw random numbers. So a check works on a copy, and the
-    # random state is always put back.
+    # random state is always put back. `Copier` copies what loading could change.
     if is_a_check:
         dls = Copier().copy(dls)
     with random_state_kept():
         empty = _without_items(dls)
+    # The file may be served without this package. Workers that only the package would
+    # have started would fail there.
     for stand_in in _new_stand_ins(empty, dls):
         restore_stock_count(loader_behind(stand_in))
     return empty

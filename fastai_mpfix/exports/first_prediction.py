@@ -17,7 +17,8 @@ from typing import Any
 from .versions import Record, raise_or_note_differences
 
 # %% ../../nbs/source/exports/first_prediction.ipynb #8c6d4591
-# The record of each loaded Learner that has not predicted yet, and of its loaders. The
+# A `Record` has the versions of Python and of the libraries that wrote an export. This
+# has that of each loaded Learner that has not predicted yet, and of its loaders. The
 # key is an `id`, since they may not be hashable. The record is not kept on the Learner,
 # so that exporting it again stores nothing of this package. If two threads predict at
 # once, the worst is that an error lacks the versions, or a later one has them.
@@ -25,7 +26,7 @@ _unproven: dict[int, Record] = {}
 
 
 def watch_first_prediction(learn: Any, record: Record) -> None:
-    "Have the errors of `learn` compared with `record`, until it has predicted."
+    "Until `learn` has predicted, have its errors say how `record` differs from here."
     for owner in (learn, learn.dls):
         # The entry must go with its owner, since a new object may get the same `id`.
         if hasattr(type(owner), "__weakref__"):

@@ -28,7 +28,7 @@ from .relics import PlotRelic
 
 # %% ../../nbs/source/exports/leftovers.ipynb #d6083f89
 def keep_attributes(obj: object, undo: Undo) -> None:
-    "Have `undo` give `obj` the very attributes that it has now."
+    "When `undo` closes, have it give `obj` back the very attributes that it has now."
     undo.callback(refill, vars(obj), dict(vars(obj)))
 
 
@@ -49,13 +49,15 @@ def _contents(objects: list[Any]) -> list[object]:
 
 def _holds(value: object, kinds: tuple[type, ...]) -> bool:
     "Whether `value` is of one of these `kinds`, or is a container with one inside."
+    # `levels` gives `[value]`, then a list of its items, then one of theirs, and so on.
     return any(values_of_kind(level, kinds) for level in levels([value], _contents))
 
 # %% ../../nbs/source/exports/leftovers.ipynb #63023b47
 def drop_plots(learn: Any, undo: Undo) -> None:
     """Remove the plots of `learn`, its callbacks and its progress bars.
 
-    Any other stays, since a transform may use a figure to draw the model's input.
+    Any other stays, since a transform may use a figure to draw the model's input. A
+    `PlotRelic` is what a part of a plot loads as, when `load_learner` reads a file.
     """
     artist = type_if_imported("matplotlib.artist", "Artist")
     in_a_notebook = type_if_imported("IPython.core.display_functions", "DisplayHandle")
@@ -84,8 +86,10 @@ _BATCH_METHODS = (
     "after_step",
     "after_batch",
 )
-# fastai reads these in other methods than the one that sets them, so their code does
-# not show that they can go. But it always sets them first.
+# What a batch has left is found in two ways. `_drop_unread_tensors` reads the code of
+# any layer or callback. This table lists, by module and class, the attributes that it
+# would miss: fastai reads them in other methods than the one that sets them, so the
+# code does not show that they can go. But fastai always sets them first.
 _FASTAI_LEFTOVERS = {
     ("fastai.callback.hook", "Hook"): ["stored"],
     ("fastai.callback.mixup", "MixHandler"): ["yb1", "lam"],
@@ -101,14 +105,15 @@ def _objects_under(learn: Any) -> list[Any]:
     found: list[Any] = []
 
     def children(objects: list[object]) -> list[object]:
-        # A logger or the like leads to the whole program.
+        # The objects of packages such as `logging` and `threading` are not entered,
+        # since they lead to the whole program.
         kinds = set(map(type, objects))
         closed = {kind for kind in kinds if package_of(kind.__module__) in MACHINERY}
         opened = [obj for obj in objects if type(obj) not in closed]
         opened = [obj for obj in opened if obj is not loaders]
         found.extend(opened)
-        # This walk has no budget, so it reads a whole level at once, and not each
-        # object with `parts_of`.
+        # There may be millions of objects. `held_by` gives what they all refer to in
+        # one call of the garbage collector, which is faster than `parts_of` for each.
         return held_by(opened)
 
     # The levels hold repeats and closed objects, so `children` does the collecting.
@@ -139,7 +144,7 @@ class _AttributeUses(NamedTuple):
     "The names of the attributes that some code uses."
 
     assigned: set[str]
-    # Those that it may read before it has assigned them.
+    # The names that the code may read before it has assigned them.
     needed: set[str]
 
 

@@ -19,7 +19,8 @@ from torch import Tensor
 class WholeBatchDiceLoss:
     "One minus the Dice score of all the pixels and classes of a batch together."
 
-    # There is no `__init__`. A loaded `DiceLoss` is given this class, and has these.
+    # There is no `__init__`. `old_objects` sets the `__class__` of a loaded `DiceLoss`
+    # to this class, and that object already has these two attributes.
     axis: int
     smooth: float
 

@@ -86,7 +86,9 @@ _ONLY_IN_FASTAI_1 = ("fastai.basic_train", "fastai.basic_data", "fastai.data_blo
 def _present_name(module: str, name: str) -> tuple[str, str]:
     "The module and the name to import in place of these."
     if package_of(module) == "plum":
-        # Of a dispatcher only the rules count, and `old_objects` makes the rest anew.
+        # A plum function, such as a transform's `encodes`, chooses among several
+        # implementations by type. Only those and their signatures are needed, and
+        # `old_objects` makes the rest anew.
         is_needed = name in ("Function", "Signature", "Missing")
         address = "plum" if is_needed else _RELIC
     elif module.startswith("spacy.lang.") and name.endswith("Defaults"):
@@ -101,7 +103,8 @@ class OldNames:
     "A base class that makes an unpickler find what has moved."
 
     # If this is a list, matplotlib's names load as relics, and their classes are noted
-    # in it. The caller can then see whether any is still in use.
+    # in it. The caller can then see whether any is still in use. With `None`, they are
+    # imported as usual.
     plots: "list[weakref.ref[type]] | None" = None
 
     def __init__(self, *args: object, **kwargs: object) -> None:

@@ -1,7 +1,7 @@
 """What an object loads as when its class has no successor
 
-An old export may hold objects of classes that have gone, such as fastcore's table of a
-transform's rules, or a plot from an earlier matplotlib. Each loads as a `Relic`, which
+An old export may hold objects of classes that have gone, such as fastcore's
+`TypeDispatch`, or a plot from an earlier matplotlib. Each loads as a `Relic`, which
 only keeps its attributes. The code that updates the export then reads what it needs
 from it, or drops it."""
 

@@ -78,9 +78,14 @@ _FILE_TYPES = (
 
 
 class ExportPickler(PortablePickler):
-    "Writes nothing that needs this package, unless the Learner holds a `per_worker`."
+    """Writes nothing that needs this package, unless the Learner holds a `per_worker`.
+
+    Each reducer gives what `__reduce__` would. With `same_as(x)`, the object loads as
+    `x`. `as_method` adapts a reducer that has no use for the pickler.
+    """
 
     def by_name(self, definition: Any) -> bool:
+        "Whether a function or class goes as its name, and not by value, as its code."
         # A Learner from an old export may hold a loss of `old_losses`. That goes by
         # value, with a copy of its globals, so that the file does not name the module.
         if definition.__module__ == old_losses.__name__:
@@ -125,15 +130,18 @@ def _reduce_closed_file(file: io.IOBase) -> Any:
 
     A callback may keep one after a fit, and pickle refuses any file, open or closed.
     """
+    # A `Call` is made when the pickle is loaded.
     stream = Call(io.StringIO if isinstance(file, io.TextIOBase) else io.BytesIO)
     return same_as(stream, Call(operator.methodcaller("close"), stream))
 
 # %% ../../nbs/source/exports/save.ipynb #44f972b2
 def _added_rules(cls: type) -> dict[str, Any]:
-    """The dispatchers of a transform's class that the user has added rules to, by name.
+    """The methods of a transform's class that the user has added rules to, by name.
 
-    `@ToTensor def encodes` adds such a rule. The file only names `ToTensor`, so the
-    rule would be lost. A class that goes by value takes all its rules with it.
+    Such a method is a plum *dispatcher*, which has a *rule* for each type of item.
+    `@ToTensor def encodes` adds a rule, and the result is then
+    `{"encodes": ToTensor.encodes}`. The file only names `ToTensor`, so the rule would
+    be lost. A class that goes by value takes all its rules with it.
     """
     dispatchers = {}
     for name in ("encodes", "decodes", "setups"):
@@ -208,9 +216,9 @@ def _names_patched_in(owner: type | ModuleType) -> list[str]:
 def _warn_of_patches(definitions: list[Any]) -> None:
     """Warn of each `@patch` that an export of these `definitions` may depend on.
 
-    Unlike an added rule, a patch has no place in the file. Only those of `__main__` are
-    named. That is a narrower search than `ChangeFinder` makes for a worker, which also
-    finds added rules, settings, and the patches in the user's other modules.
+    `definitions` are the classes, functions and modules that were pickled. Unlike an
+    added rule, a patch is not stored in the file. Only the patches that the notebook or
+    main script defines are named, and not those of the user's other modules.
     """
     names = set()
     for owner in _owners_to_search(definitions):
@@ -229,9 +237,9 @@ _SMALL_STORAGE_BYTES = 4096
 
 
 def _reduce_weights(storage: Any) -> Any:
-    """For a check, a storage goes as its size alone, so that no weights are copied.
+    """Pickle a tensor's storage as its size alone, so that no weights are copied.
 
-    A small one on the CPU goes with its bytes.
+    Only `export_problems` does so. A small storage on the CPU goes with its bytes.
     """
     raw = untyped_storage(storage)
     size = raw.nbytes()
@@ -247,22 +255,29 @@ def export_problems(
 ) -> list[Problem]:
     """What would keep `obj` out of an export, or if `load`, keep that from loading.
 
+    Each problem has an object's path from `name`, such as `learn.model.lock`, with a
+    reason and a fix.
+
     The load is tried in another process, which takes seconds to start under spawn. So
     a caller that asks again and again passes the same set as `loaded`, for the names of
     the classes that have loaded. The load is then tried only if there is a new class.
     """
     file = io.BytesIO()
+    # A tolerant pickler notes each object that fails, and goes on. Its `reductions`
+    # have each object that it was asked to reduce.
     pickler_class = tolerant(ExportPickler)
     pickler = pickler_class(file, overrides={torch.TypedStorage: _reduce_weights})
     pickler.dump(obj)
     classes = {repr(type(part)) for part, _ in pickler.reductions.values()}
     has_loaded_before = loaded is not None and classes <= loaded
     if load and not has_loaded_before:
+        # This gives the failures of the dump, and those of a load in another process.
         problems = diagnose_pickle(pickler, file, {name: obj})
         if loaded is not None and not problems:
             loaded.update(classes)
     else:
         problems = problems_in(pickler, {name: obj})
+    # The fixes are reworded for an export, as by "remove it before the export".
     return list(map(in_an_export, problems))
 
 # %% ../../nbs/source/exports/save.ipynb #ba944867
@@ -372,6 +387,9 @@ def _save(
         # Stock ignores warnings here too. The libraries of a Learner warn of their
         # deprecated attributes as pickle reads them.
         warnings.simplefilter("ignore")
+        # Without this package, workers cannot be sent code that they cannot import, so
+        # such loaders are stored with none. A loader's `fake_l`, or stand-in, has the
+        # count.
         has_workers = any(stand_in.num_workers for stand_in in stand_ins_of(learn.dls))
         if has_workers and _holds_user_code(learn.dls, pickle_module, protocol):
             store_no_workers(learn.dls, live_loaders)
@@ -380,7 +398,7 @@ def _save(
 
 
 def _culprits(learn: Any, pickle_module: object) -> list[Problem]:
-    "What made the export of the stripped `learn` fail."
+    "The problem of each object that made the export of the stripped `learn` fail."
     name = name_of(learn, "learn")
     problems = export_problems(learn, name, load=False)
     if not problems and pickle_module is pickle:
@@ -401,13 +419,16 @@ def export(
     if rank:
         return
     live_loaders = self.dls
-    # `naming_culprits` is innermost, so that it searches the stripped Learner.
+    # `as_exported` strips the Learner of its data until the block ends. If the save
+    # fails, `naming_culprits` raises an error that names the objects at fault. It is
+    # innermost, so that it searches the stripped Learner.
     with (
         as_exported(self),
         _atomically(self.path / fname) as file,
         naming_culprits("be exported", lambda: _culprits(self, pickle_module)),
     ):
         definitions = _save(self, live_loaders, file, pickle_module, pickle_protocol)
+        # The file also gets the version of each library that it names.
         add_record(file, record_of(map(_module_of, definitions)))
     _warn_of_patches(definitions)
     warn_of_lost_decoding(live_loaders)

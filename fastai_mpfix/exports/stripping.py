@@ -25,7 +25,8 @@ from .leftovers import drop_batches, drop_plots, keep_attributes
 # %% ../../nbs/source/exports/stripping.ipynb #b37f89cd
 def _drop_callbacks(learn: Any, without: Iterable[object]) -> None:
     "Take off `learn` this package's own callbacks, and those in `without`."
-    # The mark must be on the very class. A subclass of the user's stays in the export.
+    # `PickleCheckCallback` has this attribute. An inherited one does not count, so a
+    # subclass of the user's stays in the export.
     ours = [each for each in learn.cbs if "_is_left_out_of_exports" in vars(type(each))]
     dropped = {id(each) for each in (*ours, *without)}
     # A Learner also holds each callback as an attribute, such as `learn.recorder`.
@@ -64,9 +65,10 @@ def _reset_metrics(learn: Any, undo: Undo) -> None:
         try:
             copies = copy.deepcopy(vars(metric), already_copied)
         except (TypeError, RuntimeError):
-            # It holds a handle, which the export will name, or a tensor that is part of
-            # a graph. fastai's own metrics assign new lists as they reset, and need no
-            # copies. The user's `reset` might not, so that metric is left as it is.
+            # The metric holds something like a lock, which the export's error will
+            # name, or a tensor that is part of a graph. fastai's own metrics assign new
+            # lists as they reset, and need no copies. The user's `reset` might not, so
+            # that metric is left as it is.
             if is_user_code(type(metric).reset):
                 continue
             copies = {}
@@ -82,6 +84,9 @@ def as_exported(
     """Strip `learn` to what an export holds, less the callbacks `without`.
 
     Afterwards it is just as it was. Another thread must not use it meanwhile.
+
+    `is_a_check` is true where no file will be written, as for `check_pickle`. The
+    loaders are then copied first, since emptying them may run their transforms.
     """
     with Undo() as undo:
         # This undoes all that the steps below assign to the Learner or delete from it.

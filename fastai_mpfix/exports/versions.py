@@ -39,7 +39,7 @@ class Library(NamedTuple):
 
 
 class Record(NamedTuple):
-    "What made an export."
+    "The versions of Python and of the libraries that wrote an export."
 
     python: str
     libraries: list[Library]
@@ -189,7 +189,10 @@ _PLAIN_ERRORS = (
 
 
 def differences(record: Record) -> str:
-    "The versions that differ here, if any, and how to install those of `record`."
+    """The versions that differ here, and how to install those of `record`, or "".
+
+    Each has a line such as "timm: 0.9.2 then, 1.0.7 now".
+    """
     lines = []
     requirements = []
     for package, distribution, version in record.libraries:
@@ -208,7 +211,7 @@ def differences(record: Record) -> str:
 
 
 def _names_the_differences(error: Exception) -> bool:
-    "Whether `error` has them already, as after `predict` has called `test_dl`."
+    "Whether `error` lists the versions already, as after `predict` calls `test_dl`."
     texts = [str(error), *getattr(error, "__notes__", [])]
     return any(_OPENING in text for text in texts)
 

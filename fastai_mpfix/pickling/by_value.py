@@ -84,7 +84,10 @@ class Call:
 
 # %% ../../nbs/source/pickling/by_value.ipynb #09a05e5b
 def same_as(value: Any, *also_loaded: object) -> tuple[object, ...]:
-    "The reduction that loads `value`, then each of `also_loaded`, and gives `value`."
+    """The reduction that loads `value`, then each of `also_loaded`, and gives `value`.
+
+    It loads as `(value, *also_loaded)[0]`. A `Call` among the rest runs for its effect.
+    """
     return operator.getitem, ((value, *also_loaded), 0)
 
 # %% ../../nbs/source/pickling/by_value.ipynb #51e08a8c
@@ -101,6 +104,7 @@ def bind_dispatcher(dispatcher: Any, instance: object) -> Call:
 def _reduce_method(method: MethodType) -> object:
     "A bound method: by its name if it is a library's, and otherwise by its function."
     function, instance = method.__func__, method.__self__
+    # In a method such as `transform.encodes`, the function wraps a dispatcher.
     dispatcher = dispatcher_behind(function)
     if dispatcher is not None:
         return bind_dispatcher(dispatcher, instance).__reduce__()
@@ -170,8 +174,10 @@ def reduce_elements(tensor: torch.Tensor) -> object:
     """A plain CPU tensor as the bytes of its own elements, which load as a dense one.
 
     Any other tensor is left to its usual reduction. That of a subclass holds a plain
-    tensor, which comes here in its turn.
+    tensor, which comes here in its turn. It is used for a batch's indices and for the
+    items of a `shared_list`.
     """
+    # In this block, no subclass's `__torch_function__` runs.
     with without_subclasses():
         if type(tensor) is not torch.Tensor or tensor.__dict__:
             return NotImplemented
@@ -291,8 +297,13 @@ class DefinitionPickler(cloudpickle.Pickler):
         return self.function_parts(function).reduction()
 
     def function_parts(self, function: FunctionType) -> Definition:
-        "How a function goes by value."
+        """cloudpickle's reduction of `function` by value, in parts that can be edited.
+
+        The `arguments` make an empty function, and start with its code and the dict
+        for its globals. `slots["__globals__"]` has the globals that it uses.
+        """
         parts = function_by_value(self, function)
+        # This is the importable module whose variables are its globals, if any is.
         module = home_of(function)
         if module is not None and self.shares_globals(module):
             # The function's globals are to be the module's own dict, so none of their
@@ -327,7 +338,7 @@ class DefinitionPickler(cloudpickle.Pickler):
         return self.class_parts(cls).reduction()
 
     def class_parts(self, cls: type) -> Definition:
-        "How a class goes by value."
+        "cloudpickle's reduction of `cls` by value, in parts that can be edited."
         parts = class_by_value(cls)
         parts.attributes = {
             name: value
@@ -339,8 +350,8 @@ class DefinitionPickler(cloudpickle.Pickler):
         # is set, so that one goes last.
         if "_fields_" in parts.attributes:
             parts.attributes["_fields_"] = parts.attributes.pop("_fields_")
-        # cloudpickle loads a class's slots and then ignores them, so they can carry
-        # calls that must be made as the class loads.
+        # `slots` is the second half of cloudpickle's state. For a class it is loaded
+        # and then ignored, so it can carry calls that must be made as the class loads.
         parts.slots = _member_attributes(cls) or parts.slots
         return parts
 
@@ -348,8 +359,9 @@ class DefinitionPickler(cloudpickle.Pickler):
 def _is_generated(attribute: Any) -> bool:
     """Whether a class was given `attribute` by this package or by ctypes.
 
-    ctypes makes a `CField` for each of a structure's `_fields_`, and does so again when
-    the class is loaded.
+    `shadows` gives each subclass of `Tensor` a `__setattr__`, its *watch*. ctypes makes
+    a `CField` for each of a structure's `_fields_`, and does so again when the class is
+    loaded.
     """
     return is_attribute_watch(attribute) or type(attribute).__name__ == "CField"
 

@@ -27,6 +27,11 @@ from ..report import Refused
 # %% ../../nbs/source/pickling/databases.ipynb #df12f62d
 # h5py, lmdb and sqlite3 are not imported here. An object of theirs can exist only if
 # the user has imported them, so a reducer finds its library in `sys.modules`.
+#
+# Each `reduce_*` runs in the parent, and gives a *reduction*, which is what
+# `__reduce__` would return. The function in that runs in the worker. It is given a
+# `KnownFile`, a path and its inode, whose `checked_path` raises if the path has come to
+# lead to another file.
 
 # %% ../../nbs/source/pickling/databases.ipynb #287b071c
 def _h5py_options(file: Any) -> dict[str, object]:
@@ -149,6 +154,7 @@ _PRAGMAS = (
     "temp_store",
     "trusted_schema",
 )
+# The attributes of a connection that the new one is given too.
 _ATTRIBUTES = ("row_factory", "text_factory", "isolation_level", "autocommit")
 # The result code SQLITE_BUSY.
 _BUSY = 5
@@ -157,7 +163,7 @@ _BUSY = 5
 class _Database(NamedTuple):
     "One of the files that a connection has open."
 
-    # "main", or the name under which it is attached.
+    # The name is "main", or the one under which the file is attached.
     name: str
     file: KnownFile
     # The options of its URI, such as "mode=ro".
@@ -286,6 +292,7 @@ def _detected_types(cursor: Any) -> int:
 
 # %% ../../nbs/source/pickling/databases.ipynb #c9e39b3f
 def _pragmas(cursor: Any) -> dict[str, int]:
+    "The connection's pragmas, such as `{'foreign_keys': 1, 'cache_size': -2000}`."
     pragmas = {}
     for name in _PRAGMAS:
         rows = cursor.execute(f"pragma {name}").fetchall()
@@ -362,6 +369,7 @@ def reduce_connection(connection: Any) -> tuple[object, ...]:
     converters = sys.modules["sqlite3"].converters if detect_types else {}
     arguments = type(connection), databases, detect_types
     settings = _Settings(pragmas, converters, attributes)
+    # This loads as `_configure(_connect(*arguments), settings)`.
     return _connect, arguments, settings, None, None, _configure
 
 # %% ../../nbs/source/pickling/databases.ipynb #cd57e71c

@@ -34,7 +34,8 @@ def has_borrowed_finalizer(kind: type) -> bool:
     finalizer = inspect.getattr_static(kind, "__del__", None)
     if not isinstance(finalizer, FunctionType):
         return False
-    # The copy of a file or of a pipe has a descriptor of its own to close.
+    # These are the likes of files, which are opened again, and of multiprocessing's
+    # pipes. The copy of such an object has a descriptor of its own to close.
     if handle_rule(kind) is not None or is_shared_type(kind):
         return False
     # A library's class that rebuilds itself, such as a model in native memory, frees
@@ -100,9 +101,10 @@ def _state_for_finalizer(copy: object) -> list[object]:
 
 # %% ../../nbs/source/pickling/finalizers.ipynb #d4a094ee
 class BorrowedObjects:
-    """Holds a job's copies of objects that have a `__del__`.
+    """In a worker, holds the copies of the parent's objects that have a `__del__`.
 
-    None of them can then be finalized before the job is over.
+    The worker calls `add` with all that it has unpickled, and `release` when the loop
+    is over. None of the copies can be finalized in between.
     """
 
     def __init__(self) -> None:

@@ -40,8 +40,11 @@ class MappedFiles:
     ) -> tuple[object, ...] | None:
         """The reduction of `array`, which is the map `whole` or a view of it.
 
-        It is `None` if the array must be copied. A stock worker edits a copy and leaves
-        the file alone, so ours does too, unless it `may_write`.
+        That is what `__reduce__` would return, or `None` if the array must be copied.
+
+        A stock worker edits a copy of a dataset's map and leaves the file alone, so
+        ours does too. `may_write` is for a map in a global variable, which a stock
+        worker opens itself, so that its edits do reach the file.
         """
         if id(whole) not in self._whole_maps:
             known = self.file_of(whole)
@@ -83,7 +86,11 @@ class MappedFiles:
         return mappings
 
     def file_of(self, whole: np.memmap) -> KnownFile | None:
-        "The file that `whole` maps, or `None` if a new map would hold something else."
+        """The file that `whole` maps, or `None` if a new map would hold something else.
+
+        A `KnownFile` is a path and its inode. Its `checked_path` raises if the path has
+        come to lead to another file.
+        """
         # A map in mode "c" may have edits that are only in this process's memory.
         if not whole.filename or whole.mode == "c":
             return None
@@ -100,6 +107,7 @@ class MappedFiles:
 
 # %% ../../nbs/source/pickling/memory_maps.ipynb #b058b2ea
 def _map_again(known: KnownFile, mode: Any, offset: int, size: int) -> np.memmap:
+    "In the worker: map `size` bytes of the file, from `offset`."
     try:
         return np.memmap(known.checked_path(), np.uint8, mode, offset, (size,))
     except OSError:

@@ -79,6 +79,7 @@ def _text_options(file: io.TextIOWrapper) -> dict[str, object]:
 # %% ../../nbs/source/pickling/open_files.ipynb #b6c50d80
 def _open_as(name: Any, path: str, mode: str, buffering: int = -1) -> IO[Any]:
     "Open `path`, as a file object whose `name` attribute is `name`."
+    # `open` keeps its first argument as the name, and lets `opener` choose the file.
     return open(name, mode, buffering, opener=lambda _, flags: os.open(path, flags))
 
 # %% ../../nbs/source/pickling/open_files.ipynb #4014ee27
@@ -87,11 +88,13 @@ def _closed_file(name: Any, is_text: bool) -> IO[Any]:
     # A file that was opened from a descriptor has that number as its name. Given a
     # number, `open` would take over whichever of the worker's files has it.
     shown = os.devnull if isinstance(name, int) else name
+    # Leaving the `with` closes the file, so it is returned closed.
     with _open_as(shown, os.devnull, "r" if is_text else "rb") as file:
         return file
 
 # %% ../../nbs/source/pickling/open_files.ipynb #a6385a5b
-# In a worker, the files that its job has opened again.
+# In a worker, the files that `_open_again` has opened. Each has a position of its own,
+# so `loaders.debugging.repeats` watches for workers that all read the same data.
 reopened_files: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
 
 # %% ../../nbs/source/pickling/open_files.ipynb #38a1f696
@@ -103,6 +106,7 @@ def _open_again(
     text_options: dict[str, Any] | None,
 ) -> object:
     "Open the file under the user's `name` for it, which need not lead to it any more."
+    # This raises if the file has been replaced since the parent pickled it.
     path = known.checked_path()
     shown = path if isinstance(name, int) else name
     binary: Any = _open_as(shown, path, mode + "b", buffering)
@@ -146,7 +150,7 @@ def _path_to_open_again(raw: io.FileIO) -> str:
 
 # %% ../../nbs/source/pickling/open_files.ipynb #ea7c3bdf
 def reduce_file(file: Any) -> tuple[object, ...]:
-    "The reduction of what `open` returned."
+    "The reduction, as `__reduce__` would give it, of what `open` returned."
     is_text = isinstance(file, io.TextIOWrapper)
     if file.closed:
         return _closed_file, (getattr(file, "name", 0), is_text)
@@ -159,7 +163,8 @@ def reduce_file(file: Any) -> tuple[object, ...]:
     binary = file.buffer if is_text else file
     raw = getattr(binary, "raw", binary)
     if not isinstance(raw, io.FileIO):
-        # Such as `gzip.open(path, "rt")`. What is under the text has its own reducer.
+        # `gzip.open(path, "rt")` gives such a file. What is under the text has its own
+        # reducer.
         if is_text and file.readable():
             return _wrap_text, (binary, _text_options(file), _position(file))
         raise Refused("this stream is not a file that can be opened again")
@@ -174,6 +179,7 @@ def reduce_file(file: Any) -> tuple[object, ...]:
     text_options = _text_options(file) if is_text else None
     arguments = known, raw.name, mode, buffering, text_options
     offset = _position(file) if raw.readable() else 0
+    # This loads as `_seek(_open_again(*arguments), offset)`.
     return _open_again, arguments, offset, None, None, _seek
 
 # %% ../../nbs/source/pickling/open_files.ipynb #a48490fc
@@ -213,6 +219,7 @@ def reduce_compressed(stream: Any) -> tuple[object, ...]:
     A decompressor cannot be copied, so a new one reads from the start to this position.
     """
     if stream.closed:
+        # It loads as a closed binary file. The 0 stands for having no name.
         return _closed_file, (0, False)
     if not stream.readable():
         raise Refused("a compressed file that is open for writing cannot be shared")

@@ -35,7 +35,7 @@ _NOISE = {"NOP", "PUSH_NULL", "EXTENDED_ARG", "NOT_TAKEN"}
 
 # %% ../../nbs/source/pickling/source.ipynb #79ad4f50
 def fingerprint(code: CodeType) -> list[object]:
-    "What `code` does, without what depends on where it was compiled."
+    "A list that is equal for two compilations of one function, wherever each was made."
     marks: list[object] = [code.co_varnames, code.co_freevars]
     for step in dis.get_instructions(code):
         value = step.argval
