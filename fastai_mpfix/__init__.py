@@ -27,7 +27,7 @@ Modules:
 - `fastai_mpfix.checks.scan.values`: NaN and infinity in a batch
 - `fastai_mpfix.checks.summary`: How much a worker is sent, and how much memory its copies take
 - `fastai_mpfix.checks.targets`: Every culprit, with its path, the reason and the fix
-- `fastai_mpfix.closures`: Lambdas, closures and notebook functions as partials that the standard pickler carries
+- `fastai_mpfix.closures`: Lambdas, closures and notebook functions in a form that the standard pickler takes
 - `fastai_mpfix.core.cloudpickle_internals`: The one place that takes cloudpickle's reductions apart
 - `fastai_mpfix.core.fastai_internals`: The one place that uses the private names of fastai and fastcore
 - `fastai_mpfix.core.first_use`: Does this worker seek in a file, or read on from where it stands?

@@ -1,4 +1,4 @@
-"""Lambdas, closures and notebook functions as partials that the standard pickler carries
+"""Lambdas, closures and notebook functions in a form that the standard pickler takes
 
 The standard pickler stores a function as its name, which fails for a lambda, a closure
 or a notebook's function. `picklable` wraps such a function in a `functools.partial`

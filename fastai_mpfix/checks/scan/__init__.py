@@ -1,9 +1,10 @@
 """How `find_bad_items` finds them
 
-People delete what `find_bad_items` lists, so it must list exactly the items that would stop a loop. `schedule` takes the
-batches from the loader's own sampler. `trials` makes each batch as the loop does, with an `inspector` in the workers, and
-`values` looks at the numbers. For a batch that fails, `blame` finds the items that are the cause. `scanning` gathers the
-result, and `next_step` words its last line.
+People delete what `find_bad_items` lists, so it must list exactly the items that would
+stop a loop. `schedule` takes the batches from the loader's own sampler. `trials` makes
+each batch as the loop does, with an `inspector` in the workers, and `values` looks at
+the numbers. For a batch that fails, `blame` finds the items that are the cause.
+`scanning` gathers the result, and `next_step` words its last line.
 
 It may import `checks` and the layers before it."""
 

@@ -48,6 +48,7 @@ def _of_batch_sampler(batch_sampler: Iterable[Iterable[object]]) -> Order:
     if type(batch_sampler) is not BatchSampler:
         return Order(lambda: batch_sampler)
     sampler = batch_sampler.sampler
+    # A sampler of the user's may sort by size, so that its neighbours fit together.
     if is_user_code(type(sampler)):
         return Order(lambda: batch_sampler)
     size = batch_sampler.batch_size
