@@ -68,31 +68,31 @@ Modules:
 - `fastai_mpfix.exports.save`: A file that travels, written without risk to the Learner or to the previous file
 - `fastai_mpfix.exports.stripping`: What a Learner leaves behind when it is exported
 - `fastai_mpfix.exports.versions`: Which Python and libraries wrote a file, and which of them differ here
-- `fastai_mpfix.jobs.definitions`: Rebuilt in a worker's own `__main__`, and known again when they come back in a batch
+- `fastai_mpfix.jobs.definitions`: A notebook's classes and functions, on their way to a worker and back in a batch
 - `fastai_mpfix.jobs.digests`: A hash that is equal in two processes if a variable holds the same in both
 - `fastai_mpfix.jobs.holders`: Whether a tensor or a memory map belongs to the dataset, or only to a global
-- `fastai_mpfix.jobs.job`: A payload, pickled with all that it needs
+- `fastai_mpfix.jobs.job`: A worker's work, pickled with all that it needs
 - `fastai_mpfix.jobs.job_pickler`: One pickler for everything that goes to a spawned worker
 - `fastai_mpfix.jobs.large_containers`: A million paths are handed over once, until they change
 - `fastai_mpfix.jobs.large_data`: Arrays reach workers through shared memory, which each maps copy-on-write
-- `fastai_mpfix.jobs.late_patches`: The program's changes to libraries that the job may never import
+- `fastai_mpfix.jobs.late_patches`: The program's changes to libraries that a worker may never import
 - `fastai_mpfix.jobs.library_hooks`: The code that the program has registered with Pillow and numpy
-- `fastai_mpfix.jobs.main_globals`: Which of them go to a worker with a function
+- `fastai_mpfix.jobs.main_globals`: Which globals of a notebook or script go to a worker with a function
 - `fastai_mpfix.jobs.session`: What a worker holds for its job
 - `fastai_mpfix.jobs.shared_lists`: A read-only list that all workers read from one copy
 - `fastai_mpfix.jobs.state.assignments`: The attributes of libraries that the program's own text assigns
-- `fastai_mpfix.jobs.state.fastai_modules`: Which of them a worker must import
+- `fastai_mpfix.jobs.state.fastai_modules`: Which of fastai's modules a worker must import
 - `fastai_mpfix.jobs.state.flags`: The variables that guard set-up, which each process must have for itself
-- `fastai_mpfix.jobs.state.main_script`: When a worker runs the script's top level, as in stock, and when it does not
+- `fastai_mpfix.jobs.state.main_script`: When a spawned worker runs the script's top level, and when it does not
 - `fastai_mpfix.jobs.state.settings`: Which variables a module or a class has, and which values are plain data
 - `fastai_mpfix.jobs.state.snapshot`: Whether loading has changed the user's own objects
 - `fastai_mpfix.jobs.state.start_hooks`: Set-up that the package cannot see, run in every worker
-- `fastai_mpfix.jobs.state.surroundings`: The process-wide state that a spawned worker is given before its job
+- `fastai_mpfix.jobs.state.surroundings`: The process-wide state that a spawned worker is given before its work
 - `fastai_mpfix.jobs.state.top_level_handles`: A file or database that the worker has opened already
-- `fastai_mpfix.jobs.state.user_modules`: Which they are, and whether a new import would give the code that is running
+- `fastai_mpfix.jobs.state.user_modules`: The user's own modules, and whether a new import would give the code that is running
 - `fastai_mpfix.jobs.state.user_patches`: Patches, added rules and settings, which importing a module again would not repeat
 - `fastai_mpfix.jobs.state.user_state`: The objects of the user's that loading an item can reach, each with its path
-- `fastai_mpfix.jobs.unpacking`: The worker's side of `job`
+- `fastai_mpfix.jobs.unpacking`: Loading, in a worker, the work that the parent has pickled
 - `fastai_mpfix.jobs.variables`: What the program has changed in its own modules, on its way to a worker
 - `fastai_mpfix.lazy`: For video readers, clients and other handles that each process must make for itself
 - `fastai_mpfix.loaders.count.fastai_options`: The worker options that fastai overrules or drops

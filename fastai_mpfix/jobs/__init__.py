@@ -1,6 +1,7 @@
 """All that a spawned worker is sent
 
-This layer turns a job into bytes and shared memory, and back. It starts no process.
+A *job* is the work of one pass over a loader, or of one check, pickled for a worker.
+This layer turns it into bytes and shared memory, and back. It starts no process.
 Begin with `job`, which packs a job, and `unpacking`, which loads it in a worker. The
 folder `state` finds what the program has changed, and the layer `batches` is the way
 back.

@@ -1,4 +1,4 @@
-"""Rebuilt in a worker's own `__main__`, and known again when they come back in a batch
+"""A notebook's classes and functions, on their way to a worker and back in a batch
 
 A batch may hold instances of a class that the notebook defined, and must arrive with
 that very class. If the class came back by value, it would overwrite the parent's class
@@ -84,7 +84,10 @@ def redeem(token: int, qualified_name: str) -> object:
 def reduce_by_token(
     definition: type | FunctionType, is_importable: bool
 ) -> tuple[object, ...] | None:
-    "In a worker: the reduction that gives the parent its own `definition`, if any."
+    """In a worker: a `__reduce__` result that loads as the parent's own `definition`.
+
+    It is `None` if the name will do, or if the parent has no such class or function.
+    """
     name = definition.__qualname__
     session = Session.current
     if id(definition) in session.tokens:
@@ -109,7 +112,10 @@ def reduce_by_token(
 def name_function(
     token: int, top_level_name: str, function: FunctionType
 ) -> FunctionType:
-    "Adopt a new, empty function. `top_level_name` is empty unless it is a global."
+    """In a worker: note the token of a function that is made and not yet filled.
+
+    `top_level_name` is its name in `__main__`, or "" if it is not a global there.
+    """
     if top_level_name:
         # A DataPipe pickles its functions by name, which must lead to this one.
         Session.current.set_global(top_level_name, function)
@@ -124,7 +130,8 @@ class SentGlobals(NamedTuple):
     flags: list[str]
     # The names that the function reads and the parent lacks.
     missing: list[str]
-    # Those of the missing names that replaying the script has given the worker.
+    # Those of the missing names that the script's top level assigns. A worker that has
+    # run that top level again (*replayed* it) has them, and must delete them.
     deleted: list[str]
 
 # %% ../../nbs/source/jobs/definitions.ipynb #df06c60e
@@ -134,7 +141,10 @@ def fill_function(
     function: FunctionType,
     state: object,
 ) -> None:
-    "Fill `function`, and give `__main__` the globals that it uses."
+    """In a worker: give `__main__` the globals that `function` uses, and complete it.
+
+    `fill(function, state)` is the usual step that sets its closure and attributes.
+    """
     session = Session.current
     for name, value in sent.values.items():
         # A kept worker may have run the set-up in an earlier job. With the parent's
@@ -159,7 +169,11 @@ def find_class(
     make: Callable[..., type],
     arguments: Any,
 ) -> type:
-    "The replayed script's class of that name, or else an empty one."
+    """In a worker: the class that stands for the parent's, for `fill_class` to fill.
+
+    If replaying the script has defined it, that one is used. Otherwise
+    `make(*arguments)` gives an empty one.
+    """
     cls = look_up(main_variables(), top_level_name) if is_replayed else None
     if not isinstance(cls, type):
         cls = make(*arguments)
@@ -171,7 +185,7 @@ def find_class(
 
 # %% ../../nbs/source/jobs/definitions.ipynb #7a82ab18
 def fill_class(fill: Callable[..., object], cls: type, state: Any) -> None:
-    "Give `cls` the parent's attributes."
+    "In a worker: give `cls` the parent's attributes, once in each job."
     session = Session.current
     if not session.is_first(cls, "__dict__"):
         return

@@ -104,14 +104,14 @@ def _summary_of_code(obj: Any) -> object:
 
 # %% ../../nbs/source/jobs/digests.ipynb #3c71b41e
 def _layout(obj: Any) -> object:
-    "What tells apart two arrays or tensors with one `memory_digest`, as `a` and `a.T`."
+    "What tells apart two arrays or tensors with the same bytes, as `a` and `a.T`."
     if isinstance(obj, np.ndarray):
-        # An array's digest is of its own elements alone, so the gaps between them do
+        # An array's hash is of its own elements alone, so the gaps between them do
         # not count. Only the direction and the order of its axes do.
         directions = tuple(np.sign(obj.strides))
         order = tuple(np.argsort(np.abs(obj.strides)))
         return obj.shape, directions, order
-    # A tensor's digest is of its whole storage.
+    # A tensor's hash is of its whole storage.
     with without_subclasses():
         strides = torch.Tensor.stride(obj)
         offset = torch.Tensor.storage_offset(obj)
@@ -138,8 +138,8 @@ class _Hasher(pickle.Pickler):
         # one way if they were one object, and in another if they were two.
         self.fast = True
         self.opens_libraries = opens_libraries
-        # In the memo's place, so that a cycle ends. By `id`: a label for each object
-        # that was written, and the object, so that no other can take its `id`.
+        # This replaces the memo, so that a cycle ends. By `id`, it has a label for each
+        # object that was written, and the object, so that no other can take its `id`.
         self._met: dict[int, tuple[str, object]] = {}
 
     def persistent_id(self, obj: Any) -> str | None:
@@ -168,7 +168,7 @@ class _Hasher(pickle.Pickler):
         return None
 
     def _summary(self, obj: Any) -> object:
-        "What stands for `obj`, or `None` for its usual reduction."
+        "What is hashed in place of `obj`, or `None` to pickle it as usual."
         of_code = _summary_of_code(obj)
         if of_code is not None:
             return of_code
@@ -186,16 +186,17 @@ class _Hasher(pickle.Pickler):
         if memory is not None and not memory.dtype.hasobject:
             elements = str(obj.dtype), _layout(obj), memory_digest(memory)
             return kind, elements, instance_variables(obj)
-        is_generator = issubclass(kind, GENERATOR_KINDS)
-        if not self.opens_libraries and (is_generator or plain_parts(obj) is None):
+        is_random = issubclass(kind, GENERATOR_KINDS)
+        # `plain_parts` is `None` for what is more than data, such as a model.
+        if not self.opens_libraries and (is_random or plain_parts(obj) is None):
             return kind
-        if is_generator or is_shared_type(kind):
-            # A worker always needs the parent's: a queue that its own import has made
-            # leads nowhere. Random bytes match nothing.
+        if is_random or is_shared_type(kind):
+            # A worker always needs the parent's random generator or `mp.Queue`. A queue
+            # that its own import has made leads nowhere. Random bytes match nothing.
             return os.urandom(8)
         rule = handle_rule(kind)
         if rule is not None:
-            # A handle counts by how it would be opened again.
+            # A file, a database or the like counts by how it would be opened again.
             return rule.reduce(obj)[:3]
         if is_user_code(kind) and own_table(obj):
             # A `__getstate__` may leave out the very attribute that has changed.

@@ -1,6 +1,6 @@
 """Whether a tensor or a memory map belongs to the dataset, or only to a global
 
-Stock sends a spawned worker the dataset, and no global: the worker's own imports make
+torch sends a spawned worker the dataset, and no global: the worker's own imports make
 those. So what an item writes depends on who holds the data. A dataset's tensor is
 shared with the parent, and a global one is not. A dataset's memory map is a copy, and a
 global one is the file itself. The package sends globals too, and must keep those
@@ -36,8 +36,8 @@ def whole_array(array: np.ndarray) -> np.ndarray:
 def _addresses_under(roots: Iterable[object]) -> set[int]:
     "Where the memory starts of each tensor and each memory map that `roots` lead to."
     addresses = set()
-    # This walk has no budget, and a dataset may hold millions of objects. So it reads
-    # a whole level at once with `held_by`, and not each object with `parts_of`.
+    # This walk has no limit, and a dataset may hold millions of objects. So it goes
+    # breadth first, and `held_by` gives all that a whole level refers to in one call.
     for level in levels(roots, held_by):
         for array in values_of_kind(level, np.ndarray):
             whole = whole_array(array)
@@ -45,6 +45,7 @@ def _addresses_under(roots: Iterable[object]) -> set[int]:
                 addresses.add(whole.ctypes.data)
         with without_subclasses():
             for tensor in values_of_kind(level, torch.Tensor):
+                # Only strided CPU tensors count, whose class leaves storage to torch.
                 if is_ordinary(type(tensor)) and is_simple(tensor):
                     addresses.add(tensor.untyped_storage().data_ptr())
     return addresses
@@ -53,8 +54,9 @@ def _addresses_under(roots: Iterable[object]) -> set[int]:
 class Holders:
     """Knows which memory `payload` holds, and which the globals that go with it hold.
 
-    It walks the objects only when it is asked, so a job with no tensor and no writable
-    map pays nothing.
+    `payload` is the work that is being pickled for a worker, with the dataset in it.
+    The objects are walked only when `is_only_global` is called, so a dataset with no
+    tensor and no writable map pays nothing.
     """
 
     def __init__(self, payload: object = None) -> None:

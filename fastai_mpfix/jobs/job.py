@@ -1,4 +1,4 @@
-"""A payload, pickled with all that it needs
+"""A worker's work, pickled with all that it needs
 
 A spawned worker starts with nothing of what the program has done. It needs the
 *payload*, which is the work that it is asked to run, and also the start hooks, the
@@ -53,8 +53,9 @@ from ..pickling.mp_objects import Handover
 
 # %% ../../nbs/source/jobs/job.ipynb #6be04a26
 class Span(NamedTuple):
-    "Bytes in one of a job's segments."
+    "Where a large array's bytes lie, in one of a job's blocks of shared memory."
 
+    # An index into `Job.segments`.
     segment: int
     offset: int
     size: int
@@ -62,7 +63,7 @@ class Span(NamedTuple):
 # %% ../../nbs/source/jobs/job.ipynb #9106b455
 @dataclass
 class Job:
-    """What crosses the pipe.
+    """All that one worker is sent down its pipe, for one payload.
 
     `stream` is a run of pickles with one memo, so that an object which several of them
     hold stays one object:
@@ -70,26 +71,34 @@ class Job:
         the start hooks, any number of lists of changes, ()
         the payload,     any number of lists of changes, ()
 
-    The user's `variables` come beside the stream, and are applied before it is read.
+    The start hooks are functions to call first, such as those given to
+    `on_worker_start`. A change is `(owner, name, value)`, as `(Path, "read", read)` is.
     """
 
     stream: bytes
+    # The working folder, `sys.path`, the environment and the libraries' settings.
     surroundings: Surroundings
-    # The entries of `linecache` for code that is in no file.
+    # The source of a notebook's cells, as entries for `linecache`.
     cells: dict[str, object]
-    # Where each large buffer lies, or the bytes themselves if there was no room.
+    # Where each large array lies, or its bytes if shared memory had no room.
     buffers: list[Span | bytearray]
-    # For each segment: its name or its position among the descriptors, and its size.
+    # For each block of shared memory: its name, or its position among the file
+    # descriptors that are sent with the job; and its size.
     segments: list[tuple[Handle, int]]
-    # By key, the snapshots of large containers that the worker lacks.
+    # A *snapshot* is the items of a long list, such as a million paths, which a worker
+    # keeps from job to job. By key, these are the pickles of those that it lacks.
     new_items: dict[int, list[list[bytes]]]
     # The keys of all the snapshots that the worker should have afterwards.
     kept_items: set[int]
     # The keys that the stream holds. A variable's snapshots are not among them, since
     # they are loaded only if the variable has changed.
     used_items: set[int]
+    # Whether the stream has an object whose `__del__` could harm what the parent owns.
     has_finalizers: bool
+    # The variables of the user's modules, such as `config.SIZE`. They are applied
+    # before the stream is read.
     variables: list[Variable]
+    # Patches that are applied only if the worker ever imports their library.
     late_patches: list[LatePatch]
 
 # %% ../../nbs/source/jobs/job.ipynb #0c57b52f
@@ -126,12 +135,19 @@ def _lay_out(buffers: list[Buffer]) -> tuple[list[Span | bytearray], list[Segmen
 # %% ../../nbs/source/jobs/job.ipynb #c53c034d
 @dataclass
 class Packing:
-    "A payload, pickled for one worker. If it holds nothing shared, it suits any."
+    """A pickled payload, from which `delivery` makes each worker's `Job`.
+
+    If it holds something shared, such as an `mp.Lock`, it suits only the worker for
+    which it was packed. The fields that `Job` has too are explained there.
+    """
 
     stream: bytes
+    # It wrote the stream. Its `needs` lists the modules and the large data that it met.
     pickler: JobPickler
-    # `None` where the job does not go over a worker's channel, as in a pool.
+    # The file descriptors to send, such as those of an `mp.Queue`. It is `None` where
+    # the job goes by a way that cannot carry them, as to a process pool.
     handover: Handover | None
+    # It found the changes, and knows which of the user's modules the payload leads to.
     finder: ChangeFinder
     variables: list[Variable]
     late_patches: list[LatePatch]
@@ -140,13 +156,16 @@ class Packing:
 
     @functools.cached_property
     def surroundings(self) -> Surroundings:
-        "Captured after the dump, which shows what the worker must import."
+        """The working folder, environment and settings, and the modules to import.
+
+        They are captured after pickling, which shows whether the worker needs fastai.
+        """
         code_watch.warn_of_edits(self.finder.user_modules)
         imports = fastai_data_modules() if self.finder.needs_fastai else []
         return Surroundings.capture(imports)
 
     def delivery(self, held_items: set[int]) -> tuple[Job, list[int], list[Segment]]:
-        """The job, its descriptors and its segments, for one worker.
+        """One worker's job, with the file descriptors and the shared memory for it.
 
         `held_items` are the keys of the snapshots that the worker has already. The
         sender must keep the segments until the job is loaded, since Windows frees one
@@ -202,7 +221,7 @@ class _Parts:
         self._patched: set[tuple[int, str]] = set()
 
     def _new_changes(self) -> list[Change]:
-        "The changes to what the job names so far, less those that it has."
+        "The changes not yet dumped, to the modules and classes pickled so far."
         needs = self.pickler.needs
         found = self.finder.find(needs.modules, needs.classes, needs.names)
         return [
@@ -217,6 +236,7 @@ class _Parts:
         while changes:
             self._patched.update((id(owner), name) for owner, name, _ in changes)
             if self.pickler.skip_optional:
+                # A patch that cannot be pickled becomes one that raises if called.
                 changes = list(map(sendable, changes))
             self.pickler.dump(
                 [(owner, name, with_its_rules(value)) for owner, name, value in changes]
@@ -224,7 +244,11 @@ class _Parts:
             changes = self._new_changes()
 
     def _add_late_patches(self, is_thorough: bool) -> None:
-        "Collect the patches to libraries that the job does not name."
+        """Collect the patches to libraries that the job does not name.
+
+        If it `is_thorough`, the search covers every imported module.
+        """
+        # `guessing` turns any error into a warning that starts with this text.
         with guessing(_WITHOUT_PATCHES):
             for change in patches_anywhere(is_thorough):
                 owner, name, _ = change
@@ -236,6 +260,7 @@ class _Parts:
                     self.late_patches.append(patch)
 
     def _add_variables(self, is_last: bool) -> None:
+        "Collect the variables that the job uses. The last round adds all small ones."
         modules = self.finder.user_modules
         with guessing(_WITHOUT_VARIABLES):
             add_variables(self.variables, self.pickler, modules, is_last)
@@ -274,12 +299,16 @@ def pack(
 ) -> Packing:
     """Pickle `payload` for a worker whose `process` is running, or for any new one.
 
-    The `options` are `JobPickler`'s.
+    is_tolerant: note each object that fails to pickle and go on, as a check does.
+    with_hooks: send the start hooks. A pool's process gets them only in its first job.
+    is_for_new_workers: search every imported module for patches. That is skipped for
+        workers that have had a job already.
+    options: those of `JobPickler`.
     """
     pickler_class = tolerant(JobPickler) if is_tolerant else JobPickler
     hooks = [*library_hooks(), *start_hooks.hooks.values()] if with_hooks else []
     handover = None if process is None else Handover(process)
-    # Large data goes apart only over a worker's channel, which can carry descriptors.
+    # Large data stays out of the pickle only if file descriptors can go with the job.
     options["apart"] = handover is not None
     # The names that the job's code uses. Each dump adds those that it finds.
     mentioned: set[str] = set()
@@ -322,7 +351,10 @@ def pack(
 
 # %% ../../nbs/source/jobs/job.ipynb #d789e401
 def pack_bare(pickled: bytes) -> Packing:
-    "The job that loads `pickled` as any new process would, with no hooks or changes."
+    """The job that loads `pickled` as any new process would, with no hooks or changes.
+
+    A check uses it to learn whether a finished pickle loads in another process.
+    """
     pickler = JobPickler(io.BytesIO())
     # The pickler has not seen the objects, so any of them may have a `__del__`.
     pickler.needs.has_finalizers = True

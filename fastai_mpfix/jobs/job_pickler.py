@@ -136,7 +136,10 @@ def _reduce_datapipe_wrapper(wrapper: object) -> object:
 
 # %% ../../nbs/source/jobs/job_pickler.ipynb #fee893fc
 class Tensors(enum.Enum):
-    "What is done with the memory of the user's tensors."
+    """What is done with the memory of the user's tensors.
+
+    "Stock" is torch without this package. A check is a call such as `check_pickle`.
+    """
 
     SHARE = "share it both ways, as stock does for a dataset"
     LEAVE = "share it only if it is in shared memory already"
@@ -151,18 +154,18 @@ _CTYPES = (ctypes.Structure, ctypes.Union, ctypes.Array, ctypes._SimpleCData)
 # %% ../../nbs/source/jobs/job_pickler.ipynb #105bb7bb
 @dataclass
 class Needs:
-    "What a pickle depends on, noted as it is made."
+    "What a pickle depends on, noted as it is made, so that `job.pack` can send it too."
 
     # The modules and the classes that it names, and the names that its code uses.
     modules: set[str] = field(default_factory=set)
     classes: set[type] = field(default_factory=set)
     names: set[str] = field(default_factory=set)
-    # The classes and functions that have tokens. They must outlive the job, since a
-    # batch may name them.
+    # The classes and functions that went by value. A batch names one by its *token*,
+    # which is its `id` in this process, so they must outlive the job.
     definitions: list[Any] = field(default_factory=list)
     # The objects that a report should mention, such as a file that is opened again.
     outcomes: list[tuple[Any, Outcome]] = field(default_factory=list)
-    # What goes apart: the snapshots of large containers by key, and large arrays.
+    # What goes apart: the items of each long list or dict, by key, and large arrays.
     items: dict[int, Items] = field(default_factory=dict)
     buffers: list[Buffer] = field(default_factory=list)
     # The files and cells in which its code was written.
@@ -175,7 +178,7 @@ class Needs:
 
 # %% ../../nbs/source/jobs/job_pickler.ipynb #226272b5
 class _Apart:
-    "Stands for large data in a reduction. The pickle gets the persistent id `key`."
+    "Stands for large data in a reducer's result. Only its `key` is pickled."
 
     def __init__(self, key: object) -> None:
         self.key = key
@@ -220,13 +223,16 @@ def _pickles(value: object, is_small: bool, is_data_alone: bool) -> bool:
 class JobPickler(DefinitionPickler):
     """Pickles for a worker on this machine, and notes in `needs` what it will need.
 
-    omit: by an object's `id`, the attributes to leave out of it.
-    replayed: the names that the worker gets by replaying the script.
+    omit: by an object's `id`, the attributes to leave out of it, such as a fastai
+        loader's `after_batch`.
+    replayed: the globals that the worker makes for itself, if it *replays* the script:
+        runs its top level again, as spawn does.
     skip_optional: leave out what cannot be pickled, if the worker can do without it,
         as it can with a global that the replay makes.
     apart: keep large data out of the pickle.
     tensors: what is done with the memory of the user's tensors.
-    payload: the part of the job that stock would send too.
+    payload: what torch alone would send too, such as the dataset. The rest, such as
+        the globals, only this package sends.
     dry_run: hand no shared object over. The pickle shows what fails, but cannot be
         loaded.
     mentioned: the names in the job's code, as far as they are known. With them, a
@@ -255,9 +261,12 @@ class JobPickler(DefinitionPickler):
         self.apart = apart
         self.tensors = tensors
         self.dry_run = dry_run
+        # This picks the globals that go with each of the notebook's functions.
         self.globals = GlobalsChooser(_pickles, self.replayed, skip_optional, mentioned)
-        # `pack` sets this to what `variables.settings_tables` gives.
+        # By `id`, the small tables of settings in the user's modules. For
+        # `config.OPTIONS` the value is `{"config": "OPTIONS"}`. `job.pack` sets this.
         self.tables: dict[int, dict[str, str]] = {}
+        # This tells a tensor or a memory map of the payload from one of a global.
         self.holders = Holders(payload)
         self._shared_storages = 0
         self.needs = Needs()
@@ -313,7 +322,7 @@ class JobPickler(DefinitionPickler):
         return self._container_keys[id(container)][1]
 
     def item_keys(self) -> set[int]:
-        "The keys of the snapshots that this pickle holds."
+        "The keys of the large containers that this pickle refers to."
         return {key[0] for _, key in self._container_keys.values() if key}
 
     def goes_apart(self, container: Any) -> bool:
@@ -321,6 +330,7 @@ class JobPickler(DefinitionPickler):
         return self.persistent_id(container) is not None
 
     def reducer_override(self, obj: Any) -> Any:
+        "Leave out the attributes in `omit`. Any other object goes by `reducer_for`."
         if id(obj) in self.omit:
             make, arguments, state, *rest = obj.__reduce_ex__(PROTOCOL)
             if isinstance(state, dict):
@@ -351,6 +361,7 @@ class JobPickler(DefinitionPickler):
             return JobPickler.reduce_code
         if kind is SentDescriptor:
             return as_method(lambda sent: (_arrived, (sent.position,)))
+        # This is the callable inside what `picklable` gives.
         if kind is Carried:
             return as_method(reduce_carried)
         if kind is SharedList:
@@ -367,12 +378,15 @@ class JobPickler(DefinitionPickler):
 
     @functools.cached_property
     def _paths(self) -> dict[int, str]:
-        "By `id`, the path to each handle that a worker opens by import or by replay."
+        """The files and databases that a worker opens by import or by replay.
+
+        The `id` of each gives the expression that leads to it, such as "config.DB".
+        """
         handles = top_level_handles(self.replayed)
         return {id(handle): path for path, handle in handles.items()}
 
     def reduce_handle(self, handle: object) -> object:
-        "A file, a database, a lock or the like, by its row in the table of handles."
+        "A file, a database, a lock or the like, as the call that makes it again."
         rule = handle_rule(type(handle))
         assert rule is not None
         reduction = rule.reduce(handle)
@@ -397,7 +411,7 @@ class JobPickler(DefinitionPickler):
         return as_stub(obj) if self.dry_run else reduce_shared(obj)
 
     def reduce_random_generator(self, generator: object) -> object:
-        """A library's global generator goes by name, and any other as a copy.
+        """A library's global random generator goes by name, and any other as a copy.
 
         A dataset that holds `np.random.rand` holds numpy's global generator. With a
         copy, which torch does not seed, every worker would draw the same numbers.
@@ -470,7 +484,7 @@ class JobPickler(DefinitionPickler):
     def reduce_tensor(self, tensor: Tensor) -> object:
         """A plain tensor goes as its storage and its layout.
 
-        Any other has its usual reduction, whose storage comes to `reduce_storage` too.
+        Any other uses its `__reduce_ex__`, whose storage comes to `reduce_storage` too.
         """
         with without_subclasses():
             if tensor.is_mps:
@@ -530,6 +544,7 @@ class JobPickler(DefinitionPickler):
         return storage_over, (buffer,)
 
     def by_name(self, definition: Any) -> bool:
+        "Whether a function or class goes as its name, for the worker to import."
         if not super().by_name(definition):
             return False
         module = definition.__module__
@@ -544,12 +559,19 @@ class JobPickler(DefinitionPickler):
         return True
 
     def shares_globals(self, module: ModuleType) -> bool:
-        "A worker can import even the user's modules, so no closure takes a copy."
+        """Whether a closure from `module` uses that module's globals, and not a copy.
+
+        It always does, since a worker can import even the user's modules.
+        """
         self.needs.modules.add(module.__name__)
         return True
 
     def function_parts(self, function: FunctionType) -> Definition:
-        "A function by value, with a token by which it can come back in a batch."
+        """A function by value, with a token by which it can come back in a batch.
+
+        The worker calls `parts.make(*parts.arguments)` for an empty function, and then
+        `parts.fill` on it. Here those steps are wrapped in ones from `definitions`.
+        """
         parts = super().function_parts(function)
         code, variables, *rest = parts.arguments
         self.needs.names.update(names_in(code))

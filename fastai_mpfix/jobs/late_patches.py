@@ -1,4 +1,4 @@
-"""The program's changes to libraries that the job may never import
+"""The program's changes to libraries that a worker may never import
 
 The program may have patched a library that no item uses, such as matplotlib. To apply
 that patch, each worker would spend seconds on importing the library. So it goes in a
@@ -45,8 +45,9 @@ class _Unavailable:
 def sendable(change: Change) -> Change:
     """`change` if it can be pickled, and otherwise what takes its place.
 
-    Most patches are never called in a worker, as one to `Learner` is not. So a patch
-    that cannot be pickled must not stop the loop.
+    A change is `(owner, name, value)`, as `(Learner, "show", show)` is. Most patches,
+    like that one, are never called in a worker. So one that cannot be pickled must not
+    stop the loop.
     """
     owner, name, value = change
     # The only owner with no name is torch's dict of collate rules.
@@ -63,7 +64,10 @@ def sendable(change: Change) -> Change:
 
 # %% ../../nbs/source/jobs/late_patches.ipynb #11729fae
 class _Rules(NamedTuple):
-    "Pickles as the plum function `dispatcher`, with all its rules."
+    """Pickles as the plum function `dispatcher`, with all its rules.
+
+    Such a function, like a transform's `encodes`, has a rule for each type of argument.
+    """
 
     dispatcher: object
 
@@ -87,24 +91,30 @@ class LatePatch(NamedTuple):
     # The dotted path of the class, or "" for the module itself.
     owner: str
     name: str
+    # A hash of the value. A worker whose own value has the same hash loads nothing.
     digest: bytes
     pickled: bytes
 
 # %% ../../nbs/source/jobs/late_patches.ipynb #bc7a0780
 def _dump(value: object, pickler: JobPickler) -> bytes:
+    "`value` in a pickle of its own, whose large data goes along with `pickler`'s."
     file = io.BytesIO()
     pickler.twin(file, value).dump(with_its_rules(value))
     return file.getvalue()
 
 # %% ../../nbs/source/jobs/late_patches.ipynb #233d5f3e
 def late_patch(change: Change, pickler: JobPickler) -> LatePatch | None:
-    "`change`, for the job of `pickler`. `None` where the worker's own value must do."
+    """In the parent: `change`, pickled to go beside what `pickler` has written.
+
+    It is `None` if the value cannot be pickled and the worker's own must do.
+    """
     owner, name, value = change
     try:
         pickled = _dump(value, pickler)
     except Exception:
         if pickler.replayed:
-            # Replaying the script may well make the same patch, as it does in stock.
+            # The worker runs the script's top level again, which may well make the same
+            # patch, as it does without this package.
             return None
         if not callable(value) and not isinstance(value, property):
             # Data cannot raise when it is used, so the worker's stays, as in stock.
@@ -121,6 +131,7 @@ def _apply(patch: LatePatch, load: Callable[[bytes], object]) -> None:
     session = Session.current
     owner = look_up(namespace(module), patch.owner) if patch.owner else module
     consequence = f"The workers lack the program's own `{patch.module}.{patch.name}`"
+    # Any error becomes a warning that starts with `consequence`.
     with guessing(consequence, session.warn):
         own = own_value(owner, patch.name)
         if owner is None or digest(own) == patch.digest:

@@ -25,7 +25,8 @@ from .digests import digest
 from ..pickling.finalizers import BorrowedObjects
 
 # %% ../../nbs/source/jobs/session.ipynb #6c578c95
-# For the key of each large container, a function that gives its columns.
+# The long lists and dicts that a worker keeps, so that it is not sent them every epoch.
+# Each key has a function that gives `[items]` for a list, `[keys, values]` for a dict.
 Snapshots = dict[int, Callable[[], list[tuple[object, ...]]]]
 
 # %% ../../nbs/source/jobs/session.ipynb #d18dffc1
@@ -45,27 +46,33 @@ class Session:
         self.warn = warn
         # Whether the worker was forked, and so has the parent's own classes.
         self.is_forked = False
-        # Whether the process belongs to a pool, and so is sent calls and not loops.
+        # Whether the process belongs to a process pool, and so is sent calls to run
+        # and not a loader.
         self.is_of_a_pool = False
+        # It applies a library's settings and patches once that library is imported.
         self.watcher = ImportWatcher()
 
         # These last from job to job.
         self.snapshots: Snapshots = {}
-        # The digest of each variable, as the parent had it at the last job.
+        # The hash of each of the user's variables, as the parent had it last time.
         self.digests: dict[object, bytes] = {}
         # The names in `__main__` that jobs have assigned.
         self.sent_globals: set[str] = set()
-        # By a class's token, the names of the attributes that the last job gave it.
+        # The names of the attributes that the last job gave each of the notebook's
+        # classes. The key is the class's *token*, which is its `id` in the parent.
         self.class_attributes: dict[int, set[str]] = {}
 
         # The rest are the job's own.
+        # This records each patch, so that the next job can take it back.
         self.undo = Undo()
+        # The work that was loaded, with the dataset in it.
         self.payload: object = None
+        # The loaded copies with a `__del__` that could remove what the parent owns.
         self.borrowed = BorrowedObjects()
         # By position, the descriptors that came with the job and are not yet claimed.
         self.descriptors: dict[int, int] = {}
         self.has_descriptors = False
-        # By a definition's `id` here: the parent's token, and the definition.
+        # By the `id` here of a class or function that was sent: its token, and itself.
         self.tokens: dict[int, tuple[int, Any]] = {}
         # The owner's `id` and the name of each assignment. The value is the owner,
         # which is held so that no other object can get its `id`.
@@ -130,6 +137,7 @@ class Session:
         self.borrowed.release()
         self.payload = None
         self.tokens.clear()
+        # plum lists every function that it makes, which would keep transforms alive.
         forget_dispatchers()
         while self.descriptors:
             os.close(self.descriptors.popitem()[1])

@@ -93,7 +93,7 @@ class SharedList(Sequence[Any]):
         return SharedList(self.data, bounds, self.definitions)
 
     def __getitem__(self, index: Any) -> Any:
-        "Index by a number or a slice as in a list, or by numbers or a mask as in `L`."
+        "Index by a number or a slice, or as in fastcore's `L` by numbers or a mask."
         if type(index) is not int:
             if isinstance(index, slice):
                 return self._subset(self.bounds[index])
@@ -153,10 +153,10 @@ class SharedList(Sequence[Any]):
         return list, (), None, iter(self)
 
     def for_a_worker(self) -> tuple[Any, ...]:
-        "The reduction in a job, which keeps the items in shared memory."
+        "What replaces `__reduce__` for a worker, so the items stay in shared memory."
         arguments = self.data, self.bounds, self.definitions
         # An item's pickle may name a class of the notebook, which a worker lacks. With
-        # the definitions as the state, the job brings them along. The state has no
+        # the definitions as the state, they are sent by value too. The state has no
         # other use, so its setter is `operator.is_`, which takes two and does nothing.
         state = pickle.loads(self.definitions)
         return SharedList, arguments, state, None, None, operator.is_
@@ -237,8 +237,9 @@ def patch_lists_init(original: Callable[..., None]) -> Callable[..., None]:
 
 # %% ../../nbs/source/jobs/shared_lists.ipynb #03e2af9f
 def patch_is_array(original: Callable[[object], bool]) -> Callable[[object], bool]:
-    """The test by which `L(items, use_list=None)` keeps `items` as they are.
+    """An `is_array` for fastcore, which accepts a `SharedList` too.
 
+    By that test, `L(items, use_list=None)` decides to keep `items` as they are.
     fastai's datasets wrap their items in that way, and would otherwise turn a
     `SharedList` into a list. `listify` has its own test, which is left alone, so a
     plain `L(items)` makes an ordinary list, as it does of any sequence.
@@ -251,7 +252,7 @@ def patch_is_array(original: Callable[[object], bool]) -> Callable[[object], boo
 
 # %% ../../nbs/source/jobs/shared_lists.ipynb #85bc54f6
 def patch_get(original: Callable[[Any, Any], object]) -> Callable[[Any, Any], object]:
-    """The step in which an `L` takes some of its items.
+    """A `_get` for fastcore's `L`, which is how `items[[0, 2]]` takes some items.
 
     fastcore's would load them all into a list. With this one, a subset of a
     `SharedList`, such as the training set, goes on reading the one copy.

@@ -1,4 +1,4 @@
-"""The worker's side of `job`
+"""Loading, in a worker, the work that the parent has pickled
 
 This module reads, in a worker, what `job` wrote. It maps the job's shared memory, takes
 on the user's changed variables, runs the start hooks, and loads the payload, applying
@@ -31,12 +31,16 @@ from ..pickling.finalizers import disarm_finalizers
 
 # %% ../../nbs/source/jobs/unpacking.ipynb #7e2da1d8
 def keep_snapshots(job: Job, snapshots: Snapshots) -> None:
-    "Bring this worker's snapshots to what the parent believes them to be."
+    """Update `snapshots`, the long lists that this worker keeps from job to job.
+
+    The parent sends each only once, so both must agree on which the worker has.
+    """
     for key in snapshots.keys() - job.kept_items:
         del snapshots[key]
     while job.new_items:
         key, dumped = job.new_items.popitem()
-        # It is loaded at its first use. One that only a variable holds may have none.
+        # It is unpickled at its first use. If only a module's variable holds it, and
+        # the worker's own value is equal, that never comes.
         snapshots[key] = functools.cache(functools.partial(load_items, dumped))
     for key in job.used_items:
         snapshots[key]()
@@ -49,6 +53,7 @@ class _JobReader:
         session = Session.current
         maps = []
         for handle, size in job.segments:
+            # A block of shared memory comes by name, or as a file descriptor.
             if not isinstance(handle, str):
                 handle = session.descriptors[handle]
             # A private map is copy-on-write, so an item's edits stay in this worker.
@@ -71,10 +76,12 @@ class _JobReader:
     def look_up(self, key: Any) -> object:
         "The object for which `JobPickler.persistent_id` put `key` in the pickle."
         if isinstance(key, int):
+            # This is the number of a large array's bytes.
             return self.buffers[key]
         if isinstance(key, str):
             # This is a table of settings, such as "config:OPTIONS".
             return pkgutil.resolve_name(key)
+        # This is a long list or the like: its snapshot's key, its type and its shape.
         return self.container(*key)
 
     def unpickler(self, file: IO[bytes], base: object = pickle.Unpickler) -> Any:
@@ -84,11 +91,12 @@ class _JobReader:
         return unpickler
 
     def load_variable(self, pickled: bytes) -> Any:
-        "The value in the pickle of a `Variable` or a `LatePatch`."
+        "Load a module's variable or a library's patch, which has a pickle of its own."
         unpickler = self.unpickler(io.BytesIO(pickled))
         try:
             return unpickler.load()
         finally:
+            # Hold the copies that have a `__del__`, for the reason in `load_payload`.
             Session.current.borrowed.add(unpickler.memo.copy().values())
 
 # %% ../../nbs/source/jobs/unpacking.ipynb #16be5eef
@@ -103,9 +111,14 @@ def _looking_up(base: type) -> type:
 
 # %% ../../nbs/source/jobs/unpacking.ipynb #ee77bef5
 def load_payload(job: Job) -> Any:
-    "Run the hooks, then load the payload, each with its changes applied."
+    """Run the start hooks, then load and give the payload, which is the work to do.
+
+    In `job.stream`, each of the two is followed by lists of the user's changes to
+    libraries. A change is `(owner, name, value)`, and is assigned as it is read.
+    """
     reader = _JobReader(job)
     unpickler = reader.unpickler(io.BytesIO(job.stream))
+    # With the source of a notebook's cells, a traceback can show their lines.
     for name, entry in job.cells.items():
         Session.current.assign(linecache.cache, name, entry)
 
@@ -133,7 +146,11 @@ def load_payload(job: Job) -> Any:
 
 # %% ../../nbs/source/jobs/unpacking.ipynb #e8e8d8e1
 def find_unloadable(job: Job) -> dict[int, str]:
-    "The error for each object of the job that does not load, by its memo index."
+    """The error for each object of the job that does not load, by its memo index.
+
+    A `TolerantUnpickler` notes each failure and goes on. The parent's pickler gave the
+    objects the same indices, so the parent can tell which of its own is meant.
+    """
     reader = _JobReader(job)
     unpickler = reader.unpickler(io.BytesIO(job.stream), TolerantUnpickler)
     for _ in ("hooks", "payload"):

@@ -2,7 +2,7 @@
 
 A spawned worker imports the user's modules itself, and so misses an assignment such as
 `config.SIZE = 64`. The parent cannot know what the import alone would give. So it sends
-a digest of each variable, with the value in a pickle of its own, which the worker loads
+a *digest* (a hash) of each variable, with a pickle of the value, which the worker loads
 only if its own digest differs. What the program has not changed is then exactly as in
 stock, and a value that cannot be sent or loaded costs a warning, and never the loop."""
 
@@ -59,7 +59,8 @@ EMPTY_CACHE = "cache_clear"
 # A `Variable` with this digest is one that the module's source assigns, and that the
 # parent lacks.
 DELETED = b"deleted"
-# A plain value with no more parts than this counts as small.
+# A *plain* value is made of data alone, as a dict of numbers is and a model is not. One
+# with no more parts than this counts as small.
 _MOST_SMALL_PARTS = 1000
 _DEFAULTS = "__defaults__", "__kwdefaults__"
 # With these, code can reach a variable without naming it: `getattr(config, key)`.
@@ -70,13 +71,14 @@ class Variable(NamedTuple):
     "One variable of a module, or one attribute of a class or a function in it."
 
     module: str
-    # The dotted path of the class or the function, or "" for the module itself.
+    # The dotted name of the class or the function, or "" for the module itself.
     owner: str
     name: str
     digest: bytes
     pickled: bytes | None
     # Why there is no pickle.
     failure: str = ""
+    # Whether the value is data alone. If not, it may hold a file or a connection.
     is_plain: bool = True
     # Whether the job's code names it, so that the user must hear if it cannot go.
     is_mentioned: bool = False
@@ -105,7 +107,7 @@ def _function_variables(function: FunctionType) -> dict[str, object]:
 
 # %% ../../nbs/source/jobs/variables.ipynb #11d782f4
 def _variables_of(module: ModuleType) -> Iterator[tuple[str, str, object]]:
-    """The path of the owner, the name and the value of each variable.
+    """The owner, name and value of each variable, as `("Items", "size", 64)`.
 
     Functions come last, since a default may hold another variable, as it does in
     `def read(path, options=OPTIONS)`. Once a worker has filled `OPTIONS` in place, the
@@ -114,7 +116,7 @@ def _variables_of(module: ModuleType) -> Iterator[tuple[str, str, object]]:
     variables = namespace(module)
     for name in own_names(module):
         yield "", name, variables[name]
-    # A worker finds an owner by its path, so one that has none is passed over.
+    # A worker finds an owner by its dotted name, so that must lead to it.
     for cls in own_classes(module):
         if look_up(variables, cls.__qualname__) is cls:
             attributes = class_variables(cls) | replaced_methods(cls)
@@ -127,7 +129,7 @@ def _variables_of(module: ModuleType) -> Iterator[tuple[str, str, object]]:
 
 # %% ../../nbs/source/jobs/variables.ipynb #f151726e
 def _deleted_from(module: ModuleType) -> Iterator[tuple[str, str]]:
-    "The owner's path and the name of what the source assigns and this process lacks."
+    "The owner and name of each variable that the source assigns and `module` lacks."
     code = code_on_disk(module.__name__)
     variables = namespace(module)
     for name in names_bound_by(code):
@@ -156,7 +158,8 @@ def _is_settings_table(value: object) -> bool:
 def settings_tables() -> dict[int, dict[str, str]]:
     """For the `id` of each table of settings, its name in each module that has it.
 
-    A job that holds such a table gets the worker's own, by that name, and not a copy.
+    For `config.OPTIONS` that is `{"config": "OPTIONS"}`. A dataset that holds such a
+    table gets the worker's own, by that name, and not a copy.
     """
     tables: dict[int, dict[str, str]] = defaultdict(dict)
     for module_name, module in user_modules().items():
@@ -195,9 +198,9 @@ def _variable(
 ) -> Variable:
     """The `Variable` for `value`.
 
-    With the job's `pickler`, large data goes apart, and the job comes to need what the
-    value does. `None` is for a plain value that the job does not use, which goes only
-    if its pickle is small.
+    `pickler` is the one that pickles the dataset. With it, large arrays go by shared
+    memory, and the modules that the value names are noted in `pickler.needs`. `None` is
+    for a plain value that no code uses, which goes only if its pickle is small.
     """
     file: io.BytesIO
     if pickler is None:
@@ -240,9 +243,10 @@ def add_variables(
     named_modules: set[str],
     is_last: bool,
 ) -> None:
-    """Add to `found` the variables that the job of `pickler` uses.
+    """In the parent: add to `found` the variables that the code pickled so far uses.
 
-    `named_modules` are the user's modules that the job's code leads to. If this round
+    `named_modules` are the user's modules that this code leads to. There are two calls
+    for each job, since a variable may hold code that uses others. In the one that
     `is_last`, every other small and plain variable goes too, since that costs little.
     """
     modules = user_modules()
@@ -286,7 +290,8 @@ def _merged(own: Any, new: Any, fixed: set[int], flags: Flags) -> object:
 
     A list, a set, a dict or a plain record is filled in place, so that whatever else
     holds it sees the new contents, as after `from config import OPTIONS`. `fixed` has
-    the `id` of each object that must stay as it is.
+    the `id` of each object that must stay as it is. `flags` knows the variables that
+    guard set-up, as `ready` does in `if not ready: ...`. Those keep the worker's value.
     """
     if not _is_fillable(own, new) or id(own) in fixed:
         if flags.is_in_closure(own) or digest(own) == digest(new):
@@ -386,7 +391,7 @@ def _compare(variables: list[Variable]) -> tuple[list[Variable], list[object]]:
 
 # %% ../../nbs/source/jobs/variables.ipynb #a37f24c6
 def _flags_among(changed: list[Variable]) -> Flags:
-    "The flags of the user's modules, which this worker keeps as they are."
+    "The variables that guard set-up in the user's modules, which a worker keeps."
     # A value that is not plain may be or hold a handle that each process makes for
     # itself, as in `if DB is None: DB = connect()`. Such a name counts as a flag too.
     handles: set[str] = set()
@@ -437,7 +442,7 @@ def _adopt_now(variables: list[Variable], load: Callable[[bytes], object]) -> No
 
 # %% ../../nbs/source/jobs/variables.ipynb #b1b93e1d
 def adopt_variables(variables: list[Variable], load: Callable[[bytes], object]) -> None:
-    """Apply `variables`, whose pickles `load` reads.
+    """In a worker: apply `variables`, whose pickles `load` reads.
 
     Those of a module that is not imported wait until it is.
     """
@@ -451,6 +456,7 @@ def adopt_variables(variables: list[Variable], load: Callable[[bytes], object]) 
     def apply() -> None:
         # Those that were applied before come again, and then count as unchanged.
         due = [variable for variable in variables if variable.module in imported]
+        # Any error becomes a warning that starts with `consequence`.
         with guessing(consequence, session.warn):
             _adopt_now(due, load)
 

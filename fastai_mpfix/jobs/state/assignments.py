@@ -74,6 +74,7 @@ def _imported_names(nodes: list[ast.AST]) -> dict[str, list[str]]:
 def _outline(source: str) -> tuple[set[tuple[str, ...]], dict[str, list[str]]]:
     """The dotted names that `source` assigns, and what its imported names stand for.
 
+    `import numpy as np; np.load = f` gives `{("np", "load")}` and `{"np": ["numpy"]}`.
     The imports are read too, since one inside a function leaves no global to look up.
     """
     try:
@@ -90,7 +91,7 @@ def _outline(source: str) -> tuple[set[tuple[str, ...]], dict[str, list[str]]]:
 
 # %% ../../../nbs/source/jobs/state/assignments.ipynb #9870ec8c
 def _sources() -> Iterator[tuple[dict[str, Any], str]]:
-    "Each text of the user's, with the variables of its module."
+    "The globals and the source of each cell, of the script and of each user's module."
     main = namespace(sys.modules["__main__"])
     # IPython lists the cells that have run as `In`.
     if "get_ipython" in main and isinstance(main.get("In"), list):

@@ -29,7 +29,7 @@ from ...core.undo import ABSENT
 
 # %% ../../../nbs/source/jobs/state/flags.ipynb #6ddbb4d1
 class Start(enum.Enum):
-    "What the first step of a place is."
+    "What the first name stands for, in an expression such as `self.state.ready`."
 
     GLOBAL = "a variable of the file's module"
     SELF = "the name of a class, for the `self` or `cls` of one of its methods"
@@ -63,7 +63,7 @@ def _own_nodes(function: ast.AST) -> Iterator[Any]:
 
 # %% ../../../nbs/source/jobs/state/flags.ipynb #707a3643
 class _Scope:
-    """One function, and what each name means in it.
+    """The syntax tree of one function, and what each name means in it.
 
     `classes` are the names of the classes around it, from the outermost, and `outer` is
     the function around those.
@@ -103,6 +103,7 @@ class _Scope:
         self.locals = bound - self.globals - nonlocals
 
     def _alias_arguments(self, classes: tuple[str, ...]) -> None:
+        "Give each argument its place. A method's first one stands for its class."
         for name in self.arguments:
             self.aliases[name] = Place(Start.ARGUMENT, (name,))
         if classes and self.arguments:
@@ -131,6 +132,7 @@ class _Scope:
                     self.aliases[target.id] = place
 
     def _place_of_name(self, name: str) -> Place | None:
+        "The place of a bare name. `None` for a local that stands for no known place."
         if name in self.locals:
             return self.aliases.get(name)
         outer = None if name in self.globals else self.outer
@@ -215,6 +217,7 @@ class FirstUse(NamedTuple):
     # The containers that it adds to. A worker that ran the branch on a copy of the
     # parent's would have everything twice.
     filled: set[Place]
+    # The variables that it assigns, tested or not.
     assigned: set[Place]
     # Whether it calls something for its effect alone, such as `register_codec()`. A
     # copy of what it writes would not bring that effect along.
@@ -242,7 +245,8 @@ def _reached(
 ) -> _ScopedNodes:
     """The nodes of `statements`, and of the functions of the same file that they call.
 
-    In `if not ready: set_up()`, it is `set_up` that writes the flag.
+    In `if not ready: set_up()`, it is `set_up` that writes the flag. `scopes` has the
+    file's functions by name.
     """
     found = []
     for statement in statements:
@@ -384,7 +388,7 @@ def _first_uses_in(source: str) -> list[FirstUse]:
 
 # %% ../../../nbs/source/jobs/state/flags.ipynb #e55828a2
 def _table_of(owner: object) -> Any:
-    "A module's dict of variables, which stands for it here. Any other is itself."
+    "A module's dict of variables, or else `owner`. A module's flags go by its dict."
     if isinstance(owner, ModuleType):
         return namespace(owner)
     return owner
@@ -399,7 +403,7 @@ def _step(owner: object, step: Any) -> object:
 
 # %% ../../../nbs/source/jobs/state/flags.ipynb #c5c285ba
 class Flags:
-    """The flags of some `files`, each given as its module's variables and its name.
+    """The flags of some `files`, each given as `(vars(module), filename)`.
 
     `handles` are the names of variables that each process should fill for itself. A
     first use that makes one counts even with no set-up, as does
@@ -431,6 +435,7 @@ class Flags:
                         self._add(place, variables, filename)
 
     def _add(self, place: Place, variables: dict[str, Any], filename: str) -> None:
+        "Record `place` as a flag. `variables` are those of the module in `filename`."
         first, *rest = place.steps
         if place.start is Start.GLOBAL:
             owner: object = variables

@@ -1,6 +1,6 @@
-"""When a worker runs the script's top level, as in stock, and when it does not
+"""When a spawned worker runs the script's top level, and when it does not
 
-Stock spawn replays the main script in each worker. A script with no
+Spawn *replays* the main script: each worker runs its top level again. A script with no
 `if __name__ == "__main__"` guard then starts training again, and fails. But a guarded
 script may rely on its top-level set-up holding in workers. So a script is replayed only
 if the loader starts inside its guard or a `@call_parse` function. This module tells
@@ -71,6 +71,7 @@ def _bound_names(node: ast.AST) -> Iterator[str]:
 
 # %% ../../../nbs/source/jobs/state/main_script.ipynb #85673273
 def _top_level_statements(path: str) -> list[ast.stmt]:
+    "The statements of the script in the file `path`."
     try:
         return ast.parse("".join(linecache.getlines(path))).body
     except SyntaxError:
@@ -113,7 +114,7 @@ def always_assigned(path: str) -> frozenset[str]:
 def _top_level_line(variables: dict[str, object]) -> int | None:
     """The line that the script's top level has reached, whichever thread asks.
 
-    It is `None` once the top level has finished.
+    `variables` are the script's globals. It is `None` once the top level has finished.
     """
     main_thread = threading.main_thread().ident or 0
     # No variable may be left holding this call's own frame, which is why `frames` is

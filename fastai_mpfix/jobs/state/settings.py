@@ -81,6 +81,7 @@ _VALUES: tuple[type, ...] = (
     *GENERATOR_KINDS,
 )
 _NAMESPACES = (SimpleNamespace, argparse.Namespace)
+# The types of classes and functions.
 _CODE = (type, FunctionType, BuiltinFunctionType, np.ufunc)
 
 # %% ../../../nbs/source/jobs/state/settings.ipynb #5602504c
@@ -98,7 +99,11 @@ def _is_record(kind: type) -> bool:
 
 # %% ../../../nbs/source/jobs/state/settings.ipynb #a3d4c7cd
 def plain_parts(value: Any) -> list[object] | None:
-    "What a plain value is made of. `None` for a handle, a model or a library's object."
+    """What `value` holds directly: `{"size": 64}` gives `["size", 64]`.
+
+    It is `None` for what is not plain, such as an open file, a model or most of a
+    library's objects.
+    """
     kind = type(value)
     frame = type_if_imported("pandas", "DataFrame")
     series = type_if_imported("pandas", "Series")
@@ -121,7 +126,7 @@ def plain_parts(value: Any) -> list[object] | None:
 # %% ../../../nbs/source/jobs/state/settings.ipynb #d0cc2d20
 def is_plain(value: object, most_parts: float = math.inf) -> bool:
     "Whether `value` is made of data alone, with no more than `most_parts` in all."
-    # This stands for a whole level in which something is not plain.
+    # The walk is breadth first. This replaces a whole level if any of it is not plain.
     not_plain = object()
 
     def next_level(values: list[object]) -> list[object]:
@@ -142,8 +147,8 @@ def is_plain(value: object, most_parts: float = math.inf) -> bool:
 def own_table(value: Any) -> dict[Any, object]:
     """A dict itself, or the `__dict__` of a record. Anything else gives an empty dict.
 
-    A worker fills such a table in place, key by key, so that all that holds it sees
-    the new contents.
+    A record is a `Namespace` or the like, or an instance of a class of the user's. A
+    worker fills such a table in place, so that all that holds it sees the new contents.
     """
     kind = type(value)
     if kind in (dict, defaultdict, OrderedDict):
@@ -162,7 +167,8 @@ def is_literal(value: Any, depth: int = 3) -> bool:
     return type(value) in IMMUTABLE
 
 # %% ../../../nbs/source/jobs/state/settings.ipynb #1096bee2
-# An owner, a name and a value: something to assign in a worker, for one job.
+# An owner, a name and a value, such as `(Resize, "order", 5)`. A worker assigns it, and
+# takes it back when it is given new work.
 Change = tuple[Any, str, object]
 
 # %% ../../../nbs/source/jobs/state/settings.ipynb #87699d06
@@ -178,6 +184,7 @@ def class_variables(cls: type) -> dict[str, object]:
         return {}
     variables = {}
     for name, value in list(vars(cls).items()):
+        # `CLASS_DOCS` names the docstrings that fastcore's `@docs` reads.
         if _is_private(name) or name == CLASS_DOCS:
             continue
         # Methods, properties and slots all have a `__get__`.
@@ -236,7 +243,7 @@ def _per_process_names(source: str) -> set[str]:
     """The variables that a module makes from its process's id or a new temporary path.
 
     Each worker must keep its own. With the parent's `SCRATCH = mkdtemp()`, all of them
-    would write to one folder.
+    would write to one folder. The result also has the functions that make such values.
     """
     names = {
         "getpid",

@@ -103,8 +103,8 @@ def _contents(obj: Any) -> list[object] | dict[object, object] | None:
     """
     kind = type(obj)
     if issubclass(kind, dict):
-        # One call copies it. Between two that read the keys and the items of
-        # `parts_of`, another thread could add an entry.
+        # One call copies it. If the keys and the values were read in two, another
+        # thread could add an entry between them.
         return dict(dict.items(obj))
     if issubclass(kind, (list, set, frozenset, deque)):
         return list(parts_of(obj).items)
@@ -119,7 +119,7 @@ def _contents(obj: Any) -> list[object] | dict[object, object] | None:
 
 # %% ../../../nbs/source/jobs/state/snapshot.ipynb #1eb94b90
 def _position(obj: Any) -> int | None:
-    "Where a readable file stands. `None` for anything else."
+    "The `tell()` of a readable file. `None` for anything else."
     # A closed file raises, and so does one with no position, such as a pipe.
     with contextlib.suppress(OSError, ValueError):
         if issubclass(type(obj), io.IOBase) and obj.readable():
@@ -128,9 +128,9 @@ def _position(obj: Any) -> int | None:
 
 # %% ../../../nbs/source/jobs/state/snapshot.ipynb #49d2a4a3
 def _variables(obj: Any) -> dict[str, Any] | None:
-    """What can be assigned through `obj`, or `None` if the walk does not open it.
+    """The variables that a function uses, or else the attributes of `obj`.
 
-    That is the variables that a function uses, or else the attributes of `obj`.
+    It is `None` for a library's function or class, and for most libraries' objects.
     """
     if type(obj) is FunctionType:
         return user_state.variables_used_by(obj) if is_user_code(obj) else None
@@ -173,7 +173,10 @@ def _updated_attributes(function: FunctionType) -> set[str]:
 
 # %% ../../../nbs/source/jobs/state/snapshot.ipynb #ee5f36f0
 def _scratch_attributes(cls: type) -> set[str]:
-    "The attributes of an instance of `cls` whose changes lose nothing of the user's."
+    """The attributes that an instance of `cls` uses as scratch space.
+
+    A change to one, such as a transform's latest random draw, is not worth a warning.
+    """
     methods: list[tuple[str, object]] = []
     for base in cls.__mro__:
         methods += vars(base).items()
@@ -200,7 +203,7 @@ def _has_other_contents(obj: Any, before: Any) -> bool:
         return bool(_changed_keys(before, now))
     if len(before) != len(now):
         return True
-    # Python code runs only for the items that are other objects.
+    # A list may be long, so `_counts` is called only for the items that were replaced.
     is_replaced = map(operator.is_not, before, now)
     replaced = itertools.compress(zip(before, now), is_replaced)
     return any(itertools.starmap(_counts, replaced))
@@ -209,7 +212,11 @@ def _has_other_contents(obj: Any, before: Any) -> bool:
 def _variable_paths(
     path: str, obj: Any, names: list[str], scratch_of: Callable[[object], set[str]]
 ) -> list[str]:
-    "The paths of those of the changed `names` of `obj` that the user should hear of."
+    """Those of the changed `names` of `obj` that the user should hear of, as paths.
+
+    A *path* is the expression that leads to an object. If `path` is "dl.dataset", the
+    name "calls" gives "dl.dataset.calls".
+    """
     if not names or type(obj) is FunctionType:
         return names
     if issubclass(type(obj), type):
@@ -229,14 +236,17 @@ class _Kept(NamedTuple):
     obj: Any
     contents: Any
     variables: dict[str, Any] | None
+    # Its `tell()`, if it is a readable file.
     position: int | None
 
 # %% ../../../nbs/source/jobs/state/snapshot.ipynb #00ad62f2
 class Snapshot:
     """The present state of all that the named `roots` lead to.
 
-    It passes over the attributes in `omit`, and without `caches`, over the caches of
-    `functools`.
+    roots: objects with their paths, as in `[("dataset", dataset)]`.
+    omit: by an object's `id`, the attributes to pass over.
+    caches: whether the caches of `functools` count. A worker leaves them out, since it
+        starts with them empty, however full the parent's are.
     """
 
     def __init__(
@@ -256,7 +266,7 @@ class Snapshot:
                 self.kept.append(_Kept(path, obj, *state))
 
     def changes(self) -> list[str]:
-        "The paths of what is no longer as it was."
+        "The paths of what is no longer as it was, such as `['dataset.cache']`."
         paths = []
         for path, obj, contents, variables, _ in self.kept:
             if contents is not None and _has_other_contents(obj, contents):
@@ -286,7 +296,7 @@ def _put_variable_back(obj: Any, name: str, value: object) -> None:
 def _put_back(kept: _Kept, memory: np.ndarray | None) -> None:
     """Give one object the state that was `kept`.
 
-    `memory` is a copy of what `own_memory` gave for it.
+    `memory` is a copy of its elements, if it is an array or a tensor.
     """
     _, obj, contents, variables, position = kept
     if memory is not None and _has_other_contents(obj, contents):
@@ -307,7 +317,7 @@ def _put_back(kept: _Kept, memory: np.ndarray | None) -> None:
 def variables_kept(roots: Iterable[object]) -> Iterator[None]:
     """A context, after which the user's objects under `roots` are as they are now.
 
-    Of more than a snapshot can hold, the nearest are kept.
+    If there are more than a snapshot can hold, those nearest to `roots` are put back.
     """
     with Undo() as undo:
         snapshot = Snapshot([("", root) for root in roots], {})

@@ -1,7 +1,7 @@
 """A file or database that the worker has opened already
 
-A worker normally opens the dataset's files and databases again. But one that replays
-the script, or imports one of the user's modules, has opened their handles itself.
+A worker normally opens the dataset's *handles*, its files and databases, again. But one
+that runs the script's top level, or imports a user's module, has opened those itself.
 Opening them twice goes wrong: LMDB refuses a second open, and a SQLite connection would
 lack the functions that the script gave it. So such a handle is sent with its *path*,
 the expression that leads to it, such as `LOGS[0]`. The worker uses what it finds there,
@@ -27,7 +27,10 @@ from ...report import Refused
 
 # %% ../../../nbs/source/jobs/state/top_level_handles.ipynb #09e765b0
 def _top_level_values(replayed: Iterable[str]) -> list[tuple[str, object]]:
-    "The variables that a worker makes for itself, each with its path."
+    """The variables that a worker makes for itself, as in `[("config.DB", db)]`.
+
+    `replayed` are the globals that it gets by running the script's top level.
+    """
     main = namespace(sys.modules["__main__"])
     values = [(name, main[name]) for name in sorted(replayed) if name in main]
     for module_name, module in user_modules().items():
@@ -54,14 +57,15 @@ def own_or_new(
 ) -> object:
     """In a worker: the handle at `path`, or else a new one from `make(*arguments)`.
 
-    The worker's own is used if it reduces to that same call, which says what file it
-    is and how it was opened. The script's guard may have put another at that path.
+    The worker's own is used if it would be pickled as that same call, which says what
+    file it is and how it was opened. It may not be, since the parent may have assigned
+    another under `if __name__ == "__main__"`.
     """
     own = top_level_handles(replayed).get(path)
     rule = handle_rule(type(own))
     try:
         is_same = rule is not None and rule.reduce(own)[:2] == (make, arguments)
     except Refused:
-        # The parent's handle was not refused, so this is a different one.
+        # This one cannot be pickled. The parent's could, so the two differ.
         is_same = False
     return own if is_same else make(*arguments)

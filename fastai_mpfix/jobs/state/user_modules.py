@@ -1,4 +1,4 @@
-"""Which they are, and whether a new import would give the code that is running
+"""The user's own modules, and whether a new import would give the code that is running
 
 A spawned worker imports the user's own modules from disk, and keeps them for as long as
 it lives. That goes wrong in two ways. If the user reloads a module, a kept worker has
@@ -60,8 +60,8 @@ def _is_own_file(name: str) -> bool:
 def user_modules(among: Iterable[str] | None = None) -> dict[str, ModuleType]:
     """The imported modules that are the user's own files, less the main script.
 
-    The first look through all modules takes a new worker longer than loading its job
-    does, so it asks only `among` a few names.
+    With `among`, only those names are tried. A new worker does that, since its first
+    look through all modules would take longer than loading its work does.
     """
     names = _user_module_names() if among is None else filter(_is_the_user_s, among)
     return {name: sys.modules[name] for name in names if _is_own_file(name)}
@@ -115,6 +115,7 @@ def own_functions(module: ModuleType) -> list[FunctionType]:
 # %% ../../../nbs/source/jobs/state/user_modules.ipynb #2c56ca50
 def _matches_its_file(module: ModuleType) -> bool:
     "Whether each running function of `module` is one that its file would define now."
+    # A fingerprint is what the code does, wherever it was compiled.
     on_disk = [fingerprint(code) for code in nested_code(code_on_disk(module.__name__))]
     running = [function.__code__ for function in own_functions(module)]
     return all(fingerprint(code) in on_disk for code in running)
@@ -135,6 +136,7 @@ class _Seen(NamedTuple):
 
     # Its `__spec__`. `importlib.reload` gives a module a new one.
     spec: object
+    # Its file's time and size.
     stamp: tuple[int, int]
     # Whether its file holds other code than is running.
     is_edited: bool
@@ -169,8 +171,8 @@ class CodeWatch:
     def version(self) -> int:
         """A number that changes whenever one of the user's modules is reloaded.
 
-        The pool then replaces its kept workers, which is the one way to be sure that
-        none of the old code is left in them.
+        The workers that are kept between epochs are then replaced, which is the one way
+        to be sure that none of the old code is left in them.
         """
         with self._lock:
             for name, module in user_modules().items():

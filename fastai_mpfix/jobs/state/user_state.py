@@ -60,6 +60,7 @@ from ...tensors import is_ordinary
 # %% ../../../nbs/source/jobs/state/user_state.ipynb #665e6cb7
 # Objects, each after its path, as in `[("dataset", dataset)]`.
 Roots = Iterable[tuple[str, object]]
+# The walk looks into no more objects than this.
 MOST_OBJECTS = 20_000
 # Of a longer container, only this many items are looked into.
 MOST_ITEMS = 1000
@@ -86,7 +87,8 @@ def is_opened(kind: type) -> bool:
 def holds_state(kind: type) -> bool:
     """Whether objects of this class are worth looking into, whoever wrote the class.
 
-    Code is not, nor a handle that a worker reopens, nor machinery such as a logger.
+    Code is not, nor a file or database that a worker reopens, nor machinery such as a
+    logger. As the `opens` of `user_objects`, it makes a wider walk than `is_opened`.
     """
     closed = (
         type,
@@ -140,7 +142,7 @@ def memory_digest(array: np.ndarray) -> int:
 def variables_used_by(function: FunctionType) -> dict[str, Any]:
     "What a function of the user's can change, by the names that the user would write."
     used = captured_by(function) | globals_of(function)
-    # A walk enters no module, so it would miss `SEEN` in `config.SEEN.append(i)`.
+    # The walk enters no module, so it would miss `SEEN` in `config.SEEN.append(i)`.
     for name, module in list(used.items()):
         if issubclass(type(module), ModuleType) and is_user_module(module.__name__):
             variables = namespace(module)
@@ -159,7 +161,8 @@ def named_attributes(
     """The attributes of `obj`, and the code that it can run, each after its path.
 
     Code leads on to what it uses: an instance to its class, a class of the user's to
-    its methods and bases, and a function of the user's to its globals.
+    its methods and bases, and a function of the user's to its globals. For the path
+    "dataset", one pair might be `("dataset.cache", {})`.
     """
     kind = type(obj)
     if kind is FunctionType and is_user_code(obj):
@@ -209,8 +212,8 @@ def user_objects(
     """Each object that the named `roots` lead to, with its path, nearest first.
 
     The walk enters containers, code, and instances of the classes that `opens` accepts.
-    `omit` has attributes to pass over. Objects after the first `MOST_OBJECTS` are
-    yielded, but not looked into.
+    `omit` has the attributes to pass over, by their owner's `id`. Objects after the
+    first `MOST_OBJECTS` are yielded, but not looked into.
     """
     waiting = deque(roots)
     # This keeps the objects alive, so that no other can take the `id` of one.
