@@ -107,20 +107,20 @@ Modules:
 - `fastai_mpfix.loaders.debugging.whereabouts`: Which item a worker failed on, died on or is stuck on
 - `fastai_mpfix.loaders.items.copier`: A copy of a loader, whoever wrote its classes
 - `fastai_mpfix.loaders.items.draws`: One seed, one run, at any worker count
-- `fastai_mpfix.loaders.items.fixed_generators`: The generators that the code of a dataset reads, and never draws from
+- `fastai_mpfix.loaders.items.fixed_generators`: The random generators that the code of a dataset reads, and never draws from
 - `fastai_mpfix.loaders.items.search`: A cheap search for the random generators, files and GPU tensors that a dataset holds
 - `fastai_mpfix.loaders.loop.context`: The multiprocessing context that loaders get
 - `fastai_mpfix.loaders.loop.crews`: Which loaders keep their workers, and which share them
 - `fastai_mpfix.loaders.loop.indices`: What a sampler yields, on its way to a worker
 - `fastai_mpfix.loaders.loop.iterator`: Giving torch's iterator a loop, and ending it when Ctrl-C leaves it in doubt
-- `fastai_mpfix.loaders.loop.loop`: The parent's side of one of torch's iterators, from the first job to the last batch
+- `fastai_mpfix.loaders.loop.loop`: The parent's side of one of torch's iterators, from its workers' start to their end
 - `fastai_mpfix.loaders.loop.plan`: What the package asks of one loop, beyond what its loader says
 - `fastai_mpfix.loaders.loop.queues`: What torch's iterator takes for its queues, its event and its processes
-- `fastai_mpfix.loaders.loop.reseeding`: Fresh draws from the generators that items advance, and from no other
-- `fastai_mpfix.loaders.loop.same_batches`: Applying `draws` to torch's iterators, with workers and without
+- `fastai_mpfix.loaders.loop.reseeding`: Fresh draws from the random generators that items advance, and from no other
+- `fastai_mpfix.loaders.loop.same_batches`: Seeding each batch of torch's iterators, with workers and without
 - `fastai_mpfix.loaders.loop.worker_side`: torch's own worker loop, given our queues
-- `fastai_mpfix.loaders.pools`: They take notebook definitions, and run in a Windows notebook if given a count
-- `fastai_mpfix.loaders.views.fastai_view`: The same questions, answered for fastai's loaders
+- `fastai_mpfix.loaders.pools`: Process pools that take notebook definitions, and can start in a Windows notebook
+- `fastai_mpfix.loaders.views.fastai_view`: All that the package asks of a loader, answered for fastai's
 - `fastai_mpfix.loaders.views.order`: How a loader chooses the items of each batch
 - `fastai_mpfix.loaders.views.torch_view`: All that the package asks of a loader, answered for torch's
 - `fastai_mpfix.loaders.views.tracking`: Which item a worker is loading

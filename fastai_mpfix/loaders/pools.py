@@ -1,8 +1,8 @@
-"""They take notebook definitions, and run in a Windows notebook if given a count
+"""Process pools that take notebook definitions, and can start in a Windows notebook
 
 fastcore's `parallel` and fastai's tokenizers run on a process pool, which under
-spawn fails for anything defined in a notebook. These patches give that pool our
-context, and send each call by value. In a Windows notebook, stock starts no pool at
+spawn fails for anything defined in a notebook. These patches send each call *by value*:
+as its code, and not as a name to import. In a Windows notebook, stock starts no pool at
 all. There, a count of processes from the user starts one. With no count, the work
 runs where it would in stock, since any function may change the program's objects,
 and in another process those changes would be lost."""
@@ -41,13 +41,18 @@ def _default_method(max_tasks_per_child: object) -> str:
 
 # %% ../../nbs/source/loaders/pools.ipynb #610c0c8d
 def patch_executor(original: Any) -> Callable[..., None]:
-    "An `__init__` for fastcore's process pool that gives it our context, or forks."
+    """An `__init__` for fastcore's process pool, which chooses its context.
+
+    Unless the pool forks or has a context of the user's, it gets a `WorkerContext`,
+    whose processes can be given a notebook's functions.
+    """
 
     def __init__(
         self: Any, *args: object, mp_context: Any = None, **kwargs: object
     ) -> None:
         if not args and "max_workers" not in kwargs:
-            # The default is a number in fastcore's pool, and `None` in Python's.
+            # The default is a number in fastcore's pool, and `None` in Python's. A
+            # `DefaultCount` is an `int` whose type shows that the user did not give it.
             count = original.__defaults__[0] or launch.usable_cores()
             kwargs["max_workers"] = DefaultCount(count)
         self._forks_on_macos = (
@@ -111,7 +116,8 @@ class ByValuePool(concurrent.futures.ProcessPoolExecutor):
 def patch_concurrent(original: Any) -> Overlay:
     """The package `concurrent`, as fastcore sees it.
 
-    In a fastcore with no pool of its own, `parallel` takes Python's from there.
+    In a fastcore with no pool of its own, `parallel` takes Python's from there. An
+    `Overlay` reads as the original but for the given names, and leaves it unchanged.
     """
     futures = Overlay(original.futures, ProcessPoolExecutor=ByValuePool)
     return Overlay(original, futures=futures)
@@ -157,6 +163,7 @@ def pool_may_start(param_name: str, count: int, f: object = None) -> bool:
     """
     if sys.platform != "win32" or not library_name("fastcore.parallel", "IN_NOTEBOOK"):
         return True
+    # `MAIN` has the names of the notebook's own module, such as `__main__`.
     is_serial_in_stock = f is None or getattr(f, "__module__", None) in MAIN
     is_asked_for = not isinstance(count, DefaultCount)
     return is_asked_for or not is_serial_in_stock

@@ -39,26 +39,33 @@ from ...workers.pool import pool
 
 # %% ../../../nbs/source/loaders/count/kept_workers.ipynb #3f801aea
 def _start_early(stand_in: StandIn) -> None:
-    "Start the loader's kept workers in the background, if that will save time."
+    """Start a loader's kept workers in the background, if that will save time.
+
+    `stand_in` is `dl.fake_l`, which fastai gives to torch. It has the worker options,
+    and its `d` is the loader itself.
+    """
     # A script goes straight on to its loop, and would gain nothing.
     if not is_in_notebook():
         return
     if not keeps_workers(stand_in) or not stand_in.num_workers:
         return
-    # The loaders of an export have no items, and will run no loop.
+    # The loaders of an exported Learner have no items, and will run no loop.
     if stand_in.d.n == 0:
         return
     context = context_of(stand_in)
+    # Any other multiprocessing context is the user's own, and its workers are not ours.
     if not isinstance(context, WorkerContext):
         return
     method = context.get_start_method()
     if method != "fork" and may_start_processes() and not workers_are_off():
         count = count_that_fits(stand_in.num_workers)
+        # They import fastai's data modules while they wait. The *crew* is a key that
+        # marks them as this loader's, in the pool of all the package's workers.
         pool.start_early(crew_of(stand_in), method, fastai_data_modules(), count)
 
 # %% ../../../nbs/source/loaders/count/kept_workers.ipynb #cdf55497
 def _share_workers(dls: Any) -> list[StandIn]:
-    "Give the fastai loaders of `dls` one crew, and return their stand-ins."
+    "Have the fastai loaders of `dls` share kept workers, and return their stand-ins."
     stand_ins = stand_ins_of(dls)
     for stand_in in stand_ins[1:]:
         join_crew(stand_in, stand_ins[0])
@@ -126,6 +133,7 @@ def _write_all(dls: Any, is_kept: bool) -> None:
         _write(stand_in.d, is_kept)
 
 # %% ../../../nbs/source/loaders/count/kept_workers.ipynb #9264859c
+# These become the `persistent_workers` of fastai's `DataLoader` and `DataLoaders`.
 loader_property = property(
     _read, _write, doc="Whether the worker processes are kept between loops."
 )
@@ -139,7 +147,10 @@ _slow_starts: "weakref.WeakKeyDictionary[StandIn, int]" = weakref.WeakKeyDiction
 
 # %% ../../../nbs/source/loaders/count/kept_workers.ipynb #3c89731f
 def note_start(stand_in: StandIn, loop: Loop) -> None:
-    "After a loader's second loop that was mostly its start, say how to avoid that."
+    """Call this after each whole loop. It may advise `persistent_workers=True`.
+
+    It does so once, when a loader has twice spent over half a loop starting workers.
+    """
     # A fork, or a fork server's worker, starts in a fraction of a second, so keeping it
     # saves little.
     if loop.method != "spawn" or keeps_workers(stand_in):

@@ -46,9 +46,10 @@ def _identity(descriptor: int) -> int:
 
 # %% ../../../nbs/source/loaders/debugging/connections.ipynb #e08fb138
 class InheritedSockets:
-    """In a worker of `view`: the sockets that it had before its first item.
+    """In a worker: the sockets that it had before its first item.
 
-    `send` takes a message to the parent.
+    `view` wraps the loader. `progress` is shared memory that the parent can read at any
+    time, and `send` takes a message to the parent.
     """
 
     def __init__(
@@ -63,7 +64,7 @@ class InheritedSockets:
                 # `_identity` fails for a kind of socket that has no address.
                 with contextlib.suppress(OSError):
                     self.inherited.add(_identity(descriptor))
-        # It has an entry for each inherited socket that this worker has sent on.
+        # This has an entry for each inherited socket that this worker has sent on.
         self._has_read_a_reply: dict[int, bool] = {}
 
     def _inherited(self, connection: Any) -> int | None:
@@ -78,7 +79,7 @@ class InheritedSockets:
         return identity if identity in self.inherited else None
 
     def _name(self, connection: object) -> str:
-        "The user's path to `connection`, or words to say that their objects lack it."
+        "The user's name for `connection`, such as `dl.dataset.sock`, if they hold it."
         for path, obj in user_objects(self.view.roots().items(), {}, opens=holds_state):
             if obj is connection:
                 return f"`{path}`"
@@ -86,7 +87,8 @@ class InheritedSockets:
 
     def _report(self, connection: Any, identity: int) -> None:
         "Tell the parent that this worker is about to read a reply on `connection`."
-        # A `Connection` has no `type`, and is a stream.
+        # Only stream sockets, such as TCP's, are reported. multiprocessing's
+        # `Connection` has no `type`, and is one.
         if getattr(connection, "type", socket.SOCK_STREAM) != socket.SOCK_STREAM:
             return
         # If the dataset holds a lock between processes, the workers may be taking turns
@@ -99,6 +101,7 @@ class InheritedSockets:
             "other's replies, which gives wrong items. Give each its own client with "
             "per_worker(the_function_that_made_it, ...)."
         )
+        # The parent raises with this text only if another worker sends on the socket.
         self.send(Conversed(identity, text))
 
     def _warn(self, text: str) -> None:
@@ -126,6 +129,7 @@ class InheritedSockets:
             elif not is_sending and self._has_read_a_reply.get(identity) is False:
                 self._has_read_a_reply[identity] = True
                 consequence = "Workers may share a connection: see per_worker"
+                # An error in the report becomes this warning, and the item goes on.
                 with guessing(consequence, self._warn):
                     self._report(connection, identity)
             return original(connection, *args, **kwargs)
@@ -161,7 +165,7 @@ class InheritedSockets:
         return is_dropped
 
     def reconnecting_patches(self) -> list[Patch]:
-        "What makes an HTTP client open a connection of its own."
+        "For a forked worker: patches that make HTTP clients open their own connection."
         # urllib3, under requests, gives its test a connection that has the socket.
         of_urllib3 = functools.partial(self._patch_test, operator.attrgetter("sock"))
         # httpcore, under httpx, gives the socket itself. It takes one that is readable
@@ -181,7 +185,7 @@ class InheritedSockets:
         return patches
 
     def watching_patches(self) -> list[Patch]:
-        "What notices a request and its reply."
+        "For one of several workers: patches that notice a request and its reply."
         of_a_socket = ("send", "sendall", "recv", "recv_into")
         classes = [
             ("socket", "socket", of_a_socket),

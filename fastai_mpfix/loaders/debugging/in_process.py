@@ -21,7 +21,7 @@ from ...core.undo import Undo
 from ...workers.options import options
 
 # %% ../../../nbs/source/loaders/debugging/in_process.ipynb #85a92daa
-# It has an entry for each open `no_workers`. All threads share it, since a framework
+# This has an entry for each open `no_workers`. All threads share it, since a framework
 # may iterate on a thread of its own. Adding or removing an entry needs no lock.
 _open_contexts: dict[Undo, bool] = {}
 
@@ -37,7 +37,9 @@ def no_workers() -> Iterator[None]:
             "no_workers() works through the package's patches. "
             "Call enable_mpfix() first."
         )
+    # This raises if the patches of fastai's loaders could not be applied.
     require(FASTAI_LOADERS)
+    # An `Undo` takes back each `set` as it closes. Here it is also the entry's key.
     with Undo() as undo:
         undo.set(_open_contexts, undo, True)
         yield
@@ -50,9 +52,10 @@ def workers_are_off() -> bool:
 # %% ../../../nbs/source/loaders/debugging/in_process.ipynb #97a88da5
 @contextlib.contextmanager
 def as_serial(loader: Loader) -> Iterator[Undo]:
-    """In this context, a torch loader or a stand-in has no workers and no timeout.
+    """In this context, `loader` has no workers and no timeout.
 
-    torch's iterator for loading in one process raises unless both are 0.
+    torch's iterator for loading in one process raises unless both are 0. `loader` is
+    torch's, or `dl.fake_l`, the stand-in that a fastai loader gives to torch.
     """
     with Undo() as undo:
         undo.set(vars(loader), "num_workers", 0)
@@ -94,5 +97,6 @@ def serial_batches(
         if batch is end:
             return
         yield batch
-        # If the next one fails, `Clues` would take this for the items being collated.
+        # An error's report looks in its frames for a variable named `batch`. If the
+        # next batch fails, this one would be taken for the items being collated.
         del batch

@@ -40,6 +40,7 @@ from ...workers.launch import safer_method
 # A longer note would push the error's own message off a small screen.
 _MOST_CHARACTERS = 495
 _ITEMS_SHOWN = 64
+# The advice for a batch that fails in a spawned worker, but loads in the parent.
 SET_UP_FIX = (
     "the workers lack some set-up: "
     "repeat it in a function decorated with @on_worker_start"
@@ -49,7 +50,11 @@ _last_failed: list[weakref.ref[Any]] = []
 
 # %% ../../../nbs/source/loaders/debugging/last_lines.ipynb #12076305
 def describe_batch(view: TorchView, place: int, samples: list[object] | None) -> str:
-    "The batch at `place` in its loop, with its items if they are known."
+    """Words for a batch, such as 'batch 3: item 7 (a.png), item 2 (b.png)'.
+
+    `view` wraps its loader, torch's or fastai's. `place` is its number in the loop,
+    and `samples` are its indices in the dataset, if they are known.
+    """
     if not samples:
         return f"batch {place}"
     names = [view.name_item(sample) for sample in samples[:_ITEMS_SHOWN]]
@@ -71,8 +76,14 @@ def _is_a_handle(obj: object) -> bool:
 
 # %% ../../../nbs/source/loaders/debugging/last_lines.ipynb #bfc40a6e
 def inherited_handles(view: TorchView, names: frozenset[str]) -> list[str]:
-    "Up to two handles that a fork may have broken, among those with one of `names`."
+    """Words for up to two of the loader's handles that a fork may have broken.
+
+    Only those count whose name, such as `client`, is among `names`: the variables and
+    attributes that the user's failing code mentions.
+    """
     handles = []
+    # `guessing` turns an error into this warning. The walk covers what workers are
+    # sent, and gives each object with a path such as `dl.dataset.client`.
     with guessing("The objects that the workers inherited could not be searched"):
         for path, obj in user_objects(view.roots().items(), view.unsent):
             # The name of `dataset.clients['a']` is `clients`.
@@ -94,7 +105,7 @@ def fork_fix(handles: list[str]) -> str:
 
 # %% ../../../nbs/source/loaders/debugging/last_lines.ipynb #6dfe4b77
 def loader_that_failed() -> object:
-    "The loader that last raised an error."
+    "The loader that last raised an error, for `find_bad_items()` with no argument."
     loader = _last_failed[0]() if _last_failed else None
     if loader is None:
         raise TypeError(
@@ -109,6 +120,7 @@ def _scan_advice(view: TorchView) -> str:
 
     It also makes that loader the one that `loader_that_failed` gives.
     """
+    # For fastai, `view.loader` is only `dl.fake_l`, and `chain[0]` is the user's `dl`.
     loader = view.chain[0] if isinstance(view, FastaiView) else view.loader
     if not is_loader(loader):
         return "To list every bad item, give the loader to find_bad_items."
@@ -116,12 +128,16 @@ def _scan_advice(view: TorchView) -> str:
     dataset = instance_variables(loader).get("dataset")
 
     def is_original(value: object) -> bool:
-        "`get_preds` and `tta` loop over a copy, which only fastai has a name for."
+        """Whether `value` is the fastai loader of which `loader` is a copy.
+
+        `get_preds` and `tta` loop over a copy, for which the user has no name.
+        """
         if type(value) is not type(loader) or not is_fastai_loader(value):
             return False
         return instance_variables(value).get("dataset") is dataset
 
-    # With no name at all, the call takes no argument, and scans `_last_failed`.
+    # This looks among the user's variables. If none has the loader, the advised call
+    # takes no argument, and scans `_last_failed`.
     name = name_where(lambda value: value is loader) or name_where(is_original)
     # For `dls.train`, the advice is to scan all of `dls`.
     loaders = re.sub(r"\.(train|valid)$", "", name)
@@ -150,7 +166,8 @@ def add_last_lines(
 ) -> None:
     """Give `error` its note, which ends with any further `advice`.
 
-    `doing` is such as 'loading item 7', and `samples` are those of the batch.
+    `doing` is such as 'loading item 7', and `samples` are the batch's indices. `clues`
+    has what the traceback shows: the fastai transform, and the shapes of the items.
     """
     if doing.startswith("collating"):
         doing = _odd_one_out(view, samples or [], clues.shapes) or doing
@@ -181,8 +198,9 @@ def _name_item_here(error: Exception, view: FastaiView, place: int) -> None:
         doing = f"loading {view.name_item(steps['do_item']['s'])}"
         add_last_lines(error, view, doing, None, Clues.of(error))
     elif "do_batch" in steps:
-        # A batch holds the samples that were planned for its place, unless some were
-        # skipped. Then fastai's generator of samples, `samps`, has counted beyond them.
+        # A batch holds its own slice of the epoch's indices, unless some items were
+        # skipped. fastai's `samps` is a generator over `enumerate` of those indices, so
+        # its variable `i` has then passed the end of that slice.
         generator = steps.get("create_batches", {}).get("samps")
         counter = getattr(generator, "gi_frame", None)
         count = 0 if counter is None else counter.f_locals.get("i", 0)
@@ -195,12 +213,15 @@ def _name_item_here(error: Exception, view: FastaiView, place: int) -> None:
 def naming_failures(
     batches_of: Callable[[StandIn], Iterator[object]], stand_in: StandIn
 ) -> Iterator[object]:
-    "The batches of a fastai loader, whose `stand_in` is what it gives to torch."
+    """Yield a fastai loader's batches, and name the item if one fails in this process.
+
+    `stand_in` is `dl.fake_l`, which the loader gives to torch in place of itself.
+    """
     place = 0
     try:
         for batch in batches_of(stand_in):
             yield batch
-            # Once it is let go, its buffer can be used again while the next is awaited.
+            # This frees the batch's shared memory for a worker to fill again.
             del batch
             place += 1
     except Exception as error:

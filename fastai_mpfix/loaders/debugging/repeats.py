@@ -29,7 +29,7 @@ from ...pickling.open_files import reopened_files
 
 # %% ../../../nbs/source/loaders/debugging/repeats.ipynb #cfb64097
 class RepeatedReadError(RuntimeError):
-    "A check knows this error by its type, and gives `SEEK_FIRST` as the fix."
+    "Every worker would read the same records. A check gives `SEEK_FIRST` as the fix."
 
 # %% ../../../nbs/source/loaders/debugging/repeats.ipynb #55fe769c
 SEEK_FIRST = (
@@ -51,8 +51,9 @@ def _position(file: Any) -> object:
 
 # %% ../../../nbs/source/loaders/debugging/repeats.ipynb #19b2a014
 class RepeatedReads:
-    """In a spawned worker of `view`: watches the files that were opened again.
+    """In a spawned worker: watches the dataset's files that were opened again.
 
+    `view` wraps the loader. It `is_stream` if the dataset is iterated, with no index.
     To *read on* is to read a file from where it stands, with no seek.
     """
 
@@ -61,6 +62,7 @@ class RepeatedReads:
         # Each file whose first use was to read on, and that has had no seek since. Its
         # list is empty until the next `look`, and then has the position seen there.
         self._read_on: dict[Any, list[object]] = {}
+        # The files to watch, of those that the dataset and its functions hold.
         self.files = []
         if reopened_files:
             self.files = find_held(view.item_makers, file_kinds(), self._is_reopened)
@@ -69,6 +71,7 @@ class RepeatedReads:
                 file,
                 on_seek=lambda: None,
                 on_reading_on=functools.partial(self._note_reading_on, file),
+                # `np.fromfile` calls `tell`, and then reads in C where nothing sees it.
                 tell_reads_on=view.is_stream,
             )
 
@@ -79,7 +82,7 @@ class RepeatedReads:
         return raw is not None and raw in reopened_files and raw.readable()
 
     def _name(self, file: Any) -> str:
-        "The user's path to `file`, or else its name on disk."
+        "The user's name for `file`, such as `dl.dataset.file`, or its name on disk."
         for path, obj in user_objects(self.view.roots().items(), {}, opens=holds_state):
             if obj is file:
                 return f"`{path}`"
@@ -100,6 +103,7 @@ class RepeatedReads:
         # harmless. So `look` raises only if a second item moves the position.
         self._read_on[file] = []
         # A later seek shows that the dataset sets the position itself after all.
+        # It may come at any layer of the file: text, buffer or raw bytes.
         seeks = [(layer, "seek") for layer in layers_of(file)]
         before_first_call(seeks, lambda *_: self._read_on.pop(file, None))
 

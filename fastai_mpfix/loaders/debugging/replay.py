@@ -36,9 +36,10 @@ _HELD_SECONDS = 10
 class FailedBatch:
     "What it takes to load one batch again."
 
-    # The loader and its `WorkerParts`. Either will do.
+    # The loader, and its `WorkerParts`: the dataset, `collate_fn` and `worker_init_fn`.
+    # The batch can be loaded from either.
     sources: list[weakref.ref[object]]
-    # It is never read. It keeps the second source alive, until `let_go_of_dataset`.
+    # This is never read. It keeps the second source alive, until `let_go_of_dataset`.
     held: WorkerParts | None
     # The batch's indices, and whether torch loads them as a list or as a single item.
     samples: list[object]
@@ -93,8 +94,9 @@ def remember(failure: FailedBatch | str) -> None:
 def note_newer_error(error: Exception, since: float) -> None:
     """A loader has raised `error`, in a step that began at the time `since`.
 
-    Unless that step remembered it, it is not a worker's, and no replay can help. An
-    older failure is then forgotten, or the user would take its replay for this error.
+    A worker's error would have been given to `remember` since then. For any other, no
+    replay can help. An older failure is then forgotten, or the user would take its
+    replay for this error.
     """
     if _Last.at < since and not isinstance(error, StopIteration):
         remember(
@@ -130,6 +132,7 @@ def replay_failure() -> Any:
         )
         return None
 
+    # The view wraps a torch or fastai loader, and can load any batch of it.
     view = view_of(alive[0])
     description = describe_batch(view, failure.place, failure.samples)
     print(f"Replaying {view.name}, {shortened(description, 300)}")
@@ -141,6 +144,7 @@ def replay_failure() -> Any:
     with random_state_kept(generators.held):
         if failure.loop_seed is not None:
             generators.seed_batch(failure.loop_seed, failure.place)
+        # For fastai, `as_yielded` moves the batch to its device and runs `after_batch`.
         batch = view.as_yielded(view.load_batch(failure.samples, failure.is_batched))
 
     print(

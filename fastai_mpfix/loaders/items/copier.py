@@ -33,10 +33,11 @@ from ...jobs.state.user_state import holds_state
 from ...pickling.finalizers import disarm_finalizers
 
 # %% ../../../nbs/source/loaders/items/copier.ipynb #68ae5c26
+# The limits of one copy, beyond which objects are shared with the original. The bytes
+# are those of all its arrays, tensors and pandas tables.
 _MOST_OBJECTS = 200_000
-# Of arrays, tensors and pandas tables, in all.
 _MOST_BYTES = 256 << 20
-# The first that matches is used, so each stands before its own base.
+# An empty copy is made by the first of these that matches, so each precedes its base.
 _CONTAINERS = (OrderedDict, defaultdict, dict, list, set, deque)
 
 # %% ../../../nbs/source/loaders/items/copier.ipynb #f4bbc418
@@ -48,6 +49,7 @@ def _is_never_copied(kind: type) -> bool:
     # A library's object with a `__del__` stands for something native, as a video
     # reader does.
     is_a_handle = hasattr(kind, "__del__") and not is_user_code(kind)
+    # `holds_state` is false for such things as a class, a module or a logger.
     return is_a_handle or not holds_state(kind)
 
 # %% ../../../nbs/source/loaders/items/copier.ipynb #c9f183a6
@@ -64,8 +66,9 @@ class Copier:
         # Originals, each with a copy that is still empty.
         self._unfilled: deque[tuple[Any, Any]] = deque()
         self._bytes = 0
-        # The memo for `deepcopy`. Each global generator is its own copy there, so that
-        # a dataset that holds one still draws from it.
+        # The memo for `deepcopy`. Each global random generator is its own copy there,
+        # so that a dataset that holds one still draws from it. So is its core, which
+        # for numpy is the bit generator that has the state.
         self._memo: dict[int, Any] = {}
         for generator in global_generators():
             core = core_of(generator)
@@ -122,7 +125,8 @@ class Copier:
             return self._make_array(obj)
         if issubclass(kind, torch.Tensor):
             return self._make_tensor(obj)
-        # A `SystemRandom` has no state, and raises when `deepcopy` asks for it.
+        # These are the random generators. A `SystemRandom` has no state, and raises
+        # when `deepcopy` asks for it.
         if issubclass(kind, GENERATOR_KINDS) and kind is not random.SystemRandom:
             return copy.deepcopy(obj, self._memo)
         frame = type_if_imported("pandas", "DataFrame")
@@ -163,8 +167,8 @@ class Copier:
             return self._left_shared(array)
         twin = array.copy("K")
         if array.dtype == object:
-            for place, item in np.ndenumerate(array):
-                twin[place] = self._copy_of(item)
+            for index, item in np.ndenumerate(array):
+                twin[index] = self._copy_of(item)
         return twin
 
     def _make_tensor(self, tensor: torch.Tensor) -> object:
@@ -178,7 +182,7 @@ class Copier:
         return self._left_shared(tensor)
 
     def _share_generator(self, generator: GeneratorType) -> object:
-        "A generator object cannot be copied. That matters only for one of the user's."
+        "Share a Python generator. Only one of the user's makes `is_whole` false."
         # fastai leaves its own over the dataset behind after a `break`, and makes
         # another for each loop. One that has finished has no frame.
         frame = generator.gi_frame
@@ -195,9 +199,8 @@ class Copier:
 
     def _fill(self, obj: Any, twin: Any) -> None:
         "Give the empty `twin` copies of the items and the attributes of `obj`."
-        # This does not use `parts_of`, since each part must go back to its own kind of
-        # place: a slot or the `__dict__`, and an `OrderedDict`'s own order. Only the
-        # methods of Python's own containers are used, so that none of the user's runs.
+        # Only the methods of Python's own containers are used, so that none of the
+        # user's runs. An `OrderedDict` needs its own, since it keeps an order apart.
         if isinstance(obj, dict):
             base: Any = OrderedDict if isinstance(obj, OrderedDict) else dict
             for key, value in list(base.items(obj)):

@@ -1,9 +1,9 @@
-"""The generators that the code of a dataset reads, and never draws from
+"""The random generators that the code of a dataset reads, and never draws from
 
 A dataset may make its items from a generator without advancing it, as in
 `self.base.jumped(i)`. Such items are fixed, and seeding that generator would change
 them. By default a worker sees whether a generator has moved before it reseeds it.
-`same_batches` cannot wait for that, since it must seed the very first batch. So it
+The option `same_batches` cannot wait for that, since it seeds the first batch. So it
 reads the user's code instead, and leaves alone a generator whose every use there only
 reads it. If that guess is wrong, the generator is as it is in stock."""
 
@@ -61,8 +61,10 @@ def _uses_in(code: CodeType) -> set[tuple[str, bool]]:
 def fixed_generators(objects: Iterable[Any]) -> set[int]:
     """The `id` of the core of each generator that the user's code only reads.
 
+    The core has the state: it is numpy's bit generator, or else the generator itself.
     `objects` are all that the search for generators has visited. Among them are the
-    user's functions, and whatever holds a generator.
+    user's functions, and whatever holds a generator. Uses are matched to generators by
+    name alone, so any `rng.random()` counts as a draw from every one called `rng`.
     """
     # By the `id` of its core: the attributes and variables that hold each generator.
     names_of: dict[int, set[str]] = {}

@@ -32,11 +32,11 @@ from ...jobs.state.user_state import named_attributes
 from ...lazy import PerWorker
 
 # %% ../../../nbs/source/loaders/items/search.ipynb #1353c89b
-# The search's budget, and what each find adds to it. A dataset with a generator in
-# each of its items is therefore searched to the end.
+# How many objects the search may visit, and how many more after each find. A dataset
+# with a random generator in each of its items is therefore searched to the end.
 _VISITS = 5000
 _VISITS_FOR_A_FIND = 5000
-# The part of a visit that it costs to pass an object over.
+# Taking an object from its container costs this part of a visit, even if it is skipped.
 _GLANCE = 0.1
 # This many items of each container are followed early, as if they were its only ones,
 # in case all its items hold what is wanted.
@@ -57,6 +57,7 @@ def _is_closed(kind: type, inside_streams: bool) -> bool:
         return True
     if not inside_streams and IterableDataset in kind.__mro__:
         return True
+    # These packages, such as `logging`, hold none of a dataset's state.
     return package_of(kind.__module__) in MACHINERY
 
 # %% ../../../nbs/source/loaders/items/search.ipynb #905d6f16
@@ -67,8 +68,9 @@ def _is_mere_data(
 
     A record with a function in it is not mere data: its globals may hold anything.
     """
-    # The collector reads a whole level in one call. `parts_of` would take a call for
-    # each object, which is the very cost that this test saves.
+    # Each round goes one level deeper. `gc.get_referents` reads a whole level in one
+    # call, and so saves a call for each object. What is too deep or too large to tell
+    # is not taken for mere data.
     for _ in range(5):
         kinds = [kind for kind in set(map(type, objects)) if not is_closed(kind)]
         # Each instance refers to its class, which `find_held` visits by another way.
@@ -91,11 +93,12 @@ def _attributes_of(obj: object) -> list[object]:
     if kind in (dict, list, tuple):
         return []
     # A worker's copy may list its attributes in another order. The search must find
-    # things in the same order there, since a generator's seed depends on its place.
+    # things in the same order there, since that order decides each random generator's
+    # seed. `named_attributes` also gives an object's class, and a function's globals.
     named = sorted(named_attributes("", obj), key=operator.itemgetter(0))
     values = [value for _, value in named]
     # An object that shows nothing but its class may be native, as `rng.random` is.
-    # Only the collector can see what such an object holds.
+    # Only the garbage collector can see what such an object holds.
     is_understood = issubclass(kind, (dict, *COLLECTIONS, type, FunctionType))
     if len(values) <= 1 and not is_understood:
         values += gc.get_referents(obj)
@@ -103,11 +106,11 @@ def _attributes_of(obj: object) -> list[object]:
 
 # %% ../../../nbs/source/loaders/items/search.ipynb #ecf8539b
 def _parts_of(obj: object) -> list[tuple[int, Iterator[object]]]:
-    """What `obj` holds, in up to three groups: scouts, other items and attributes.
+    """What `obj` holds, in up to three groups: first items, other items and attributes.
 
     An object's *crowd* estimates how many others are reached as it is. A transform in a
     list of ten has a small one, and a box in one of 900 lists of 900 frames a huge one.
-    Each group comes after the factor by which its crowd is larger than that of `obj`.
+    This gives `(factor, group)` pairs. A group's crowd is `factor` times that of `obj`.
     """
     items = iter(parts_of(obj).items)
     count = operator.length_hint(items)
@@ -130,7 +133,7 @@ def find_held(
     inside_streams: bool = True,
     seen: dict[int, object] | None = None,
 ) -> list[Any]:
-    """The wanted objects of these `kinds` that `roots` lead to.
+    """The objects of these `kinds` that pass `is_wanted`, searching from `roots`.
 
     Without `inside_streams`, the search stays out of any `IterableDataset`. Each object
     that it visits is put into `seen`, by its `id`.
@@ -159,6 +162,7 @@ def find_held(
             is_data = len(piece) > _FEW and _is_mere_data(piece, kinds, is_closed)
             # The rest of a very long table of mere data is taken to be alike.
             is_rest_alike = is_data and operator.length_hint(group) > _VISITS
+            # A full piece may have more behind it, so its group waits for another turn.
             if len(piece) == _PIECE and not is_rest_alike:
                 heapq.heappush(waiting, (crowd, age, group))
             if is_data:

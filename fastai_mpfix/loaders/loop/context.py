@@ -40,6 +40,8 @@ class WorkerContext(multiprocessing.context.BaseContext):
 
     def Process(self, *args: object, **kwargs: object) -> Any:
         method = self.get_start_method()
+        # A `ByValueProcess` sends its target as code, which a fork does not need. The
+        # `WORKERS` patches stand aside, or are all undone, if any cannot be applied.
         if method == "fork" or WORKERS in stood_aside:
             return self.get_context().Process(*args, **kwargs)
         return ByValueProcess(method, *args, **kwargs)
@@ -67,7 +69,10 @@ def worker_context(method: str | None = None) -> WorkerContext:
 
 # %% ../../../nbs/source/loaders/loop/context.ipynb #c32ce8dc
 def context_of(loader: Loader) -> Any:
-    "The context that one of torch's loaders, or fastai's stand-in, should use."
+    """The context that `loader` should use.
+
+    It is torch's loader, or `dl.fake_l`, the stand-in that fastai's gives to torch.
+    """
     if is_left_to_stock(loader):
         return loader.multiprocessing_context
     # A stand-in's `multiprocessing_context` is a read-only property, which gives `None`

@@ -57,7 +57,11 @@ def loop_of(iterator: object) -> Loop | None:
 def _new_loop(
     method: str, iterator: LoaderIterator, loader: Loader, plan: Plan
 ) -> Loop:
-    "The loop for `iterator`. It follows `same_batches`, unless the plan has a seed."
+    """The loop for `iterator`, with the start method `method`.
+
+    `plan` has what the package asks of it, such as a check's own seed. Without such a
+    seed, it follows the option `same_batches`.
+    """
     loop = Loop(method, iterator, loader, plan)
     if plan.seed is None:
         if isinstance(iterator, WorkerIterator):
@@ -75,7 +79,10 @@ def _initialise(
     loader: Loader,
     *args: object,
 ) -> None:
-    "Run the iterator's `init` with our context, unless the user gave their own."
+    """Run the iterator's `init` with our context, unless the user gave their own.
+
+    With no `plan`, it follows any that `PickleCheckCallback` has left on the loader.
+    """
     # `planned_iterator` passes the patched `__init__` as `init`, which leads here a
     # second time. The loader has its loop by then.
     if isinstance(loader, Overlay):
@@ -86,7 +93,8 @@ def _initialise(
             warn_of_irregularity(
                 "it was given a multiprocessing context that is not worker_context()"
             )
-        # fastai's stand-in does not show torch the context that the user chose.
+        # A fastai loader gives torch a stand-in, `dl.fake_l`, which does not show the
+        # context that the user chose.
         if context is not loader.multiprocessing_context:
             loader = Overlay(loader, multiprocessing_context=context)
         return init(iterator, loader, *args)
@@ -97,7 +105,7 @@ def _initialise(
     overrides = loop.seeded.loader_overrides if loop.seeded else {}
     if is_stand_in(loader):
         # fastai makes an iterator for each loop, so torch must give the workers back
-        # at the end of each. It is the crew that keeps them.
+        # at the end of each. The package's pool keeps them for the next.
         overrides["persistent_workers"] = False
     vars(iterator)["_mpfix_loop"] = loop
     try:
@@ -106,6 +114,8 @@ def _initialise(
     except BaseException:
         # Whatever cut the start short, Ctrl-C included, some workers may be running.
         loop.abandon()
+        # `replay_failure` then says this, and does not load an older error's batch. The
+        # error of a trial, which is a check's own loop, is not the user's to replay.
         if not plan.is_trial:
             remember("The last error of a loader came before any of its batches.")
         raise
@@ -190,6 +200,7 @@ def patch_next(original: Callable[[object], object]) -> Callable[[Any], object]:
             return original(iterator)
         except Exception as error:
             if loop is None or not loop.plan.is_trial:
+                # `replay_failure` must not take an older failure for this one.
                 note_newer_error(error, began)
             raise
         except BaseException:
@@ -248,7 +259,7 @@ def patch_wait(
 def planned_iterator(loader: Loader, plan: Plan) -> Iterator[Iterator[object]]:
     """torch's iterator over `loader`, which follows `plan` with our workers.
 
-    It does so whether or not the patches are applied.
+    Checks run their loops with this. It works whether or not the patches are applied.
     """
     iterator = WorkerIterator.__new__(WorkerIterator)
     try:

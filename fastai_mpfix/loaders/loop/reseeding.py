@@ -1,4 +1,4 @@
-"""Fresh draws from the generators that items advance, and from no other
+"""Fresh draws from the random generators that items advance, and from no other
 
 In stock, a random generator that a dataset holds starts from the same state in every
 worker and every epoch, so its draws repeat. But a generator that items only read, as
@@ -24,7 +24,7 @@ from ...workers.handle import Crew
 from ...workers.messages import Advanced
 
 # %% ../../../nbs/source/loaders/loop/reseeding.ipynb #a9cd63db
-# A look fingerprints every generator that has not moved yet, and some never do. After
+# A *look* checks the state of each generator that has not moved; some never do. After
 # this many looks, the later ones are this many times as far apart.
 _CLOSE_LOOKS = 64
 # With more generators, looks are spaced so that each item pays for about this many.
@@ -35,7 +35,8 @@ class Reseeder:
     """Follows a worker's `generators`, and reseeds each that an item has advanced.
 
     That item's own draw may therefore repeat in each worker. The generators that are
-    `known` from earlier loops are reseeded at once, and have no such draw.
+    `known` from earlier loops are reseeded at once, and have no such draw. An
+    `Advanced` names them by position: `Advanced(3, {0})` is the first of three.
     """
 
     def __init__(self, generators: list[object], seed: int, known: Advanced) -> None:
@@ -112,13 +113,14 @@ class Reseeder:
 
 # %% ../../../nbs/source/loaders/loop/reseeding.ipynb #3310462d
 # For each crew, the generators that items advance, by `id`. Each is held, so that no
-# other object can take its `id`.
+# other object can take its `id`. A *crew* is one object that related loaders hold,
+# such as `dls.train` and `dls.valid`, so what one loader finds serves them all.
 _advanced: "weakref.WeakKeyDictionary[Crew, dict[int, object]]"
 _advanced = weakref.WeakKeyDictionary()
 
 # %% ../../../nbs/source/loaders/loop/reseeding.ipynb #ac81cf5f
 def remember_advanced(loader: Loader, view: TorchView, reports: list[Advanced]) -> None:
-    "Note what the workers of one loop have found."
+    "In the parent: note the `findings` of a loop's workers. `view` wraps `loader`."
     # A worker knows a generator by its position in a search of the dataset. The same
     # search here gives the original, unless it finds another number of them.
     generators = view.generators_to_reseed()
@@ -132,7 +134,7 @@ def remember_advanced(loader: Loader, view: TorchView, reports: list[Advanced]) 
 
 # %% ../../../nbs/source/loaders/loop/reseeding.ipynb #5b02531b
 def known_to_advance(loader: Loader, view: TorchView) -> Advanced:
-    "What earlier loops of the crew of `loader` have found, for the dataset as it is."
+    "Which of the dataset's present generators were advanced in earlier loops."
     known = _advanced.get(crew_of(loader)) if has_crew(loader) else None
     if not known:
         return Advanced(0, frozenset())

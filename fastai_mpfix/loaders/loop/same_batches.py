@@ -1,4 +1,4 @@
-"""Applying `draws` to torch's iterators, with workers and without
+"""Seeding each batch of torch's iterators, with workers and without
 
 With `enable_mpfix(same_batches=True)`, a seeded run gives the same batches at any
 worker count, because every random generator is seeded anew for each batch.
@@ -37,6 +37,7 @@ from ..views.view import is_left_to_stock, view_of
 from ...workers.options import options
 
 # %% ../../../nbs/source/loaders/loop/same_batches.ipynb #06fbdb5b
+# The irregularity of a fastai loader whose items raise `SkipItemException`.
 SKIPPED_ITEMS = "it skips items, and each worker fills the gaps from its own share"
 # Its `is_loading` is true while this thread loads a seeded batch in the parent.
 _this_thread = threading.local()
@@ -62,13 +63,17 @@ class SeededLoop:
 
     An iterator that is made while `same_batches` is on gets one, and keeps it for life.
     With workers, the seed goes out with each index. Without, `load_here` applies it.
+    `view` wraps the iterator's loader, which is torch's or fastai's.
     """
 
     def __init__(self, view: TorchView) -> None:
         self.generator = view.loader.generator
+        # torch's sampler gets random states of its own, since workers make it run ahead
+        # of the loop. A fastai loader chooses all its indices first, and needs none.
         self.sampler: PrivateSampler | None = None
         if view.has_sampler:
             self.sampler = PrivateSampler(getattr(view.loader, INDEX_SAMPLER))
+        # The objects to search for random generators, such as the dataset.
         self._drawers = view.generator_holders
         # `begin` sets these two for each loop.
         self.seed: LoopSeed
@@ -76,7 +81,10 @@ class SeededLoop:
 
     @classmethod
     def for_loader(cls, loader: Loader) -> "SeededLoop | None":
-        "`None` if the option is off, or for a stream, whose draws are left alone."
+        """The seeding for a new iterator of `loader`.
+
+        It is `None` if the option is off, or for a stream, whose draws are left alone.
+        """
         if not options.same_batches or is_left_to_stock(loader):
             return None
         view = view_of(loader)
@@ -95,7 +103,11 @@ class SeededLoop:
         return int(seed.random_(generator=self.generator))
 
     def begin(self, seed: int) -> None:
-        "Start a loop."
+        """Start a loop.
+
+        Each generator's seed for a batch is made from `seed`, the distributed rank, the
+        batch's number, and a label that tells that generator from the others.
+        """
         self.generators = Generators(self._drawers)
         self.seed = LoopSeed(seed, current_rank(), self.generators.labels())
         if self.sampler is not None:
@@ -103,10 +115,10 @@ class SeededLoop:
 
     def load_here(self, iterator: LoaderIterator) -> None:
         "Have an iterator with no workers seed each batch."
-        places = itertools.count()
+        numbers = itertools.count()
 
         def fetch(original: Callable[[object], object], index: object) -> object:
-            with self.generators.for_batch(self.seed, next(places)), Undo() as undo:
+            with self.generators.for_batch(self.seed, next(numbers)), Undo() as undo:
                 undo.set(_this_thread, "is_loading", True)
                 return original(index)
 

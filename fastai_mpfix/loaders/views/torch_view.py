@@ -39,7 +39,7 @@ from .tracking import TrackedIndices, Tracker
 # %% ../../../nbs/source/loaders/views/torch_view.ipynb #74904477
 @dataclass(eq=False)
 class WorkerParts:
-    "All that a worker has of the loader that torch's iterator was given."
+    "The three parts of a loader that torch gives a worker, which never has the rest."
 
     dataset: object
     collate_fn: Callable[[object], object]
@@ -90,6 +90,8 @@ class TorchView:
     A *sample* is whatever indexes the dataset, and a batch's *place* is its number in
     the loop. A *stream* is a dataset with no index. Where a method takes `is_batched`,
     that says whether torch's `index` for a batch is a list of samples or a single one.
+    A *trial* is a throwaway loader from `trial_loader`, with which a check such as
+    `check_pickle` loads a few batches and leaves the user's loader as it was.
     """
 
     # Whether torch's iterator reads the order from the loader as the loop goes on.
@@ -110,9 +112,9 @@ class TorchView:
         # Whether the loader itself loads items in the parent, so that loading another
         # there does no harm.
         self.has_loaded_here = False
-        # The objects that lead to all that loading a batch may change.
+        # Whatever loading a batch may change can be reached from these objects.
         self.state_roots: list[object] = [loader.dataset, loader.collate_fn]
-        # It is 1 where the size is not known, as with a `batch_sampler` of the user's.
+        # This is 1 where the size is unknown, as with a `batch_sampler` of the user's.
         self.batch_size: int = getattr(loader, "batch_size", None) or 1
         # Whether `collate_fn` gets a list of items. With `batch_size=None` it gets one.
         self.collates_lists = getattr(loader, "batch_sampler", None) is not None
@@ -126,7 +128,10 @@ class TorchView:
 
     @property
     def unsent(self) -> Omitted:
-        "The attributes that workers never use, by their owner's `id`."
+        """The attributes that workers are not sent, by their owner's `id`.
+
+        A torch loader has none. For fastai's it is like `{id(dl): {"after_batch"}}`.
+        """
         return {}
 
     @property
@@ -170,7 +175,7 @@ class TorchView:
         }
 
     def without_set_up(self, trial: Any) -> bool:
-        """Take the user's `worker_init_fn` off what `trial_loader` gave.
+        """Take the user's `worker_init_fn` off `trial`.
 
         Returns whether there was one.
         """
@@ -192,7 +197,8 @@ class TorchView:
     def track(self, tracker: Tracker) -> None:
         """In a worker, before its first item: have the loader report to `tracker`.
 
-        A torch loader needs nothing here, since `tracked` follows its items.
+        That notes which item is being loaded, so that an error can name it. A torch
+        loader needs nothing here, since `tracked` follows its items.
         """
 
     def tracked(self, index: object, is_batched: bool, tracker: Tracker) -> object:
@@ -273,19 +279,24 @@ class TorchView:
             return None
 
     def item_by_item(self) -> "TorchView":
-        "The view of a loader of the same dataset, in which each key is one item."
+        """The view of a loader of the same dataset, in which each sample is one item.
+
+        Only fastai's language-model loader needs another: its samples span many texts.
+        """
         return self
 
     def item_steps(self, collates_lists: bool, has_list_keys: bool) -> ItemSteps:
         """The steps by which a loop makes a batch.
 
         A worker's view has no sampler to look at, so the caller passes on what the
-        parent's view and its `Order` have found.
+        parent has found. `has_list_keys` says that the sampler gives lists, and the
+        dataset is indexed by a whole list, as in `dataset[[3, 1, 4]]`.
         """
         dataset: Any = self.loader.dataset
         collate_fn = self.loader.collate_fn
         index = functools.partial(operator.getitem, dataset)
-        # Where a batch is loaded in one call, each key stands for its item until then.
+        # Where one call loads the whole batch, `load` only passes each sample on, and
+        # that call is the `gather` step.
         if has_list_keys:
             return ItemSteps(lambda key: key, index, collate_fn)
         if collates_lists and reads_whole_batches(dataset):
@@ -303,7 +314,7 @@ class TorchView:
         return batch
 
     def batches_here(self, trial: Any) -> Iterator[object]:
-        """In this process: begin an epoch of what `trial_loader` gave.
+        """The batches of one epoch of `trial`, loaded in this process.
 
         The trial of a stream must have no workers, since it has no samples to load by.
         """

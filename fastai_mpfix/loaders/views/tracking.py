@@ -20,7 +20,10 @@ from ...workers.watching.progress import NO_NUMBER, Progress, Stage
 
 # %% ../../../nbs/source/loaders/views/tracking.ipynb #efce0b59
 def _as_number(sample: Any) -> int:
-    "`sample` as one of the 64-bit integers that `Progress` holds, or else `NO_NUMBER`."
+    """`sample` as one of the 64-bit integers that `Progress` holds.
+
+    A string, say, gives `NO_NUMBER`, which is the lowest of them.
+    """
     try:
         number = operator.index(sample)
     except TypeError:
@@ -48,9 +51,11 @@ class Tracker:
         # The place of the present batch, and those of its samples that have been begun.
         self.place = 0
         self.samples: list[Any] = []
-        # If set, this is called before each item, and may raise. See `RepeatedReads`.
+        # If set, this is called before each item. It raises if the dataset reads a file
+        # in a way that would give every worker the same records.
         self.check_files: Callable[[], None] | None = None
-        # If set, this is called before each batch and each of its items but the first.
+        # If set, this gives new seeds to the random generators that items draw from.
+        # It is called before each batch and each of its items but the first.
         # A batch that is loaded in one call begins no item, and so still gets one call.
         self.reseeder: Callable[[], None] | None = None
 
@@ -64,8 +69,8 @@ class Tracker:
 
     def begin_item(self, sample: object) -> None:
         "The item for `sample` is next."
-        place_in_batch = len(self.samples)
-        self.progress.note(Stage.ITEM, self.place, place_in_batch, _as_number(sample))
+        item_number = len(self.samples)
+        self.progress.note(Stage.ITEM, self.place, item_number, _as_number(sample))
         self.samples.append(sample)
         if self.check_files is not None:
             self.check_files()
@@ -80,14 +85,16 @@ class Tracker:
     def beginning_each(self, samples: Iterator[object]) -> Iterator[object]:
         "The samples of a batch that torch's sampler chose, each begun as it is read."
         if self.check_files is None and self.reseeder is None:
-            # The parent has sent these samples, so they need not be kept for an error.
+            # This quicker way does not fill `self.samples`. An error can do without
+            # them, since the parent knows which samples it has sent.
             return self.progress.noting_each(samples, self.place)
         return self._with_steps(samples)
 
     def collate(self, collate_fn: Callable[[object], object], batch: object) -> object:
         """Call `collate_fn`, and note that the worker is collating.
 
-        `batch` must keep its name, by which `Clues` finds the items in a traceback.
+        `batch` must keep its name. After an error, `batches.errors.Clues` looks for it
+        in the traceback's frames, to report the shapes of the items.
         """
         self.progress.note(Stage.COLLATING, self.place)
         return collate_fn(batch)
