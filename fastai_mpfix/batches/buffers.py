@@ -38,7 +38,8 @@ from fastai_mpfix.core.memory.shared_memory import (
 SMALL = 1 << 12
 
 # Each buffer starts with a header, whose length keeps the data aligned. Two of its
-# bytes are used: the buffer's state, and the count of jobs since it was last needed.
+# bytes are used: the buffer's state, and the count of jobs since it was last needed. A
+# job is one loop or check, and a worker that is kept between loops has many.
 _HEADER = 64
 _STATE = 0
 _IDLE_JOBS = 1
@@ -61,8 +62,9 @@ _KEPT_FOR = 4
 
 # %% ../../nbs/source/batches/buffers.ipynb #b0fd0d29
 class Place(NamedTuple):
-    "Where one large part of a message is."
+    "Where one large part of a message is, such as the bytes of a tensor."
 
+    # This is the buffer's number.
     buffer: int
     offset: int
     size: int
@@ -73,7 +75,7 @@ class NewBuffer(NamedTuple):
 
     number: int
     size: int
-    # One with no name comes as a descriptor, beside the message.
+    # Only Windows names shared memory. Elsewhere a descriptor comes with the message.
     name: str | None
 
 # %% ../../nbs/source/batches/buffers.ipynb #5c42e1a8
@@ -113,6 +115,7 @@ class Outbox:
         self._unannounced: dict[int, Segment] = {}
         # The buffers that this process is using, as for a batch that it has collated.
         self._held: set[int] = set()
+        # This is the one process and thread that may take buffers.
         self._user = os.getpid(), threading.get_ident()
 
     def _drop(self, number: int) -> None:
@@ -196,7 +199,8 @@ class Outbox:
     def post(self, parts: list[np.ndarray]) -> tuple[Manifest, list[Segment]]:
         """Hand `parts` to the parent.
 
-        Returns their manifest, and the segments of the buffers that are new in it.
+        Returns their manifest, and the shared memory of each buffer that is new in it,
+        whose descriptor the caller must send.
         """
         places: list[Any] = [self._find(part) for part in parts]
         # The parts that are not in a buffer yet are copied into one, together.
@@ -224,7 +228,8 @@ class Outbox:
         return Manifest(places, new, list(self.buffers)), list(segments.values())
 
 # %% ../../nbs/source/batches/buffers.ipynb #77db9322
-# Each is read by one thread at a time: see `Worker` in `workers.handle`.
+# Every inbox of this process, for `_retire_lent_buffers`. Each is read by one thread at
+# a time: see `Worker` in `workers.handle`.
 _inboxes: "weakref.WeakSet[Inbox]" = weakref.WeakSet()
 
 # %% ../../nbs/source/batches/buffers.ipynb #bd021094
@@ -252,6 +257,7 @@ class Inbox:
     def __init__(self) -> None:
         self.buffers: dict[int, np.ndarray] = {}
         # For each buffer that the user has, the state to give it when it comes back.
+        # That is `_FREE`, or `_RETIRED` if this process has forked meanwhile.
         self._lent: dict[int, int] = {}
         _inboxes.add(self)
 

@@ -30,7 +30,10 @@ from ..core.undo import ABSENT
 
 # %% ../../nbs/source/batches/comparison.ipynb #480581ce
 def leaves(batch: object, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
-    "The path and the value of each part of `batch` that is an array or a plain value."
+    """The path and the value of each part of `batch` that is an array or a plain value.
+
+    For `(x, {"y": 3})` it gives `("[0]", x)` and `("[1]['y']", 3)`.
+    """
     # Pillow's images have an `__array_interface__`, and so count as arrays.
     is_array = hasattr(type(batch), "__array_interface__")
     is_value = isinstance(batch, (torch.Tensor, numbers.Number, enum.Enum))
@@ -40,8 +43,8 @@ def leaves(batch: object, path: str = "", depth: int = 0) -> Iterator[tuple[str,
     # The limit ends a cycle.
     if depth > 20:
         return
-    # A batch is read as a training loop would read it, through its own methods.
-    # `parts_of` runs none, and would find no items in a `UserDict`.
+    # A batch is read as a training loop would read it, through its own methods. The
+    # package's other walks run none, and would find no items in a `UserDict`.
     if isinstance(batch, Mapping):
         for key, value in batch.items():
             yield from leaves(value, f"{path}[{key!r}]", depth + 1)

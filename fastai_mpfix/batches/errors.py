@@ -73,9 +73,9 @@ def _running_transform(frames: list[FrameType]) -> str:
 # %% ../../nbs/source/batches/errors.ipynb #0adee9a9
 def _collated_shapes(error: BaseException, frames: list[FrameType]) -> list[str]:
     "The shape of each item that was being collated, if `error` is about sizes."
-    # torch's `collate` and our `Tracker.collate` both call their list of items `batch`.
-    # torch's calls itself for each field of the items, so the innermost list has only
-    # the field that failed, such as the images without their labels.
+    # torch's `collate`, and the package's wrapper of a `collate_fn`, both call their
+    # list of items `batch`. torch's calls itself for each field of the items, so the
+    # innermost list has only the field that failed, such as the images without labels.
     candidates = [frame.f_locals.get("batch") for frame in frames]
     batches = values_of_kind(candidates, (list, tuple))
     if not batches or not re.search("size|shape", _message_of(error)):
@@ -190,7 +190,8 @@ def _safe_to_raise(error: BaseException) -> Exception:
 # %% ../../nbs/source/batches/errors.ipynb #24a9117a
 def _pickle_error(error: Exception, summary: str) -> bytes:
     "The pickle of as much of `error` as can be sent, or at worst of its `summary`."
-    # An argument or an attribute may be such as a lock. Its text is sent in its place.
+    # `or_its_repr` gives the error itself only if that pickles. If it does not, each
+    # argument or attribute that is at fault, such as a lock, is replaced by its text.
     if or_its_repr(error) is not error:
         error.args = tuple(map(or_its_repr, error.args))
         attributes = {name: or_its_repr(value) for name, value in vars(error).items()}
@@ -212,14 +213,15 @@ class WorkerError(ExceptionWrapper):
         error: Any = (exc_info or sys.exc_info())[1]
         self.where = where
         self.summary = f"{type(error).__name__}: {_message_of(error)}"
-        # The whole traceback, under the name that torch's wrapper has for it.
+        # This is the whole traceback, under the name that torch's wrapper has for it.
         self.exc_msg = "".join(traceback.format_exception(error))
         self.clues = Clues.of(error)
         # A loader's worker sets these two: where in its loop it was, and the indices of
         # its batch so far, which the parent cannot always work out.
         self.position: Any = None
         self.samples: list[object] = []
-        # For a `StopIteration`, the warning to give, which may be empty.
+        # For a `StopIteration`, this is the warning to give, which may be empty. A
+        # loader's parent then ends the epoch, as stock does, through `explain`.
         self.stop = stop_notice(error) if isinstance(error, StopIteration) else None
         # The parent may set this. It gets the exception, and gives the one to raise.
         self.explain: Callable[[Exception], Exception] | None = None

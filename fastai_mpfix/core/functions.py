@@ -93,7 +93,8 @@ def set_variable(function: Any, name: str, value: object) -> None:
 def functions_in(value: Any) -> list[FunctionType]:
     """The plain functions behind a class attribute, or none if it is data.
 
-    It may be a method, a property, a decorated function or plum's set of rules.
+    It may be a method, a property, a decorated function, or a plum function such as a
+    `Transform`'s `encodes`, which has one implementation for each type.
     """
     kind = type(value)
     if kind is FunctionType:
@@ -112,6 +113,7 @@ def functions_in(value: Any) -> list[FunctionType]:
     elif kind is CACHED_FUNCTION:
         parts = [value.__wrapped__]
     elif kind is patched_classmethod_type():
+        # fastcore's `@patch(cls_method=True)` makes this.
         parts = [value.f]
     elif is_dispatcher(value):
         parts = [implementation for implementation, *_ in rules_of(value)]
@@ -174,7 +176,7 @@ def changed_variables(
     "The names that have been given another object, removed or added since `before`."
     if holds_the_same(before, now):
         return []
-    # No Python code runs for each name, since a snapshot passes large dicts too.
+    # No Python code runs for each name, since these may be a dataset's large dicts.
     values_now = map(now.get, before, itertools.repeat(ABSENT))
     is_replaced = map(operator.is_not, before.values(), values_now)
     replaced = itertools.compress(before, is_replaced)
@@ -187,7 +189,7 @@ def until_changed(search: Callable[[_Owner], _Found]) -> Callable[[_Owner], _Fou
     # the objects keeps any other from taking their `id`. Threads that race on this
     # only repeat a search.
     results: dict[int, tuple[_Owner, Mapping[str, object], _Found]] = {}
-    # Or the `__del__` of a module's objects might never run.
+    # If they were still held at exit, the `__del__` of those objects might never run.
     atexit.register(results.clear)
 
     @functools.wraps(search)

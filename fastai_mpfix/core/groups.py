@@ -41,8 +41,8 @@ def require(name: str) -> None:
 class Group:
     """The `patches` that give one feature.
 
-    `feature` completes the warning "you lose: ...". The group stands aside when any of
-    the groups that it `rests_on` does.
+    `name` is its key in `stood_aside`, and `feature` completes the warning
+    "you lose: ...". The group stands aside when any group that it `rests_on` does.
     """
 
     def __init__(

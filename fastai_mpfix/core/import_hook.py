@@ -25,7 +25,10 @@ from .objects import Overlay
 
 # %% ../../nbs/source/core/import_hook.ipynb #f395790d
 class _Announcer(Overlay):
-    "Loads a module by the loader `original`, then runs the actions of its `watcher`."
+    """Loads a module by the loader `original`, then runs the actions of its `watcher`.
+
+    As an `Overlay`, it is given those two attributes, and gets others from `original`.
+    """
 
     def exec_module(self, module: Any) -> None:
         name = module.__name__

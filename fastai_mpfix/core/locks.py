@@ -26,8 +26,8 @@ def fork_safe_lock() -> "threading.RLock":
     Make each one once, since the hook that frees it after a fork is never removed.
 
     The package's locks cannot deadlock, whatever the order of threads. Ending a loop,
-    which can happen while any of them is held, waits only for the pool's lock. No other
-    lock is taken while that one is held.
+    which can happen while any of them is held, waits only for the lock of the pool of
+    workers. No other lock is taken while that one is held.
     """
     lock: Any = threading.RLock()
     # CPython resets its own locks after a fork with this method, those of `logging`

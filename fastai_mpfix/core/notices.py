@@ -61,7 +61,9 @@ def guessing(
 ) -> Iterator[None]:
     """A context for code that inspects the user's objects, which may raise anything.
 
-    An error in it becomes a warning, which starts with the `consequence` for the user.
+    An error in it becomes a warning, which starts with the `consequence` for the user,
+    such as "Workers may share a connection". A worker passes a `warn` that sends the
+    text to the parent.
     """
     try:
         yield

@@ -112,8 +112,8 @@ class Parts(NamedTuple):
     keys: Iterable[object]
     # A dict's values, or the items of one of the `COLLECTIONS` or an array of objects.
     items: Iterable[object]
-    # With their names: the attributes of an instance or a class, the variables that a
-    # function has captured, or what a bound method or a `partial` is made of.
+    # Pairs of a name and a value: the attributes of an instance or a class, the
+    # variables that a function has captured, or the parts of a method or a `partial`.
     attributes: Iterable[tuple[str, object]]
 
 # %% ../../nbs/source/core/objects.ipynb #4c74188e
@@ -126,7 +126,8 @@ def parts_of(obj: Any) -> Parts:
     # also reads `obj.__class__`. A lazy proxy answers that by loading its target.
     kind = type(obj)
     attributes = _named_parts(obj)
-    # `move_to_end` changes only its own order, which is the one that a pickle keeps.
+    # After `move_to_end`, `dict.keys` gives an `OrderedDict`'s keys in their old order.
+    # A pickle keeps the new one.
     if issubclass(kind, OrderedDict):
         return Parts(OrderedDict.keys(obj), OrderedDict.values(obj), attributes)
     if issubclass(kind, dict):
@@ -158,8 +159,9 @@ def held_by(objects: list[object]) -> list[object]:
 def levels(
     roots: Iterable[object], children: Callable[[list[object]], Iterable[object]]
 ) -> Iterator[list[Any]]:
-    """`roots`, then their `children`, then theirs, and so on.
+    """The list of `roots`, then the list of their children, then theirs, and so on.
 
+    `children` takes a whole level, and gives what its objects hold, as `held_by` does.
     Each object is opened once, so that a cycle ends.
     """
     # This keeps the objects alive, so that no other can take the `id` of one.

@@ -111,7 +111,8 @@ def type_if_imported(module_name: str, name: str) -> Any:
     return namespace(sys.modules.get(module_name)).get(name, _NoInstances)
 
 # %% ../../nbs/source/core/origins.ipynb #364d462e
-# The names of the notebook or script. `multiprocessing` replays a script as the second.
+# The module names of the notebook or script. A spawned process that runs the script
+# again does so under the second.
 MAIN = ("__main__", "__mp_main__")
 # These count as libraries wherever their files lie, as in an editable install.
 _ALWAYS_LIBRARIES = (*FASTAI, "fastai_mpfix", "torch", "torchvision", "plum", "numpy")
@@ -221,7 +222,7 @@ def user_frames(frames: Iterable[FrameType]) -> list[FrameType]:
 
 # %% ../../nbs/source/core/origins.ipynb #336d2c63
 def look_up(variables: dict[str, object], qualified_name: str) -> object:
-    "What a dotted name means among `variables`, or `None`."
+    "What a dotted name such as 'Outer.method' means among `variables`, or `None`."
     first, *rest = qualified_name.split(".")
     found = variables.get(first)
     for name in rest:

@@ -35,6 +35,7 @@ class Patch:
     # A dotted path from the module, such as "Tensor.__deepcopy__".
     target: str
     make: Callable[[Any], Any]
+    # What the user gains by the patch. The docs list it.
     reason: str
     # The address of a dict, such as "copyreg:dispatch_table". The patch then replaces
     # the entry whose key is the object that `target` names.
@@ -140,8 +141,8 @@ class PrivateNames(list[Patch]):
 
     Some release of torch or fastai will move such a name. Importing it would then fail
     the import of the whole package, though most of that could still work. So each name
-    becomes a `Patch` that changes nothing, and fails if the name is missing. The group
-    that holds it then stands aside, and the code that needs the name never runs.
+    becomes a `Patch` that changes nothing, and fails if the name is missing. The other
+    patches of its feature are then undone, and the code that needs the name never runs.
     """
 
     def __init__(self, module: str) -> None:
@@ -153,6 +154,7 @@ class PrivateNames(list[Patch]):
         An argument, or an attribute of an instance, has no such path. It is checked as
         one of the `names_in_its_code`, which the target must have or its code must use.
         """
+        # As a patch's `make`, this returns the original, so nothing is replaced.
         check = functools.partial(_check_code, names_in_its_code)
         self.append(Patch(self.module, target, check, reason=""))
 

@@ -22,9 +22,10 @@ from .origins import library_name, type_if_imported
 from .patching import PrivateNames
 
 # %% ../../nbs/source/core/plum_internals.ipynb #437689c8
-# The implementation, its signature and its precedence.
+# A rule is an implementation, its signature and its precedence.
 Rule = tuple[Callable[..., object], object, int]
 
+# If `Function` lacks one of these, the patches that rely on them are left out.
 NAMES = PrivateNames("plum")
 NAMES.need("Function", "_resolved", "_pending", "_f", "_owner_name", "_instances")
 
@@ -50,7 +51,7 @@ def rules_of(dispatcher: Any) -> list[Rule]:
 
 # %% ../../nbs/source/core/plum_internals.ipynb #75d14cef
 def first_dispatcher_with(rule: object) -> object:
-    "The earliest plum function that has `rule`, or `None`."
+    "The earliest plum function with `rule` among its implementations, or `None`."
     # `_instances` is plum's list of every function that it has made.
     for dispatcher in dispatcher_type()._instances:
         if any(implementation is rule for implementation, *_ in rules_of(dispatcher)):
@@ -64,13 +65,14 @@ class _DispatcherClass:
     def __reduce__(self) -> tuple[Any, ...]:
         return pkgutil.resolve_name, ("plum:Function",)
 
-    # pickle only checks that a reduction starts with a callable. `copy` does call it.
+    # This object comes first in a dispatcher's `__reduce__` tuple. pickle only checks
+    # that it is callable, but `copy` does call it.
     def __call__(self, *arguments: object) -> object:
         return dispatcher_type()(*arguments)
 
 # %% ../../nbs/source/core/plum_internals.ipynb #64a4cdf0
 def reduce_dispatcher(dispatcher: Any) -> tuple[Any, ...]:
-    """Reduce a plum function to its rules alone.
+    """The `__reduce__` tuple of a plum function, with its rules alone.
 
     Its caches are left out. They hold every type that it has seen, in a form that
     differs between versions of Python.
@@ -79,6 +81,7 @@ def reduce_dispatcher(dispatcher: Any) -> tuple[Any, ...]:
     # In plum 2.10 the class's `__module__` is no plain string, which pickle refuses.
     if type(cls.__module__) is not str:
         cls = _DispatcherClass()
+    # `Function` takes the first implementation, and the name of the class that has it.
     arguments = dispatcher._f, dispatcher._owner_name
     # With every rule pending, the copy resolves them afresh at its first call.
     state = {"_pending": rules_of(dispatcher)}
@@ -142,7 +145,7 @@ def patch_resolve(original: Callable[..., Any]) -> Callable[..., Any]:
 def forget_dispatchers() -> None:
     """Empty plum's list of every function that it has made.
 
-    In a kept worker, the list would keep the transforms of each finished job alive.
+    In a worker that serves many loops, it would keep each loop's transforms alive.
     """
     is_plum_imported = dispatcher_type().__name__ == "Function"
     if is_plum_imported:

@@ -33,7 +33,10 @@ GENERATOR_KINDS = (
 
 # %% ../../nbs/source/core/random_state.ipynb #a9349a0e
 def core_of(generator: object) -> Any:
-    "What holds the state. Several of numpy's generators may share one bit generator."
+    """The object that holds the state of a random `generator`.
+
+    For one of numpy's that is its bit generator, which several may share.
+    """
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator
     if isinstance(generator, np.random.RandomState):
@@ -96,7 +99,7 @@ class SavedStates:
 
 # %% ../../nbs/source/core/random_state.ipynb #4a6aa344
 def keep_device_draws(device: torch.device, undo: Undo) -> None:
-    "Have `undo` put back the generator of `device`, if that is an accelerator."
+    "If `device` is an accelerator, put its random state back when `undo` is closed."
     if device.type not in ("cpu", "meta"):
         module = torch.get_device_module(device)
         state = module.get_rng_state(device)

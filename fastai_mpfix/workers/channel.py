@@ -135,7 +135,7 @@ class Channel:
 
 # %% ../../nbs/source/workers/channel.ipynb #e6bb53d6
 def pickle_message(message: object, descriptors: Sequence[int] = ()) -> bytes:
-    "`message`, ready to send with these `descriptors`."
+    "The pickle of `message`, and of how many `descriptors` will follow it."
     return pickle.dumps((message, len(descriptors)), pickle.HIGHEST_PROTOCOL)
 
 # %% ../../nbs/source/workers/channel.ipynb #bde5b162
@@ -158,7 +158,8 @@ def wait_for_any(
 ) -> list[Any]:
     """Those of `connections` that can be read, after a wait of up to `seconds`.
 
-    Each is a connection or a process's sentinel. One wait can take `most` of them.
+    Each is a connection, or a process's `sentinel`, which can be read once the process
+    has ended. One wait can take `most` of them.
     """
     if len(connections) > most:
         return _wait_in_groups(connections, seconds, most)

@@ -74,11 +74,13 @@ class Server:
     """
 
     def __init__(self) -> None:
+        # The server imports these before it forks any worker.
         self.modules = ["fastai_mpfix", *fastai_modules_to_preload()]
-        # By name: each module, its variables and its spec. They are read for every
-        # worker, and there are thousands.
+        # For each module's name, this has the module, its `__dict__` and its spec.
+        # `is_up_to_date` reads thousands of them for every worker, so they are at hand.
         self._imported = {}
         for name, module in list(sys.modules.items()):
+            # `MAIN` has the names of the script or notebook, which no server imports.
             if name not in MAIN:
                 self._imported[name] = module, namespace(module), _spec_of(name)
         self._server: Any = forkserver.ForkServer()
@@ -136,7 +138,8 @@ class Server:
             self._server._forkserver_alive_fd = None
 
 # %% ../../nbs/source/workers/fork_server.ipynb #fda6b3b5
-# It is added to under `launch.starting`, the lock around a start.
+# Every server that is still held, so that a forked child can `forget` each. It is added
+# to under `launch.starting`, the lock around a start.
 _servers: "weakref.WeakSet[Server]" = weakref.WeakSet()
 
 # %% ../../nbs/source/workers/fork_server.ipynb #83d20697
@@ -164,10 +167,12 @@ def has_server() -> bool:
 def stop_server() -> None:
     "End the fork server, as soon as its last worker has ended."
     global _current
+    # A server's finalizer ends its process once nothing holds it.
     _current = None
 
 # %% ../../nbs/source/workers/fork_server.ipynb #b356a329
 def _forget_servers() -> None:
+    "In a forked child, let go of the parent's servers without ending them."
     for server in list(_servers):
         server.forget()
     stop_server()

@@ -84,7 +84,7 @@ def safer_method() -> str:
 
 # %% ../../nbs/source/workers/launch.ipynb #9648d317
 def _for_this_thread(replacement: Callable[..., Any]) -> Callable[[Any], object]:
-    """What a `Patch` needs to make this thread call `replacement(original, ...)`.
+    """The `make` of a `Patch` that has this thread call `replacement(original, ...)`.
 
     Other threads still get the original, since one of them may be starting a process of
     the user's at the same time.
@@ -118,8 +118,9 @@ def launch_patches(
 ) -> list[Patch]:
     """What is changed while a process starts.
 
-    `replay` says whether it runs the main script. It is `pooled` if it is a worker of
-    the package's pool, which turns its own garbage collector on again.
+    `replay` says whether it runs the main script. It is `pooled` if it is a loader's
+    worker, which turns its own garbage collector on again. A process of fastcore's
+    `parallel` is not. With a `server`, it is forked from the package's fork server.
     """
 
     def preparation(
@@ -131,8 +132,8 @@ def launch_patches(
             # `init_main_from_path` and `init_main_from_name` make it run the script.
             data = {key: data[key] for key in data if not key.startswith("init_main")}
         if pooled:
-            # Unpickling makes these calls. So the child's imports are neither slowed by
-            # the garbage collector nor ended by Ctrl-C.
+            # A `Call(f, x)` runs `f(x)` as it is unpickled. So the child's imports are
+            # neither slowed by the garbage collector nor ended by Ctrl-C.
             data["fastai_mpfix"] = [
                 Call(gc.disable),
                 Call(signal.signal, signal.SIGINT, signal.SIG_IGN),

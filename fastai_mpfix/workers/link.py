@@ -51,17 +51,24 @@ def _exit_now(status: int) -> None:
 
 # %% ../../nbs/source/workers/link.ipynb #8a0e52fc
 class Link:
-    "Holds what the parent has sent, and sends to it."
+    """Holds what the parent has sent, and sends to it.
+
+    `connection` is the worker's end of the pipe. `progress` is a page of shared memory
+    in which the parent can read what the worker is doing. `buffers` are the shared
+    buffers for batches that a forked worker takes over from an earlier one.
+    """
 
     def __init__(
         self, connection: object, progress: Progress, buffers: dict[int, np.ndarray]
     ) -> None:
         self.progress = progress
+        # The session records what loading a job changes here, such as globals.
         self.session = Session(self.warn).begin()
         # Any thread may send output, and two messages must not be mixed in the pipe.
         self._sending = threading.RLock()
         self.channel = Channel(connection)
         self.outbox = Outbox(buffers)
+        # Collation finds it there, and stacks a batch straight into one of its buffers.
         Outbox.current = self.outbox
 
         # Each message with its descriptors, for the main thread.
@@ -112,13 +119,15 @@ class Link:
         stream, parts = (_PICKLED_NONE, []) if value is None else dump_batch(value)
         manifest = None
         descriptors = []
-        # A manifest also tells the parent which buffers have been dropped. That can
-        # wait for a later message, so a small batch saves the time and goes without
-        # one.
+        # `stream` is the pickle, and `parts` are the large arrays left out of it. A
+        # manifest tells the parent where in the buffers those are, and also which
+        # buffers have been dropped. The latter can wait for a later message, so a batch
+        # with no large parts saves the time and goes without one.
         if parts or not isinstance(message, Batch):
             manifest, new_segments = self.outbox.post(parts)
             for segment in new_segments:
-                # On Windows the handle is a name, which is in the manifest.
+                # The parent maps each new buffer by its file descriptor. On Windows the
+                # handle is a name, which is in the manifest.
                 if isinstance(segment.handle, int):
                     descriptors.append(segment.handle)
         self.notify((message, stream, manifest), descriptors)

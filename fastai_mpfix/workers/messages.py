@@ -1,8 +1,11 @@
 r"""All that the parent and a worker say to each other, and the states that follow
 
 The parent and a worker speak only in these messages. The diagram gives their order, and
-on the left the `State` that the parent takes the worker to be in. To add a message,
-give it a class here and a place in the diagram, and handle it in `link` or `handle`.
+on the left the `State` that the parent takes the worker to be in. A *job* is the
+pickled work of one loop over a loader, or of one check. Some of the worker's messages
+come with a *value*, such as a batch, which is pickled apart (see `Envelope`). To add a
+message, give it a class here and a line in the diagram, and handle it in `link` or
+`handle`.
 
 ```
  state             parent            worker
@@ -43,8 +46,9 @@ from ..jobs.job import Job
 class State(enum.Enum):
     """What the parent knows of a worker.
 
-    A kept worker is lent again only if it is `IDLE` and its channel is sound. So
-    wherever the parent is interrupted, a worker whose state is in doubt is ended.
+    A kept worker serves another loop only if it is `IDLE` and no half message is left
+    in its pipe. So wherever the parent is interrupted, a worker whose state is in doubt
+    is ended.
     """
 
     IDLE = enum.auto()
@@ -55,7 +59,10 @@ class State(enum.Enum):
 
 # %% ../../nbs/source/workers/messages.ipynb #53ec4b2e
 class Mode(enum.Enum):
-    "What to do with a job."
+    """What to do with a job, whose *payload* is the object that was pickled.
+
+    A loop uses `RUN`. A check that it loads uses `LOAD`, and then `FIND` if that fails.
+    """
 
     RUN = "load the payload, and call it with the link and the argument"
     LOAD = "only load it"
@@ -86,10 +93,11 @@ class OutputSettings(NamedTuple):
 
 # %% ../../nbs/source/workers/messages.ipynb #d4f65b8f
 class Work(NamedTuple):
-    "A job. Its descriptors come with the message."
+    "A job. The file descriptors that it needs, as for shared memory, come with it."
 
     mode: Mode
     job: Job
+    # With `Mode.RUN`, the worker calls `payload(link, argument)`.
     argument: object
     output: OutputSettings
     # Whether the worker waits for another job afterwards.
@@ -100,7 +108,8 @@ class Index(NamedTuple):
     "What torch has put on the worker's queue of indices."
 
     pickled: bytes
-    # It is given only with `same_batches`.
+    # With `enable_mpfix(same_batches=True)`, the worker seeds each batch from this and
+    # the batch's number. Otherwise it is `None`.
     loop_seed: Any = None
 
 # %% ../../nbs/source/workers/messages.ipynb #5fdbde41
@@ -124,21 +133,30 @@ class Ready(NamedTuple):
 
 # %% ../../nbs/source/workers/messages.ipynb #5914228c
 class Loaded(NamedTuple):
-    "The job's segments are mapped, and its payload is loaded or has failed to."
+    "The job's shared memory is mapped, and its payload is loaded or has failed to."
 
 # %% ../../nbs/source/workers/messages.ipynb #3a779486
 class Batch(NamedTuple):
     "The value is what torch's worker loop put on its queue of results, under `key`."
 
+    # torch knows a result by this, which for a batch is its number in the epoch.
     key: object
 
 # %% ../../nbs/source/workers/messages.ipynb #4fa43d35
 class Skipped(NamedTuple):
-    "An item was skipped, so `same_batches` cannot hold. It is sent once in a job."
+    """An item was skipped, so the batches may depend on the number of workers.
+
+    It is sent once in a job, and only with `same_batches=True`, which promises that
+    they do not.
+    """
 
 # %% ../../nbs/source/workers/messages.ipynb #1b69d260
 class Changed(NamedTuple):
-    "Loading has changed the user's objects at these paths. It is sent once."
+    """Loading items has changed the worker's copy of the user's objects.
+
+    `paths` name what has changed, such as a dataset's `cache`. The parent will never
+    see those changes, so it warns. It is sent once.
+    """
 
     paths: list[str]
 
@@ -149,18 +167,20 @@ class Advanced(NamedTuple):
     The loader's later loops reseed those before their first item.
     """
 
-    # How many generators the dataset has, and the places of those in the list of them.
+    # How many random generators the dataset has.
     total: int
+    # The positions, in the list of them, of those that were drawn from.
     positions: frozenset[int]
 
 # %% ../../nbs/source/workers/messages.ipynb #155f381b
 class Result(NamedTuple):
-    "The value is the answer to a check."
+    "The value answers `Mode.FIND`, with the errors of the objects that did not load."
 
 # %% ../../nbs/source/workers/messages.ipynb #abe0e8b0
 class Failed(NamedTuple):
-    "The value is a `WorkerError`."
+    "The value is a `WorkerError`, which holds the exception and its traceback."
 
+    # True if unpickling the job raised, and false if running it did.
     while_loading: bool
 
 # %% ../../nbs/source/workers/messages.ipynb #d91e5356
@@ -224,6 +244,7 @@ class Conversed(NamedTuple):
     loop then raises an error with this `text`.
     """
 
+    # A number for the socket, which is the same in each process that has it.
     connection: int
     text: str
 

@@ -16,8 +16,11 @@ class Options:
     """
 
     is_enabled: bool = False
+    # Whether every loader may keep its spawned workers between loops.
     reuse_workers: bool = False
+    # Whether workers reseed a dataset's own random generators.
     reseed: bool = True
+    # Whether a seeded run gives the same batches with any number of workers.
     same_batches: bool = False
     # How long a kept worker, or the fork server, stays alive when no loop uses it.
     idle_seconds: float = 180

@@ -131,6 +131,7 @@ def _memory_file() -> int:
             descriptor = create(b"fastai_mpfix", _CLOSE_ON_EXEC)
             if descriptor >= 0:
                 return descriptor
+    # With no `memfd`, a temporary file serves. It lasts as long as the duplicate.
     folder = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
     with tempfile.TemporaryFile(dir=folder) as file:
         return os.dup(file.fileno())
@@ -143,6 +144,7 @@ class Segment:
     """
 
     def __init__(self, size: int) -> None:
+        # Only on Windows has it a name. Elsewhere its handle is a descriptor.
         self.name = f"mpfix-{uuid.uuid4().hex}" if os.name == "nt" else None
         self.handle: Handle = self.name or _memory_file()
         if isinstance(self.handle, int):

@@ -20,7 +20,7 @@ import psutil
 
 # %% ../../../nbs/source/core/memory/system_memory.ipynb #67234d7a
 class _Files(NamedTuple):
-    "The names that one version of control groups uses."
+    "The names of the folder and the files that one version of control groups uses."
 
     folder: str
     limit: str
@@ -88,7 +88,7 @@ def _free_in_group(folder: Path, files: _Files) -> int:
 def free_memory(root: Path = Path("/")) -> int:
     """The bytes that this process and its children can still take.
 
-    `root` is the folder that holds `proc` and `sys`.
+    `root` is the folder that holds `proc` and `sys`. Tests pass a folder of their own.
     """
     free = psutil.virtual_memory().available
     for folder, files in _groups(root):

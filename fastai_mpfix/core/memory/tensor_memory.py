@@ -23,7 +23,8 @@ from .shared_memory import bytes_at
 def is_simple(tensor: Tensor) -> bool:
     """Whether `tensor` is nothing but strided bytes on the CPU.
 
-    Call it under `without_subclasses`, or each read runs a `__torch_function__`.
+    Call it in the context `without_subclasses`, of `core.torch_internals`. Otherwise
+    each read runs a subclass's `__torch_function__`.
     """
     if tensor.is_quantized or tensor.is_nested:
         return False

@@ -31,20 +31,22 @@ from ...core.memory.shared_memory import Segment, map_segment
 from ...core.torch_internals import worker_loop
 
 # %% ../../../nbs/source/workers/watching/progress.ipynb #e22d24b0
-# The parts of the page, in order. It begins with the fields of a `Position`.
+# These are the parts of the page, in order, and each `_AT` is an offset in bytes. The
+# page begins with the fields of a `Position`.
 _POSITION = struct.Struct("qqqqd")
 
-# The system's id for the link's thread, which reads the parent's messages in the
-# worker, and whether an alarm is set.
+# Next is the system's id for the *link's thread*, which reads the parent's messages in
+# the worker, and whether an alarm is set, as by `signal.alarm`.
 _LINK_AT = 64
 _LINK = struct.Struct("q?")
 
-# A number for each inherited connection, and 0 in each place that is left.
+# Next is a number for each socket that the worker has sent on and did not open, and
+# then zeros. From these the parent tells when workers share one, as to a database.
 _CONNECTIONS_AT = 128
 _MOST_CONNECTIONS = 16
 _CONNECTIONS = struct.Struct(f"{_MOST_CONNECTIONS}Q")
 
-# The id and the start time of each child, for as many as fit before the stack.
+# Next are the id and the start time of each child, for as many as fit before the stack.
 _CHILDREN_AT = 256
 _MOST_CHILDREN = 48
 _CHILD = struct.Struct("qd")
@@ -71,9 +73,9 @@ class Stage(enum.IntEnum):
     "Where in the making of a batch a worker is."
 
     WAITING = 0
-    # In `worker_init_fn`.
+    # It is running `worker_init_fn`.
     SETTING_UP = 1
-    # In a batch that is loaded in one call, as by `__getitems__` or from a stream.
+    # It is loading a whole batch in one call, as by `__getitems__` or from a stream.
     BATCH = 2
     ITEM = 3
     COLLATING = 4
@@ -83,12 +85,12 @@ class Position(NamedTuple):
     "What a worker is doing, and since when."
 
     stage: Stage
-    # The batch's place in the loop, and the item's place in the batch.
+    # These count from 0: which batch of the loop it is, and which item of that batch.
     batch: int
     item: int
     # The item's index in the dataset, or `NO_NUMBER`.
     number: int
-    # By `time.monotonic`, which is one clock for all processes.
+    # The time is by `time.monotonic`, which is one clock for all processes.
     since: float
 
 # %% ../../../nbs/source/workers/watching/progress.ipynb #6ce35f76
@@ -168,7 +170,8 @@ class Progress:
             try:
                 write(memory, 0, stage, batch, item, number, now())
             except struct.error:
-                # It is no integer of 64 bits. The parent knows it by its place.
+                # The index is no integer of 64 bits. The parent can still tell it from
+                # `batch` and `item`.
                 write(memory, 0, stage, batch, item, NO_NUMBER, now())
             yield number
 
@@ -183,8 +186,8 @@ class Progress:
 
         It notes them whenever it calls `Process.start`.
         """
-        places = _CHILD.iter_unpack(self.memory[_CHILDREN_AT:_STACK_AT])
-        return [(pid, started) for pid, started in places if pid]
+        slots = _CHILD.iter_unpack(self.memory[_CHILDREN_AT:_STACK_AT])
+        return [(pid, started) for pid, started in slots if pid]
 
     @children.setter
     def children(self, children: list[tuple[int, float]]) -> None:
@@ -195,8 +198,8 @@ class Progress:
     @property
     def connections(self) -> list[int]:
         "The latest connections that the worker has sent on and did not open itself."
-        places = _CONNECTIONS.unpack_from(self.memory, _CONNECTIONS_AT)
-        return [connection for connection in places if connection]
+        slots = _CONNECTIONS.unpack_from(self.memory, _CONNECTIONS_AT)
+        return [connection for connection in slots if connection]
 
     @connections.setter
     def connections(self, connections: list[int]) -> None:
