@@ -103,6 +103,15 @@ def test_a_check_of_items_that_read_on_says_to_seek(spawn, records):
     assert problem.fix.startswith("seek to") and records.tell() == 0
 
 
+def test_items_that_read_on_through_numpy_do_not_repeat(method, records):
+    loader = DataLoader(Table(lambda file, i: int(np.fromfile(file, "S4", 1)[0]), 3, table=records), 3, num_workers=1)
+    if method == "fork":
+        assert [batch.tolist() for _ in range(2) for batch in loader] == [[0, 1, 2], [3, 4, 5]]
+    else:
+        with pytest.raises(RuntimeError, match="with no seek"):
+            list(loader)
+
+
 def test_a_stream_that_seeks_has_a_position_of_its_own(method, records):
     assert values(Stream(records, seeks=True)) == [0, 100, 1, 101, 2, 102]
 

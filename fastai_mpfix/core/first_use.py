@@ -98,10 +98,10 @@ def watch_first_use(
     It is `on_seek` if that use sets the position. It is `on_reading_on` if the use
     starts from where the file stands, as a read does, and a write too.
 
-    A `tell` and then a seek can mean either. `np.fromfile` calls `tell`, reads on in C
-    where no method is called, and then seeks. But an item may also note the position
-    before it seeks to its record. With `tell_reads_on`, which callers pass for a
-    stream, the `tell` counts as reading on. Without it, the next use decides.
+    A `tell` and then a seek can mean either. Native code may read on in between, where
+    no method is called. But an item may also note the position before it seeks to its
+    record. With `tell_reads_on`, which callers pass for a stream, the `tell` counts as
+    reading on. Without it, the next use decides.
     """
     layers = layers_of(file)
     raw = layers[-1]
@@ -111,6 +111,10 @@ def watch_first_use(
     methods += [(raw, name) for name in (*_READS, "write")]
     if tell_reads_on:
         methods.append((raw, "tell"))
+    # `np.fromfile` is such native code. It begins with a `flush`, which nothing else
+    # does to a file that is only read, apart from the `tell` of a text file.
+    if not raw.writable() and not isinstance(file, io.TextIOBase):
+        methods.append((raw, "flush"))
 
     def decide(name: str, arguments: tuple) -> None:
         if name != "seek":

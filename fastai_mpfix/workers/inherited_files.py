@@ -145,8 +145,6 @@ def _detach_at_a_seek(file: Any, position: Position, is_stream: bool) -> None:
         os.lseek(shared, offset, os.SEEK_SET)
         _replace(position.descriptor, shared)
 
-    # A stream that calls `np.fromfile` reads on, though all that can be seen of it is a
-    # `tell` and then a seek. With an index, that pair is taken for an item that seeks.
     watch_first_use(file, on_seek, on_reading_on=lambda: None, tell_reads_on=is_stream)
 
 # %% ../../nbs/source/workers/inherited_files.ipynb #c268f5df

@@ -16,7 +16,6 @@ import functools
 from typing import Any
 
 from fastai_mpfix.core.first_use import (
-    before_first_call,
     file_kinds,
     layers_of,
     raw_file,
@@ -59,7 +58,7 @@ class RepeatedReads:
 
     def __init__(self, view: TorchView) -> None:
         self.view = view
-        # Each file whose first use was to read on, and that has had no seek since. Its
+        # Each file whose first use was to read on, until an item begins with a seek. Its
         # list is empty until the next `look`, and then has the position seen there.
         self._read_on: dict[Any, list[object]] = {}
         # The files to watch, of those that the dataset and its functions hold.
@@ -71,7 +70,6 @@ class RepeatedReads:
                 file,
                 on_seek=lambda: None,
                 on_reading_on=functools.partial(self._note_reading_on, file),
-                # `np.fromfile` calls `tell`, and then reads in C where nothing sees it.
                 tell_reads_on=view.is_stream,
             )
 
@@ -102,10 +100,6 @@ class RepeatedReads:
         # In any other dataset, one item may read the whole file into a cache, which is
         # harmless. So `look` raises only if a second item moves the position.
         self._read_on[file] = []
-        # A later seek shows that the dataset sets the position itself after all.
-        # It may come at any layer of the file: text, buffer or raw bytes.
-        seeks = [(layer, "seek") for layer in layers_of(file)]
-        before_first_call(seeks, lambda *_: self._read_on.pop(file, None))
 
     def look(self) -> None:
         "Call this between items. It raises if a second item has read on in a file."
@@ -115,3 +109,11 @@ class RepeatedReads:
                 raise self._error(file)
             # Only the position after the first item is needed again.
             del positions[1:]
+            # If the next item begins with a seek, the dataset sets the position itself
+            # after all. A seek after a read proves nothing: `np.fromfile` ends with one.
+            watch_first_use(
+                file,
+                on_seek=functools.partial(self._read_on.pop, file, None),
+                on_reading_on=lambda: None,
+                tell_reads_on=False,
+            )
