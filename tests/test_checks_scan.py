@@ -13,6 +13,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from fastai.callback.core import Callback
+from fastai.distributed import DistributedDL
 from fastai.tabular.all import TabularDataLoaders
 from fastai.text.all import LMDataLoader, SortedDL, pad_input
 from fastai.vision.all import (
@@ -299,3 +301,88 @@ def test_the_result_is_used_as_that_of_verify_images(tmp_path, make):
     assert str(found).endswith(": found.items.map(Path.unlink)")
     paste(found, found=found, Path=Path)
     assert len(get_image_files(tmp_path)) == 9 and not broken.exists()
+
+
+@pytest.mark.parametrize("mishap", [lambda: 1 // 0, lambda: np.nan])
+def test_a_fault_that_strikes_at_random_is_not_blamed_on_items(mishap):
+    random.seed(0)
+    items = Items(lambda i: mishap() if i == 77 or random.random() < 0.02 else 1.0, 300)
+    found = find_bad_items(DataLoader(items, 4))
+    assert found.items == [77] and "does not fail every time" in str(found)
+
+
+def test_a_label_that_the_fit_may_take_is_not_listed():
+    class Clamp(Callback):
+        def before_batch(self):
+            self.learn.yb = (self.y.clamp(max=2),)
+
+    dls, model = masks({5}), torch.nn.Conv2d(3, 3, 1)
+    assert "ignore_index=255" in str(find_bad_items(dls))
+    assert find_bad_items(Learner(dls, torch.nn.Conv2d(3, 256, 1))).ok
+    for options in ({"cbs": Clamp()}, {"loss_func": lambda output, target: output["out"].sum()}):
+        found = find_bad_items(Learner(dls, model, **options))
+        assert not found.items and "may be bad, such as item" in str(found)
+
+
+def test_a_table_s_unseen_category():
+    frame = pd.DataFrame({"age": [1.0] * 10, "y": list("ababababac")})
+    dls = TabularDataLoaders.from_df(frame, cont_names="age", y_names="y", valid_idx=[6, 7, 8, 9], bs=2)
+    assert [row.name for row in dls.find_bad_items()] == [9]
+
+
+def test_a_model_that_holds_an_activation_is_still_asked():
+    loader = DataLoader([(torch.ones(2), 4 if i == 3 else 0) for i in range(8)], 4)
+    model = torch.nn.Linear(2, 4)
+    model.stored = [model(torch.ones(2))]
+    assert find_bad_items(Learner(DataLoaders(loader), model, torch.nn.CrossEntropyLoss())).items == [3]
+
+
+def test_a_sound_file_with_a_wrong_label_is_not_offered_for_deletion(tmp_path):
+    photos(tmp_path, [(4, 4)] * 10)
+    block = DataBlock((ImageBlock, CategoryBlock(["cat"])), get_y=lambda file: "dog" if file.stem == "7" else "cat")
+    block.splitter = lambda files: ([i for i, file in enumerate(files) if file.stem != "7"], range(len(files)))
+    found = block.dataloaders(get_image_files(tmp_path), bs=2, num_workers=0).find_bad_items()
+    assert len(found) == 1 and "unlink" not in str(found)
+
+
+def test_a_loader_s_own_methods_may_make_an_item_sound():
+    class Filling(DataLoader):
+        def __iter__(self):
+            return (batch.nan_to_num() for batch in super().__iter__())
+
+    class Grouping(TfmdDL):
+        def chunkify(self, items):
+            return (list(group) for _, group in itertools.groupby(items, len))
+
+    filling = Filling([np.nan, *[1.0] * 7], 4)
+    grouping = Grouping([torch.ones(1 + (i == 3)) for i in range(8)], 4, num_workers=0)
+    for loader in (filling, grouping):
+        assert list(loader) and not find_bad_items(loader).items
+
+
+def test_sizes_inside_other_kinds_of_item():
+    def as_tensors(images):
+        return torch.stack([to_tensor(image) for image in images])
+
+    images = [Image.new("RGB", (8, 12) if i % 3 else (12, 8)) for i in range(60)]
+    found = find_bad_items(DataLoader(images, 4, collate_fn=as_tensors))
+    assert not found.items and "Resize((12, 8))" in str(found)
+
+
+def test_other_samplers_and_wrappers():
+    table = torch.ones(10).index_fill(0, torch.tensor([1, 8]), np.nan)
+    assert find_bad_items(DataLoader(table, None, sampler=torch.arange(10).split(4))).items == [1, 8]
+
+    class InOrder:
+        def __iter__(self):
+            return iter(range(10))
+
+    assert find_bad_items(DataLoader(table, 4, sampler=InOrder(), drop_last=True)).items == [1, 8]
+    assert find_bad_items(DistributedDL(TfmdDL(Items(table.__getitem__, 10), 2, num_workers=0), 0, 1)).items == [1, 8]
+
+    class Endless:
+        def __getitem__(self, i):
+            return i
+
+    with pytest.raises(TypeError, match="items have an index"):
+        find_bad_items(TfmdDL(Endless(), 2, num_workers=0))

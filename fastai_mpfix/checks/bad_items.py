@@ -99,6 +99,8 @@ class BadItems:
         name = name_of(self, "")
         if name or RESULT not in self.next_step:
             return self.next_step.replace(RESULT, name)
+        if not self.call:
+            return "To see how to go on without them, keep this result in a variable."
         # No variable holds this result, as when the call is the last line of a cell.
         # So the statement begins by scanning again, into a variable called `bad`.
         words, _, statement = self.next_step.partition(": ")

@@ -18,7 +18,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from .faults import Fault, Form, in_terms_of_forms
-from .trials import Outcome, Trials
+from .trials import DEATH, Judgement, Trials
 from ...core.fastai_internals import is_stand_in
 
 # %% ../../../nbs/source/checks/scan/blame.ipynb #85796ba1
@@ -28,6 +28,13 @@ _SAMPLE_SIZE = 16
 _CANDIDATES_OF_A_KIND = 3
 
 # %% ../../../nbs/source/checks/scan/blame.ipynb #037918e5
+_AT_RANDOM = "it does not fail every time"
+
+
+def _is_to_confirm(fault: Fault) -> bool:
+    return fault.kind != DEATH and not fault.doubt
+
+# %% ../../../nbs/source/checks/scan/blame.ipynb #077399f5
 class Blame:
     "The findings for one loader. Items are known by their number in the `Schedule`."
 
@@ -42,10 +49,12 @@ class Blame:
         self._form_counts: Counter[Form] = Counter()
         # The forms that a sound batch has held beside another, as a padded batch does.
         self._mixable_forms: set[Form] = set()
-        self._failed: list[Outcome] = []
+        self._failed: list[Judgement] = []
         # The items in whose row of a batch there was NaN or a bad label.
         self._suspects: set[int] = set()
         self._in_sound_batch: set[int] = set()
+        # For each misfit, the batches in which it was tried.
+        self._evidence: dict[int, list[list[int]]] = {}
 
     def run(self) -> None:
         "Load every batch, and then find the cause of each that has failed."
@@ -69,7 +78,34 @@ class Blame:
             for outcome in self._failed:
                 self._explain(list(outcome.forms), [outcome])
 
-    def _note(self, outcomes: Iterable[Outcome]) -> None:
+        # With more than half, all are held back as the pipeline's fault anyway.
+        if len(self.misfits) + len(self.trials.errors) <= len(self.trials.tried) / 2:
+            self._confirm()
+            self._confirm()
+
+    def _confirm(self) -> None:
+        """Try each blamed item again, and doubt those that then pass.
+
+        A transform that fails for one draw in twenty strikes sound items. A death is
+        not tried again, since each costs a new worker.
+        """
+        errors = self.trials.errors
+        certain = [number for number, fault in errors.items() if _is_to_confirm(fault)]
+        for number in self.trials.loading_this_time(certain):
+            errors[number] = errors[number].doubted(_AT_RANDOM)
+
+        owners = []
+        batches = []
+        for number, fault in self.misfits.items():
+            if _is_to_confirm(fault):
+                owners += [number] * len(self._evidence[number])
+                batches += self._evidence[number]
+        outcomes = list(self.trials.outcomes(batches))
+        failing = {number for number, each in zip(owners, outcomes) if each.fault}
+        for number in set(owners) - failing:
+            self.misfits[number] = self.misfits[number].doubted(_AT_RANDOM)
+
+    def _note(self, outcomes: Iterable[Judgement]) -> None:
         "Keep the form of each item, and whether its batch was sound."
         for outcome in outcomes:
             self._forms.update(outcome.forms)
@@ -83,11 +119,12 @@ class Blame:
             if len(forms) > 1:
                 self._mixable_forms.update(forms)
 
-    def _explain(self, company: list[int], failed: list[Outcome]) -> None:
+    def _explain(self, company: list[int], failed: list[Judgement]) -> None:
         "Find the misfits in `company`, whose items the loop may put in one batch."
         first_fault = failed[0].fault if failed else None
         if len(company) == 1 and first_fault is not None:
             self.misfits[company[0]] = first_fault
+            self._evidence[company[0]] = [company]
             return
         if not failed:
             usual = self._usual_form(company)
@@ -200,12 +237,22 @@ class Blame:
     def _blame(self, witness: int, numbers: list[int]) -> None:
         "Add to `misfits` those of `numbers` that cannot share a batch with `witness`."
         untried = [number for number in numbers if number not in self.misfits]
-        self.misfits.update(self._try_beside(witness, untried))
+        for number, fault in self._try_beside(witness, untried).items():
+            self.misfits[number] = fault
+            self._evidence[number] = [[witness, number], [number, witness]]
 
-    def _still_failing(self, failed: list[Outcome]) -> list[Outcome]:
+    def _still_failing(self, failed: list[Judgement]) -> list[Judgement]:
         "Make each batch again without its misfits, and give those that fail even so."
         batches = []
         for outcome in failed:
             batches.append([each for each in outcome.forms if each not in self.misfits])
-        outcomes = self.trials.outcomes(batches)
+        outcomes = list(self.trials.outcomes(batches))
+        for before, now in zip(failed, outcomes):
+            # The very same batch has passed, so it failed by chance.
+            if (
+                before.fault
+                and not now.fault
+                and now.forms.keys() == before.forms.keys()
+            ):
+                self.general_faults.append(before.fault.doubted(_AT_RANDOM))
         return [outcome for outcome in outcomes if outcome.fault is not None]

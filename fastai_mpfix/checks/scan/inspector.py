@@ -26,6 +26,7 @@ from fastai_mpfix.checks.scan.faults import (
 )
 from ...core.torch_internals import pretend_to_be_worker
 from ...core.undo import Undo
+from ...loaders.views.order import JoinKeys
 from ...loaders.views.torch_view import ItemSteps, TorchView
 from ...loaders.views.view import view_of
 
@@ -53,12 +54,12 @@ class Inspector:
     "Holds what the workers of `view` would be sent, and the `keys` to load."
 
     def __init__(
-        self, view: TorchView, keys: list[object], has_list_keys: bool
+        self, view: TorchView, keys: list[object], join_keys: JoinKeys = None
     ) -> None:
         self.parts = view.parts
         self.collates_lists = view.collates_lists
         self.keys = keys
-        self.has_list_keys = has_list_keys
+        self.join_keys = join_keys
 
     def set_up(self, worker_id: int) -> None:
         "The `worker_init_fn`, which also runs the user's own."
@@ -77,7 +78,7 @@ class Inspector:
 
     @functools.cached_property
     def _steps(self) -> ItemSteps:
-        return view_of(self.parts).item_steps(self.collates_lists, self.has_list_keys)
+        return view_of(self.parts).item_steps(self.collates_lists, self.join_keys)
 
     def __getitem__(self, number: int) -> _Loaded:
         try:

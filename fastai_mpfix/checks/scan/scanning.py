@@ -19,6 +19,7 @@ from ..bad_items import BadItems
 from ..copies import on_a_copy
 from .blame import Blame
 from .faults import SHAPE, Fault
+from .labels import LABEL
 from .next_step import next_step
 from .trials import Trials
 from ..targets import loaders_in, usual_name
@@ -51,53 +52,68 @@ def _scan(obj: object, name: str, view: TorchView, scans: list[Blame]) -> None:
             scan.run()
 
 # %% ../../../nbs/source/checks/scan/scanning.ipynb #30641623
-def _is_general(kind: str, count: int, trials: Trials) -> bool:
+def _is_general(fault: Fault, count: int, trials: Trials) -> bool:
     "Whether a fault that `count` of a loader's items have is one of the pipeline."
     if count < 3:
         return False
-    if kind != SHAPE:
+    if not fault.is_of_collation:
         return count > len(trials.tried) / 2
     # Photos of two or three sizes are sound, even if one size has a majority.
     loaded = len(trials.tried) - len(trials.errors)
-    share = count / loaded
+    share = count / max(loaded, 1)
     return share >= 1 / 2 or (count >= 10 and share > 1 / 4)
 
 # %% ../../../nbs/source/checks/scan/scanning.ipynb #fc317bda
 def _faults_of_items(scan: Blame) -> dict[int, Fault]:
     "By number, the fault of each item that spoils a batch or does not load."
-    return scan.misfits | scan.trials.errors
+    # The scan makes batches in torch's or fastai's way. A loader's own methods may group
+    # items by length, or fill in NaN.
+    view = scan.trials.view
+    groups_its_own_way = view.has_own("chunkify", "create_batches")
+    finishes_its_own_way = view.has_own("__iter__")
+    faults = {}
+    for number, fault in scan.misfits.items():
+        if groups_its_own_way or (finishes_its_own_way and not fault.is_of_collation):
+            fault = fault.doubted("your loader's own methods may deal with that")
+        faults[number] = fault
+    return faults | scan.trials.errors
 
 # %% ../../../nbs/source/checks/scan/scanning.ipynb #2c5a493a
 def _words(opening: str, fault: Fault) -> str:
     "The words for a fault of the pipeline, with `fault` as its example."
-    return (
-        f"{opening} They are not listed.\n"
-        f"For one of them, {fault.text}.\n"
-        f"{fault.advice}"
-    )
+    example = f"{fault.text}, but {fault.doubt}" if fault.doubt else fault.text
+    return f"{opening}\nFor one of them, {example}.\n{fault.advice}"
 
 # %% ../../../nbs/source/checks/scan/scanning.ipynb #e686432b
 def _general_faults(scans: list[Blame]) -> dict[str, str]:
-    "By kind, the words for each fault of the pipeline."
+    "By kind, the words for each fault whose items are not to be listed."
     words: dict[str, str] = {}
     for scan in scans:
-        name = scan.trials.name
+        trials = scan.trials
         for fault in scan.general_faults:
-            opening = f"The batches of {name} fail, and no few items are the cause."
+            opening = f"Batches of {trials.name} fail, and no few items are the cause."
             words.setdefault(fault.kind, _words(opening, fault))
-        faults = _faults_of_items(scan).values()
-        total = len(scan.trials.tried)
-        counts = Counter(fault.kind for fault in faults)
-        for fault in faults:
+        faults = _faults_of_items(scan)
+        counts = Counter(fault.kind for fault in faults.values())
+        for number, fault in faults.items():
+            if fault.kind in words:
+                continue
             count = counts[fault.kind]
-            if fault.kind not in words and _is_general(fault.kind, count, scan.trials):
-                opening = f"{count:,} of the {total:,} items of {name} fail alike."
+            share = f"{count:,} of the {len(trials.tried):,} items of {trials.name}"
+            if fault.doubt:
+                item = trials.twin.name_item(trials.schedule.keys[number])
+                opening = f"{share} may be bad, such as {item}. They are not listed."
+                words[fault.kind] = _words(opening, fault)
+            elif _is_general(fault, count, trials):
+                opening = f"{share} fail alike. They are not listed."
                 words[fault.kind] = _words(opening, fault)
     return words
 
 # %% ../../../nbs/source/checks/scan/scanning.ipynb #991477c7
 def _gather(scans: list[Blame], found: BadItems) -> None:
     "Fill in `found` from the scans of all the loaders."
+    # Deleting is for a file that cannot be read, and not for one with a wrong label.
+    are_unreadable = True
     # A small validation set may not show that a fault is general, so what any loader
     # shows holds for all.
     general = _general_faults(scans)
@@ -118,12 +134,19 @@ def _gather(scans: list[Blame], found: BadItems) -> None:
             found.items.append(view.own_item(key))
             found.causes.append(fault.text)
             found.names.append(f"{trials.name}: {view.name_item(key)}")
-            if fault.kind == SHAPE:
-                found.alternative = (
-                    f"Items of another shape can also be kept. {fault.advice}"
-                )
+            are_unreadable = are_unreadable and fault.is_of_reading
+            if fault.kind in (SHAPE, LABEL):
+                found.alternative = f"Some of these can also be kept. {fault.advice}"
+    if found.items:
+        views = [scan.trials.view.item_by_item() for scan in scans]
+        found.next_step = next_step(list(found.items), views, are_unreadable)
 
 # %% ../../../nbs/source/checks/scan/scanning.ipynb #6b951739
+def _has_no_keys(view: TorchView) -> bool:
+    "A fastai loader of a dataset with no length counts upwards until an item stops it."
+    return view.is_stream or (not view.has_sampler and view.item_count is None)
+
+# %% ../../../nbs/source/checks/scan/scanning.ipynb #83abf511
 def find_bad_items(obj: Any = None) -> BadItems:
     """Load the items of a loader, of `DataLoaders` or of a Learner, and list the bad.
 
@@ -137,12 +160,13 @@ def find_bad_items(obj: Any = None) -> BadItems:
         obj = loader_that_failed()
     loaders = list(loaders_in(obj, usual_name(obj)))
     views = [view for _, view in loaders]
-    if not views or any(view.is_stream for view in views):
+    if not views or any(map(_has_no_keys, views)):
         raise TypeError(
             "find_bad_items takes a Learner or loaders whose items have an index, "
             f"not {obj!r:.80}"
         )
-    found = BadItems(call=call_of("find_bad_items", name_of(obj, "...")))
+    own_name = name_of(obj, "")
+    found = BadItems(call=call_of("find_bad_items", own_name) if own_name else "")
     scans: list[Blame] = []
     try:
         with for_a_check(view.loader for view in views):
@@ -153,7 +177,4 @@ def find_bad_items(obj: Any = None) -> BadItems:
     # Making a fastai loader, as `item_by_item` may, draws its seed from `random`.
     with random_state_kept():
         _gather(scans, found)
-        if found.items:
-            views = [view.item_by_item() for view in views]
-            found.next_step = next_step(list(found.items), views)
     return found

@@ -85,7 +85,12 @@ class Schedule:
         "Keep each batch that has a new key. An endless sampler is cut off."
         # An epoch itself counts, or a run of empty ones would never end.
         self._repeats += 1
-        for keys in self.order.draw():
+        for drawn in self.order.draw():
+            keys = list(drawn)
+            is_dropped = len(keys) < self.order.drops_under
+            if is_dropped and self.is_random and not self.order.is_arbitrary:
+                # A later epoch brings these keys, in company of the sampler's choosing.
+                continue
             known = len(self.keys)
             batch = [self._number(key) for key in keys]
             if len(self.keys) > known:
@@ -103,7 +108,8 @@ class Schedule:
             return
         short = self.batches.pop()
         # It is filled up, since a collation may rely on `drop_last` for its size.
-        filling = self.batches[0][: size - len(short)] if self.batches else []
+        # Its neighbours fill it, which fit it best if the sampler sorts by size.
+        filling = self.batches[-1][len(short) :] if self.batches else []
         if self.is_random:
             # Another epoch drops other items, and so loads these.
             self.batches.append(filling + short)

@@ -37,7 +37,7 @@ from ...core.undo import Undo
 from ...culprits.user_names import name_of
 from ...jobs.shared_lists import SharedList
 from ..items.draws import Generators, LoopSeed
-from .order import Order, in_batches
+from .order import JoinKeys, Order, in_batches
 from .torch_view import ItemSteps, TorchView, is_index_of
 from .tracking import Tracker
 
@@ -283,11 +283,6 @@ class FastaiView(TorchView):
         items = [item for item in map(dl.do_item, samples) if item is not None]
         return dl.do_batch(items[0] if dl.prebatched else items)
 
-    def _has_own(self, *steps: str) -> bool:
-        "Whether the user has replaced any of these methods of the loader."
-        methods = [getattr(self.inner, step) for step in steps]
-        return any(map(_has_user_code, methods))
-
     def _draw_epoch(self, size: int) -> Iterator[list[object]]:
         "Begin an epoch, and give its samples in lists of `size`."
         _begin_epoch(self.inner)
@@ -296,22 +291,12 @@ class FastaiView(TorchView):
 
     def order(self) -> Order:
         size = self.batch_size
-        # A last batch with fewer items than this is dropped.
-        drops_under = size if self.inner.drop_last else 0
-        if not self._has_own("get_idxs", "shuffle_fn", "sample"):
-            # fastai's own order is arbitrary: any two items may meet in a batch.
-            return Order(
-                lambda: self._draw_epoch(size),
-                is_arbitrary=True,
-                drops_under=drops_under,
-            )
-
-        # The user's code chooses the batches, so give just those that a loop would.
-        def draw() -> Iterator[list[object]]:
-            batches = self._draw_epoch(size)
-            return (batch for batch in batches if len(batch) >= drops_under)
-
-        return Order(draw)
+        return Order(
+            lambda: self._draw_epoch(size),
+            # In fastai's own order, any two items may meet in a batch.
+            is_arbitrary=not self.has_own("get_idxs", "shuffle_fn", "sample"),
+            drops_under=size if self.inner.drop_last else 0,
+        )
 
     @property
     def item_count(self) -> int | None:
@@ -319,13 +304,14 @@ class FastaiView(TorchView):
 
     def item_by_item(self) -> TorchView:
         if not self._cuts_windows:
-            return self
+            # `DistributedDL` gives only one rank's share of the loader inside it.
+            return FastaiView(stand_in_of(self.inner))
         # A plain loader of the same dataset has one sample for each text.
         plain_loader = library_name("fastai.data.load", "DataLoader")
         texts = plain_loader(self.inner.dataset)
         return FastaiView(stand_in_of(texts))
 
-    def item_steps(self, collates_lists: bool, has_list_keys: bool) -> ItemSteps:
+    def item_steps(self, collates_lists: bool, join_keys: JoinKeys) -> ItemSteps:
         gather: Any = list if collates_lists else operator.itemgetter(0)
         return ItemSteps(
             self.inner.do_item, gather, self.inner.do_batch, skips_none=True

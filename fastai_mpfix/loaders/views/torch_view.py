@@ -27,13 +27,14 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
+from ...core.functions import functions_in
 from ...core.objects import Omitted
-from ...core.origins import type_if_imported
+from ...core.origins import is_user_code, type_if_imported
 from ...core.torch_internals import Loader, fetch_by_index
 from ...core.undo import Undo
 from ...culprits.user_names import name_of
 from ..items.draws import LoopSeed, find_generators
-from .order import Order, order_of_sampler
+from .order import JoinKeys, Order, order_of_sampler
 from .tracking import TrackedIndices, Tracker
 
 # %% ../../../nbs/source/loaders/views/torch_view.ipynb #74904477
@@ -278,6 +279,16 @@ class TorchView:
         except (TypeError, NotImplementedError):
             return None
 
+    def has_own(self, *methods: str) -> bool:
+        "Whether the user has replaced any of these methods of the loader."
+        for name in methods:
+            # A fastai loader takes a function for most of its methods, as an argument.
+            method = getattr(type(self.own_loader), name, None)
+            method = vars(self.own_loader).get(name, method)
+            if any(map(is_user_code, functions_in(method))):
+                return True
+        return False
+
     def item_by_item(self) -> "TorchView":
         """The view of a loader of the same dataset, in which each sample is one item.
 
@@ -285,11 +296,11 @@ class TorchView:
         """
         return self
 
-    def item_steps(self, collates_lists: bool, has_list_keys: bool) -> ItemSteps:
+    def item_steps(self, collates_lists: bool, join_keys: JoinKeys) -> ItemSteps:
         """The steps by which a loop makes a batch.
 
         A worker's view has no sampler to look at, so the caller passes on what the
-        parent has found. `has_list_keys` says that the sampler gives lists, and the
+        parent has found. With `join_keys`, the sampler gives lists, and the
         dataset is indexed by a whole list, as in `dataset[[3, 1, 4]]`.
         """
         dataset: Any = self.loader.dataset
@@ -297,8 +308,10 @@ class TorchView:
         index = functools.partial(operator.getitem, dataset)
         # Where one call loads the whole batch, `load` only passes each sample on, and
         # that call is the `gather` step.
-        if has_list_keys:
-            return ItemSteps(lambda key: key, index, collate_fn)
+        if join_keys is not None:
+            return ItemSteps(
+                lambda key: key, lambda keys: index(join_keys(keys)), collate_fn
+            )
         if collates_lists and reads_whole_batches(dataset):
             return ItemSteps(lambda key: key, dataset.__getitems__, collate_fn)
         gather: Any = list if collates_lists else operator.itemgetter(0)
