@@ -9,6 +9,7 @@ import uuid
 import pytest
 
 from fastai_mpfix.core import notices  # Importing the package applies the patches.
+from fastai_mpfix.workers import fork_server
 
 pytest.register_assert_rewrite("support")
 
@@ -48,10 +49,27 @@ def no_advice_on_speed():
     notices.is_first_time("slow start")
 
 
-@pytest.fixture(autouse=True, scope="module")
-def no_loop_of_an_earlier_file():
-    """An iterator that a test has left in a cycle still has its workers."""
+@pytest.fixture(autouse=True, scope="session")
+def quick_loops():
+    """Spare each of the suite's thousands of loops two costs that come of running under pytest."""
+    # Every collection would walk all that the test files have imported.
     gc.collect()
+    gc.freeze()
+    # Every worker imports a test file, and with it these.
+    preload = fork_server.fastai_modules_to_preload
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fork_server, "fastai_modules_to_preload", lambda: [*preload(), "psutil", "pytest"])
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def as_the_only_test_file(request):
+    """To the package, every test file is a module of the user's program, whose variables each job would send."""
+    others = [name for name in sys.modules if name.startswith("test_") and name != request.module.__name__]
+    hidden = {name: sys.modules.pop(name) for name in others}
+    gc.collect()  # An iterator that an earlier file has left in a cycle still has its workers.
+    yield
+    sys.modules.update(hidden)
 
 
 def _using(method):

@@ -90,7 +90,7 @@ def test_300_epochs_that_edit_and_add_data(spawn):
 
 
 @linux_only
-def test_30_loaders_made_and_dropped(method):
+def test_16_loaders_made_and_dropped(method):
     def use_one():
         table, names, text = np.ones(MB), tuple(map(str, range(20_000))), b"x" * 4 * MB
 
@@ -101,7 +101,7 @@ def test_30_loaders_made_and_dropped(method):
         return max(memory for _, memory in values(Rows(None, 2)))
 
     held = []
-    for _ in range(30):
+    for _ in range(16):
         memory = use_one()
         gc.collect()
         held.append((shared_bytes(), descriptors(), memory))

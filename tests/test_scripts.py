@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from support import METHODS, eventually, is_running, posix_only, run_script
+from support import METHODS, SPAWNED, eventually, is_running, posix_only, run_script
 
 
 def test_importing_is_quiet_and_can_be_undone(tmp_path):
@@ -129,7 +129,8 @@ def test_few_descriptors_and_no_shared_memory(tmp_path):
 
 
 @pytest.mark.skipif(os.name == "nt", reason="torchrun's rendezvous needs libuv, which torch's Windows wheels lack")
-def test_two_ranks_see_each_item_once(tmp_path):
+def test_two_ranks_see_each_item_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("START_METHOD", SPAWNED)
     code = """
         import json, os, torch, torch.distributed as dist
         from fastai_mpfix import *
@@ -143,7 +144,7 @@ def test_two_ranks_see_each_item_once(tmp_path):
                 dist.broadcast(indices, rank)
                 return indices.tolist()
 
-        torch.multiprocessing.set_start_method("spawn")
+        torch.multiprocessing.set_start_method(os.environ["START_METHOD"])
         dist.init_process_group("gloo")
         torch.manual_seed(0)
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))

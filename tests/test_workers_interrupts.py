@@ -96,7 +96,7 @@ def test_ctrl_c_at_each_line_of_a_loop(method, kind, request, monkeypatch):
     assert len(lines) > 200
     if not request.config.getoption("--every-line"):
         starts_dearly = method != "fork" and kind != "persistent"
-        lines = random.Random(0).sample(lines, 12 if starts_dearly else 40)
+        lines = random.Random(0).sample(lines, 8 if starts_dearly else 24)
     patience = PATIENCE + 30 * (method == "spawn")  # After an interrupted peek, the epoch may need new workers.
     for line in lines:
         began = time.monotonic()

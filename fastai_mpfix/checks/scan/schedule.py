@@ -43,12 +43,19 @@ def _first_keys(order: Order) -> list[Hashable]:
     return [_identity(key) for key in itertools.islice(keys, _KEYS_COMPARED)]
 
 # %% ../../../nbs/source/checks/scan/schedule.ipynb #b5f4501b
+def _is_random(order: Order) -> bool:
+    "Whether epochs differ. Short ones may agree by chance, so more are compared."
+    first = _first_keys(order)
+    epochs = _KEYS_COMPARED // max(len(first), 1)
+    return any(_first_keys(order) != first for _ in range(epochs))
+
+# %% ../../../nbs/source/checks/scan/schedule.ipynb #4325ad81
 class Schedule:
     "The `keys` of a loader, and `batches` of positions in that list which cover them."
 
     def __init__(self, order: Order, item_count: int | None) -> None:
         self.order = order
-        self.is_random = _first_keys(order) != _first_keys(order)
+        self.is_random = _is_random(order)
         self.keys: list[object] = []
         self.batches: list[list[int]] = []
         # What `drop_last` leaves out of a fixed order. The loop reaches these items

@@ -79,7 +79,7 @@ class RepeatedReads:
         raw = raw_file(file)
         return raw is not None and raw in reopened_files and raw.readable()
 
-    def _name(self, file: Any) -> str:
+    def _name_of_file(self, file: Any) -> str:
         "The user's name for `file`, such as `dl.dataset.file`, or its name on disk."
         for path, obj in user_objects(self.view.roots().items(), {}, opens=holds_state):
             if obj is file:
@@ -87,8 +87,9 @@ class RepeatedReads:
         return f"the file {layers_of(file)[-1].name!r}"
 
     def _error(self, file: Any) -> RuntimeError:
+        name = self._name_of_file(file)
         return RepeatedReadError(
-            f"The dataset reads on in {self._name(file)} with no seek. Each spawned "
+            f"The dataset reads on in {name} with no seek. Each spawned "
             "worker opens that file again, so every worker and every epoch would get "
             f"the same records. To mend it, {SEEK_FIRST}."
         )
