@@ -51,7 +51,7 @@ def action_for(workload: str, folder: Path) -> Callable[[], object]:
     return lambda: [len(batch) for dl in dls.loaders for batch in dl]
 
 
-def gains(action: Callable[[], object], without: Any, rounds: int = 12) -> list[float]:
+def gains(action: Callable[[], object], without: Any, rounds: int = 30) -> list[float]:
     action()
     ratios = []
     for turn in range(rounds):
