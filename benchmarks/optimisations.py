@@ -7,6 +7,7 @@ import contextlib
 import json
 import resource
 import sys
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -45,8 +46,8 @@ def processor_seconds(action: Callable[[], object]) -> float:
 
 def action_for(workload: str, folder: Path) -> Callable[[], object]:
     if workload == "operations":
-        image = TensorImage(torch.ones(4, 4), fps=25)
-        return lambda: [(image + image).ndim for _ in range(5000)]
+        timer = timeit.Timer("x + x", globals={"x": TensorImage(torch.ones(4, 4))})
+        return lambda: timer.timeit(5000)
     dls = getattr(workloads, workload)(folder, 2)
     return lambda: [len(batch) for dl in dls.loaders for batch in dl]
 

@@ -64,10 +64,18 @@ def explaining_tables(run: dict[str, Any]) -> list[str]:
         [part, *(f"{1000 * median(each[part]):.0f}" for each in columns.values())]
         for part in next(iter(columns.values()))
     ]
+    forked = []
+    for name, samples in run["forked"].items():
+        cells = []
+        for who in ("stock fork", "ours fork"):
+            total, workers = median(samples[who]), median(samples[f"{who}, workers"])
+            cells.append(f"{1000 * (total - workers):.0f} + {1000 * workers:.0f}")
+        forked.append([name, *cells])
     growth = [[name, f"{each['time']:.1f}", f"{each['memory']:.1f}"] for name, each in run["growth"].items()]
     gains = [[name, summary(ratios)] for name, ratios in run["optimisations"].items()]
     return [
         table("Where an epoch's milliseconds go", ["Part", *columns], parts),
+        table("A forked loop's milliseconds, in the main process + in workers", ["Workload", "Stock", "Ours"], forked),
         table("Growth", ["Change", "Time", "Memory"], growth),
         table("Processor time without an optimisation, over that with it", ["Optimisation", "Ratio"], gains),
     ]

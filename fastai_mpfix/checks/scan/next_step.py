@@ -115,7 +115,8 @@ def next_step(items: list[Any], views: list[TorchView], may_delete: bool) -> str
     elif len(views) == 1 and all(type(item) is int for item in items):
         statement = _without_in_dataset(views[0])
     if statement:
-        return f"To go on, run this, and then split and build the loaders again: {statement}"
+        words = "To go on, run this, and then split and build the loaders again"
+        return f"{words}: {statement}"
     statement = _deleting(items) if may_delete else ""
     if statement:
         return (

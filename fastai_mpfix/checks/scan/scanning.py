@@ -66,8 +66,8 @@ def _is_general(fault: Fault, count: int, trials: Trials) -> bool:
 # %% ../../../nbs/source/checks/scan/scanning.ipynb #fc317bda
 def _faults_of_items(scan: Blame) -> dict[int, Fault]:
     "By number, the fault of each item that spoils a batch or does not load."
-    # The scan makes batches in torch's or fastai's way. A loader's own methods may group
-    # items by length, or fill in NaN.
+    # The scan makes batches in torch's or fastai's way. A loader's own methods may
+    # group items by length, or fill in NaN.
     view = scan.trials.view
     groups_its_own_way = view.has_own("chunkify", "create_batches")
     finishes_its_own_way = view.has_own("__iter__")

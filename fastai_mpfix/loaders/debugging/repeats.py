@@ -58,7 +58,7 @@ class RepeatedReads:
 
     def __init__(self, view: TorchView) -> None:
         self.view = view
-        # Each file whose first use was to read on, until an item begins with a seek. Its
+        # Each file whose first use was to read on, until an item seeks first. Its
         # list is empty until the next `look`, and then has the position seen there.
         self._read_on: dict[Any, list[object]] = {}
         # The files to watch, of those that the dataset and its functions hold.
