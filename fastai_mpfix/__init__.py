@@ -134,7 +134,7 @@ Modules:
 - `fastai_mpfix.pickling.mp_objects`: `mp.Value`, locks, queues, sockets and shared tensors, for a running worker
 - `fastai_mpfix.pickling.open_files`: A read position that no other process shares
 - `fastai_mpfix.pickling.portable`: Pickles that load on another Python version and another operating system
-- `fastai_mpfix.pickling.source`: Bytecode holds for one Python version; source holds for all
+- `fastai_mpfix.pickling.source`: Bytecode holds for one Python version; source holds for others too
 - `fastai_mpfix.report`: What is wrong, where it is, and what to do
 - `fastai_mpfix.shadows`: `t.size = 8` without `'int' object is not callable`
 - `fastai_mpfix.tensors`: Subclasses that keep their class, attributes, values and leaf status

@@ -1,4 +1,4 @@
-"""Bytecode holds for one Python version; source holds for all
+"""Bytecode holds for one Python version; source holds for others too
 
 Bytecode runs only on the Python version that made it, so an export also stores each
 function's source, for another version to compile. `source_of` finds a function's text
@@ -15,6 +15,7 @@ __all__ = ['fingerprint', 'compile_function', 'source_of']
 import __future__
 
 import ast
+import bisect
 import copy
 import dis
 import functools
@@ -34,10 +35,47 @@ _SCOPE = "_enclosing_scope"
 _NOISE = {"NOP", "PUSH_NULL", "EXTENDED_ARG", "NOT_TAKEN"}
 
 # %% ../../nbs/source/pickling/source.ipynb #79ad4f50
+_PLAIN_JUMPS = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE"}
+
+# %% ../../nbs/source/pickling/source.ipynb #b6fb1e7a
+class _Positions:
+    """Numbers the instructions that count, since offsets move with those left out.
+
+    A statement that is moved into an `if` or a `try` changes no instruction. It changes
+    only where a jump lands, or what a handler covers.
+    """
+
+    def __init__(self, steps: list[dis.Instruction]) -> None:
+        self._steps = [step for step in steps if step.opname not in _NOISE]
+        self._offsets = [step.offset for step in self._steps]
+
+    def of(self, offset: int) -> int:
+        "The number of the first instruction that counts, at or after `offset`."
+        return bisect.bisect_left(self._offsets, offset)
+
+    def landing(self, offset: int) -> int:
+        "Where a jump to `offset` ends. The compiler may or may not skip a second jump."
+        position = self.of(offset)
+        # The limit ends `while True: pass`.
+        for _ in self._steps:
+            step = self._steps[position]
+            if step.opname not in _PLAIN_JUMPS:
+                break
+            position = self.of(step.argval)
+        return position
+
+# %% ../../nbs/source/pickling/source.ipynb #88ffe7f0
 def fingerprint(code: CodeType) -> list[object]:
     "A list that is equal for two compilations of one function, wherever each was made."
     marks: list[object] = [code.co_varnames, code.co_freevars]
-    for step in dis.get_instructions(code):
+    steps = list(dis.get_instructions(code))
+    positions = _Positions(steps)
+    # Python 3.10 has instructions for a `try`, and no such table.
+    for entry in getattr(dis.Bytecode(code), "exception_entries", ()):
+        covered = range(positions.of(entry.start), positions.of(entry.end))
+        if covered:
+            marks.append((covered.start, covered.stop))
+    for step in steps:
         value = step.argval
         if isinstance(value, CodeType):
             marks.append(fingerprint(value))
@@ -46,16 +84,15 @@ def fingerprint(code: CodeType) -> list[object]:
             continue
 
         if step.opcode in dis.hasjrel or step.opcode in dis.hasjabs:
-            # A jump's target moves with the instructions that are left out.
-            value = None
+            value = positions.landing(value)
         elif isinstance(value, str) and "<locals>." in value:
             # Python 3.10 loads a nested function's full name, with those around it.
             value = value.rpartition(".")[2]
         # Two equal sets may list their items in different orders.
         is_set = isinstance(value, frozenset)
         shown = sorted(map(repr, value)) if is_set else repr(value)
-        # `np.array(x)` compiles to LOAD_ATTR in a file that imports `np`, and to
-        # LOAD_METHOD where the function is compiled alone.
+        # `np.array(x)` compiles to LOAD_ATTR in a file that imports `np`, and on
+        # Python 3.11 to LOAD_METHOD where the function is compiled alone.
         operation = step.opname.replace("LOAD_METHOD", "LOAD_ATTR")
         marks.append((operation, shown))
     return marks
@@ -136,7 +173,7 @@ def compile_function(source: str, filename: str) -> CodeType:
 
 # %% ../../nbs/source/pickling/source.ipynb #beaa3e96
 def source_of(code: CodeType) -> str | None:
-    "A text that compiles to `code` on any Python, or `None` if none can be found."
+    "A text that compiles to `code`, or `None` if none can be found."
     text = "".join(linecache.getlines(code.co_filename))
     # Several lambdas may start on one line.
     candidates = _by_first_line(text).get(code.co_firstlineno, [])
