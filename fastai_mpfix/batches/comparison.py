@@ -43,8 +43,9 @@ def leaves(batch: object, path: str = "", depth: int = 0) -> Iterator[tuple[str,
     # The limit ends a cycle.
     if depth > 20:
         return
-    # A batch is read as a training loop would read it, through its own methods. The
-    # package's other walks run none, and would find no items in a `UserDict`.
+    # A batch is read as a training loop would read it, through its own methods, such as
+    # `items`. Elsewhere the package looks into objects without calling their methods,
+    # but that way would find no items in a `UserDict`.
     if isinstance(batch, Mapping):
         for key, value in batch.items():
             yield from leaves(value, f"{path}[{key!r}]", depth + 1)
@@ -61,9 +62,15 @@ def leaves(batch: object, path: str = "", depth: int = 0) -> Iterator[tuple[str,
 
 # %% ../../nbs/source/batches/comparison.ipynb #bfe8531e
 def _comparable(leaf: object) -> object:
-    "A copy of an array, or a plain value itself. `None` for what cannot be compared."
+    """A copy of an array, or a plain value itself. `None` for what cannot be compared.
+
+    Two such `None`s count as the same, on purpose: a check reports only a difference
+    that it has seen.
+    """
     if isinstance(leaf, torch.Tensor):
         with without_subclasses():
+            # This leaves out a tensor that is not on the CPU, or is sparse, quantized,
+            # nested, or a lazily conjugated or negated view.
             if not is_simple(leaf):
                 return None
             plain = torch.detach(leaf)
@@ -95,9 +102,10 @@ def _is_same(first: object, second: object) -> bool:
 
 # %% ../../nbs/source/batches/comparison.ipynb #587bcf4c
 def _is_only_the_process(here: object, there: object, worker: int) -> bool:
-    """Whether `here` is `there`, but with this process's id in place of the `worker`'s.
+    """Whether `here` is `there`, but with this process's id in place of the worker's.
 
-    An item that returns `os.getpid()` is meant to differ.
+    `worker` is the worker's process id. An item that returns `os.getpid()` is meant to
+    differ.
     """
     if isinstance(here, np.ndarray) and isinstance(there, np.ndarray):
         if there.dtype.kind in "iuf":
@@ -113,7 +121,8 @@ def differences(
 ) -> list[str]:
     """The paths at which two dicts of `fields` differ.
 
-    If a worker made `there`, `worker` is its process id, which is no difference.
+    If a worker made `there`, `worker` is its process id. A field that has that id in
+    `there`, and this process's id in `here`, counts as the same.
     """
     paths = []
     for path in here | there:

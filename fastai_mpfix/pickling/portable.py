@@ -128,9 +128,10 @@ class PortablePickler(DefinitionPickler):
     def reduce_code(self, code: CodeType) -> object:
         """The bytecode, labelled with its version and its source.
 
-        It is stored as `getitem((code, label), 0)`, which any unpickler reads as the
-        code. `PortableLoading` also reads the label. Exports hold this format, so it
-        must not change. The source is `None` if it could not be found.
+        `same_as(code, label)` has pickle store the call `getitem((code, label), 0)`,
+        which any unpickler reads as the code. `PortableLoading` also reads the label.
+        Exports hold this format, so it must not change. The source is `None` if it
+        could not be found.
         """
         make, arguments = self.dispatch_table[CodeType](code)
         source = _loaded_sources.get(code) or source_of(code)
@@ -142,6 +143,8 @@ class PortablePickler(DefinitionPickler):
         # `PosixPath` would match no path on Windows, and `Path` matches all.
         is_path = cls in (pathlib.Path, pathlib.PosixPath, pathlib.WindowsPath)
         if is_path or isinstance(cls, _ForeignPath):
+            # pickle wants a tuple such as `__reduce__` gives, and not a `Call`.
+            # `same_as(x)` is such a tuple, and loads as whatever `x` loads as.
             return same_as(_path_class())
         return super().reduce_class(cls)
 
@@ -267,21 +270,22 @@ def _outermost_name(function: FunctionType) -> str:
 
 # %% ../../nbs/source/pickling/portable.ipynb #6d126a26
 def _redefine(empty: FunctionType, found: object) -> bool:
-    """Give a function whose code is lost that of the program's function of that name.
+    """Fill `empty` with the code of the loading program's function of the same name.
 
-    `found` is what the program has under the function's outermost name, or `None`. So
-    a stock export from another Python opens as one of fastai 2.7 did, once the program
-    has defined its functions again. The result says whether the code was found.
+    `empty` was loaded without its code. `found` is what the program has under its
+    outermost name, or `None`. The result says whether the code was found. So a file
+    that fastai alone saved on another Python loads, once the program has defined its
+    functions again. fastai 2.7 asked the same, as it stored functions by name only.
     """
     outermost = _outermost_name(empty)
     innermost = empty.__qualname__.rpartition(".")[2]
-    # Under `@Transform`, the name means a transform. The function is then one of the
-    # *rules* in its `encodes`, which has one for each type of item.
+    # Under `@Transform`, the name means a transform. The function is then in its
+    # `encodes`, which holds one function for each type of item.
     namesakes = functions_in(getattr(found, "encodes", found))
     for own in namesakes:
         if own.__qualname__ != outermost:
             continue
-        # The rules of a transform share a name, and only their annotations differ.
+        # Those in one `encodes` share a name, and only their annotations differ.
         if len(namesakes) > 1:
             if repr(own.__annotations__) != repr(empty.__annotations__):
                 continue
@@ -342,6 +346,9 @@ class PortableLoading:
             module = "pathlib"
             foreign_name = "PosixPath" if os.name == "nt" else "WindowsPath"
             if name == foreign_name:
+                # A file saved without this package names the other system's class,
+                # which cannot be instantiated here. `_ForeignPath` is a metaclass, so
+                # this makes a substitute class, as `type(name, (), {})` would.
                 return _ForeignPath(name, (), {})
         # From Python 3.13, this private function is a dataclass's `__replace__`.
         if module == "dataclasses" and name == "_replace":
@@ -440,9 +447,9 @@ class PortableLoading:
             return
         self._replace_generated_methods(cls, attributes=state[0])
         set_state(cls, state)
-        # The class was still empty when `Tensor.__init_subclass__` looked for
-        # attributes that hide a method, such as `size = 8`. So look again, to keep
-        # `t.size()` working.
+        # This package gives `Tensor` an `__init_subclass__`, which looks for attributes
+        # that hide a method, such as `size = 8`. The class was still empty when that
+        # ran. So look again, to keep `t.size()` working.
         if issubclass(cls, sys.modules["torch"].Tensor):
             unshadow_class(cls)
 

@@ -109,8 +109,8 @@ class _DoneEvent:
 class _Process:
     """A worker, for as long as it works for this loop.
 
-    After that it looks like a process that has exited. torch is never told of a worker
-    that is kept for another loop, since it would wait for that worker and then end it.
+    After that it looks like a process that has exited, even if it lives on in the pool
+    for another loop. If torch saw it alive, torch would wait for it and then end it.
     """
 
     daemon = True
@@ -133,11 +133,15 @@ class _Process:
 
     @property
     def exitcode(self) -> int | None:
+        "`None` while the worker works for this loop, and then an exit code."
         if self._is_working():
             return None
         if self._is_on_loan():
+            # It has died and the loop has not noticed, so only the process has the
+            # code.
             return self.worker.process.exitcode or 0
-        # A kept worker has no exit code, and looks as if it had ended well.
+        # `worker.exit_code` is the code that was noted when the worker was ended or
+        # found dead. One that lives on in the pool has none, and seems to end well.
         return self.worker.exit_code or 0
 
     def is_alive(self) -> bool:
@@ -151,16 +155,21 @@ class _Process:
                 # The error's traceback holds this frame. If the frame held the error
                 # too, the iterator would stay alive until the next collection.
                 del error
+        # `is_polled` is true only during each call of torch's `_try_get_data`, which
+        # waits for a batch and, if none comes, asks whether each worker is alive.
         if self.loop.is_polled:
-            # torch is asking after a wait for a batch, and would report a death with no
-            # cause. The loop finds it in its next wait, after any last messages.
+            # torch would report a death with no cause, so a dead worker passes for
+            # alive. The loop finds the death in its next wait, after any last messages.
             return self._is_on_loan()
         return self._is_working()
 
     def join(self, timeout: float | None = None) -> None:
         if not threading.main_thread().is_alive():
-            # The exit hook of torch 2.6 to 2.12 joins persistent workers without
-            # stopping them or its pin-memory thread, so the wait would be in vain.
+            # The main thread has ended, so Python is exiting. The exit hook of torch
+            # 2.6 to 2.12 joins persistent workers without stopping them or its
+            # pin-memory thread, so the wait would be in vain. Closing the loop gives
+            # its workers back to the pool, which makes `_is_working` false and so skips
+            # the wait.
             self.loop.close()
         seconds = float("inf") if timeout is None else timeout
         deadline = time.monotonic() + seconds
