@@ -137,7 +137,8 @@ def test_abandoned_loops_do_not_pile_up(method):
         with pytest.raises(ZeroDivisionError) as caught:
             list(loader)
         errors.append(caught)
-        assert not pool.on_loan
+        # The pool's thread may just now have borrowed an earlier test's kept worker, to end it.
+        assert not [worker for worker in pool.on_loan if not worker.is_kept]
 
 
 def test_a_loop_left_in_a_cycle_gives_its_workers_to_the_next(spawn):

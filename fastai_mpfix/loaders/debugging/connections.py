@@ -78,7 +78,7 @@ class InheritedSockets:
         identity = _identity(connection.fileno())
         return identity if identity in self.inherited else None
 
-    def _name(self, connection: object) -> str:
+    def _name_of(self, connection: object) -> str:
         "The user's name for `connection`, such as `dl.dataset.sock`, if they hold it."
         for path, obj in user_objects(self.view.roots().items(), {}, opens=holds_state):
             if obj is connection:
@@ -97,7 +97,7 @@ class InheritedSockets:
         if find_held(self.view.item_makers, (process_lock,), bool):
             return
         text = (
-            f"Workers share the connection {self._name(connection)}, and read each "
+            f"Workers share the connection {self._name_of(connection)}, and read each "
             "other's replies, which gives wrong items. Give each its own client with "
             "per_worker(the_function_that_made_it, ...)."
         )
