@@ -28,11 +28,11 @@ from fastai_mpfix.checks.loader_checks import (
 )
 from .checks.summary import describe_copies
 from .checks.targets import loaders_in, merged
-from .core.functions import functions_in
+from .core.functions import has_user_code
 from .core.groups import EXPORTS, stood_aside
 from .core.import_hook import ImportWatcher
 from .core.notices import guessing, warn, warn_once
-from .core.origins import callers, is_user_code, library_name
+from .core.origins import callers, library_name
 from .culprits.user_names import name_of
 from .exports.save import export_problems
 from .exports.stripping import as_exported
@@ -176,7 +176,7 @@ class PickleCheckCallback(_UntilFastaiIsImported):
             for event in events:
                 # A plain `getattr` would go on to the Learner for a missing name.
                 handler = inspect.getattr_static(callback, event, None)
-                if any(map(is_user_code, functions_in(handler))):
+                if has_user_code(handler):
                     return True
         return False
 

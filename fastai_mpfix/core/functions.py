@@ -11,7 +11,8 @@ when the module has changed."""
 
 # %% auto #0
 __all__ = ['CACHED_FUNCTION', 'nested_code', 'names_in', 'globals_of', 'captured_by', 'set_variable', 'functions_in',
-           'values_of_kind', 'own_classes', 'variables_in', 'holds_the_same', 'changed_variables', 'until_changed']
+           'has_user_code', 'values_of_kind', 'own_classes', 'variables_in', 'holds_the_same', 'changed_variables',
+           'until_changed']
 
 # %% ../../nbs/source/core/functions.ipynb #9339d49f
 import atexit
@@ -26,7 +27,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
 
 from .fastai_internals import patched_classmethod_type
-from .origins import namespace
+from .origins import is_user_code, namespace
 from .plum_internals import is_dispatcher, rules_of
 from .undo import ABSENT, assign
 
@@ -123,6 +124,11 @@ def functions_in(value: Any) -> list[FunctionType]:
     for part in parts:
         functions += functions_in(part)
     return functions
+
+# %% ../../nbs/source/core/functions.ipynb #1aedad17
+def has_user_code(method: object) -> bool:
+    "Whether the user wrote any of the functions behind `method`."
+    return any(map(is_user_code, functions_in(method)))
 
 # %% ../../nbs/source/core/functions.ipynb #e8433176
 def values_of_kind(

@@ -23,10 +23,10 @@ from torch import nn
 from .faults import Fault
 from .values import BadValues
 from ..targets import is_learner
-from ...core.functions import functions_in, values_of_kind
+from ...core.functions import has_user_code, values_of_kind
 from ...core.notices import guessing
 from ...core.objects import held_by, instance_variables, levels
-from ...core.origins import is_user_code, type_if_imported
+from ...core.origins import type_if_imported
 from ...core.torch_internals import without_subclasses
 from ...loaders.views.torch_view import TorchView
 
@@ -131,7 +131,7 @@ def _may_change_targets(learn: Any) -> bool:
         for event in ("before_batch", "after_pred"):
             # A callback passes a name that it lacks on to its Learner, so ask its class.
             method = vars(callback).get(event) or getattr(type(callback), event, None)
-            if any(map(is_user_code, functions_in(method))):
+            if has_user_code(method):
                 return True
     return False
 

@@ -31,7 +31,7 @@ from fastai_mpfix.core.fastai_internals import (
     is_fastai_loader,
     stand_in_of,
 )
-from ...core.functions import functions_in, names_in
+from ...core.functions import functions_in, has_user_code, names_in
 from ...core.objects import Omitted, instance_variables
 from ...core.origins import is_user_code, library_name, type_if_imported
 from ...core.torch_internals import Loader
@@ -48,11 +48,6 @@ from .tracking import Tracker
 # first three in the parent. `it` is an iterator over the dataset, which each worker's
 # `create_batches` makes anew.
 _PARENT_ONLY = {"after_batch", "before_iter", "after_iter", "it"}
-
-# %% ../../../nbs/source/loaders/views/fastai_view.ipynb #d4e70c30
-def _has_user_code(method: object) -> bool:
-    "Whether `method` is, or wraps, a function of the user's."
-    return any(map(is_user_code, functions_in(method)))
 
 # %% ../../../nbs/source/loaders/views/fastai_view.ipynb #7a48903d
 def _names_in_own_methods(dl: FastaiLoader) -> set[str]:
@@ -188,7 +183,7 @@ class FastaiView(TorchView):
     @property
     def _shards_by_batch(self) -> bool:
         "Whether each of n workers takes every nth batch, as in fastai's own `sample`."
-        return not _has_user_code(self.outer.sample)
+        return not has_user_code(self.outer.sample)
 
     @property
     def generator_holders(self) -> list[object]:
@@ -231,7 +226,7 @@ class FastaiView(TorchView):
         # takes a worker's id, does nothing, and can be pickled.
         trial.worker_init_fn = trial.worker_init_fn._replace(worker_init_fn=int)
         # `wif` is fastai's name for the user's `worker_init_fn`.
-        return _has_user_code(self.inner.wif)
+        return has_user_code(self.inner.wif)
 
     def with_own_parts(self, trial: Any) -> object:
         """A loader that loads as `trial` does, but from this view's dataset.

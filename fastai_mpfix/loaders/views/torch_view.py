@@ -27,9 +27,9 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from ...core.functions import functions_in
+from ...core.functions import has_user_code
 from ...core.objects import Omitted
-from ...core.origins import is_user_code, type_if_imported
+from ...core.origins import type_if_imported
 from ...core.torch_internals import Loader, fetch_by_index
 from ...core.undo import Undo
 from ...culprits.user_names import name_of
@@ -285,7 +285,7 @@ class TorchView:
             # A fastai loader takes a function for most of its methods, as an argument.
             method = getattr(type(self.own_loader), name, None)
             method = vars(self.own_loader).get(name, method)
-            if any(map(is_user_code, functions_in(method))):
+            if has_user_code(method):
                 return True
         return False
 
