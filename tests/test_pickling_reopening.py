@@ -1,7 +1,9 @@
 """A reopened handle is the same file with the same options, or is refused."""
 
+import bz2
 import contextlib
 import gzip
+import lzma
 import os
 import sqlite3
 import sys
@@ -43,6 +45,33 @@ def test_a_log_keeps_its_line_ends_and_its_order(tmp_path, newline):
         in_a_worker(lambda: log.write("item\n"))
     end = (os.linesep if newline is None else newline or "\n").encode()
     assert (tmp_path / "log").read_bytes() == end + b"item" + end
+
+
+@pytest.mark.parametrize("library", [gzip, bz2, lzma])
+@pytest.mark.parametrize("header", ["none", "plain", "another stream"])
+@pytest.mark.parametrize("already_read", [0, 3, 99])
+def test_a_compressed_stream_in_a_file_that_it_was_handed(tmp_path, library, header, already_read):
+    before = {"none": b"", "plain": b"HEAD", "another stream": library.compress(b"the first record")}[header]
+    (tmp_path / "records").write_bytes(before + library.compress(b"the other record"))
+    with open(tmp_path / "records", "rb") as file:
+        file.seek(len(before))
+        stream = library.open(file)
+        stream.read(already_read)
+        if before and already_read:
+            with pytest.raises(PickleCheckError, match="(?s)part way through its file.*per_worker"):
+                in_a_worker(stream.read)
+        else:
+            assert in_a_worker(stream.read) == b"the other record"[already_read:]
+        assert stream.read() == b"the other record"[already_read:]
+
+
+@pytest.mark.parametrize("already_read", [0, 3])
+def test_raw_lzma_keeps_its_filters(tmp_path, already_read):
+    options = {"format": lzma.FORMAT_RAW, "filters": [{"id": lzma.FILTER_DELTA}, {"id": lzma.FILTER_LZMA2}]}
+    (tmp_path / "raw").write_bytes(lzma.compress(b"one record", **options))
+    with lzma.open(tmp_path / "raw", **options) as stream:
+        stream.read(already_read)
+        assert in_a_worker(stream.read) == b"one record"[already_read:]
 
 
 @posix_only

@@ -206,24 +206,78 @@ def reduce_npz(archive: Any) -> tuple[object, ...]:
     return type(archive), (archive.zip.fp, closes_its_file, archive.allow_pickle)
 
 # %% ../../nbs/source/pickling/open_files.ipynb #d0265918
-def _decompress_again(cls: type, file: IO[bytes], offset: int) -> object:
+def _decompress_from_here(cls: type, file: IO[bytes], options: dict[str, Any]) -> Any:
+    "A stream of the class `cls`, whose compressed data begins where `file` stands."
+    # A `GzipFile` takes its first argument for a path.
+    if issubclass(cls, type_if_imported("gzip", "GzipFile")):
+        return cls(fileobj=file, mode="rb")
+    return cls(file, **options)
+
+# %% ../../nbs/source/pickling/open_files.ipynb #551faca9
+def _decompress_from_the_start(
+    cls: type,
+    file: IO[bytes],
+    options: dict[str, Any],
+    offset: int,
+    following: bytes | None,
+) -> object:
+    """A stream over the whole of `file`, which has been read as far as `offset`.
+
+    If `following` is given, the stream must go on with those bytes. If they are empty,
+    it must end there.
+    """
     file.seek(0)
-    stream = cls(fileobj=file, mode="rb") if cls.__name__ == "GzipFile" else cls(file)
+    stream = _decompress_from_here(cls, file, options)
+    if following is not None:
+        _check_what_follows(stream, offset, following)
     stream.seek(offset)
     return stream
 
-# %% ../../nbs/source/pickling/open_files.ipynb #551faca9
+# %% ../../nbs/source/pickling/open_files.ipynb #83e7e307
+def _check_what_follows(stream: Any, offset: int, following: bytes) -> None:
+    refusal = Refused(
+        "this compressed stream began part way through its file, and has been read from",
+        "open it in the method that reads it, or with per_worker(...)",
+    )
+    try:
+        reached = stream.seek(offset)
+        found = stream.read(len(following) or 1)
+    except Exception as error:
+        # The file begins with a header of its own. Each format has its own error.
+        raise refusal from error
+    if reached != offset or found != following:
+        raise refusal
+
+# %% ../../nbs/source/pickling/open_files.ipynb #60ad2dd2
 def reduce_compressed(stream: Any) -> tuple[object, ...]:
     """The reduction of a gzip, bz2 or lzma file.
 
-    A decompressor cannot be copied, so a new one reads from the start to this position.
+    A decompressor cannot be copied, so a new one reads as far as this one has.
     """
     if stream.closed:
         # It loads as a closed binary file. The 0 stands for having no name.
         return _closed_file, (0, False)
     if not stream.readable():
         raise Refused("a compressed file that is open for writing cannot be shared")
-    # bz2 and lzma have no public name for the file that they read.
-    is_gzip = isinstance(stream, type_if_imported("gzip", "GzipFile"))
-    file = stream.fileobj if is_gzip else stream._fp
-    return _decompress_again, (type(stream), file, stream.tell())
+
+    # These classes have no public names for most of what follows. Each is a buffer over
+    # a reader, which has the decompressor and counts the bytes that it has given.
+    reader = stream._buffer.raw
+    options = {}
+    if isinstance(stream, type_if_imported("gzip", "GzipFile")):
+        file = stream.fileobj
+        opened_the_file = stream.myfileobj is not None
+    else:
+        file = stream._fp
+        opened_the_file = stream._closefp
+        # These are lzma's `format` and `filters`, without which raw data is unreadable.
+        options = reader._decomp_args
+    if reader.tell() == 0:
+        return _decompress_from_here, (type(stream), file, options)
+
+    # A stream that was handed a file began wherever that stood, and keeps no record of
+    # the place. A web archive, for one, is many gzip streams in a row, so a worker that
+    # began at the start would read another record and get no error.
+    following = None if opened_the_file else stream.peek(1)
+    arguments = type(stream), file, options, stream.tell(), following
+    return _decompress_from_the_start, arguments
