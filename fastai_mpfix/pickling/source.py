@@ -28,8 +28,10 @@ from ..core.functions import nested_code
 
 # %% ../../nbs/source/pickling/source.ipynb #08d4d8c0
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
-# The name of the function inside which each stored function is written. Exports hold
-# it, so it must not change.
+# A closure's text compiles only inside a function that has its variables. So each
+# function is stored inside one of this name, as in
+# `def _enclosing_scope(size): lambda x: x[:size]`. Exports hold the name, so it must
+# not change.
 _SCOPE = "_enclosing_scope"
 # Instructions that can differ between two compilations of the same function.
 _NOISE = {"NOP", "PUSH_NULL", "EXTENDED_ARG", "NOT_TAKEN"}
@@ -39,10 +41,12 @@ _PLAIN_JUMPS = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE"}
 
 # %% ../../nbs/source/pickling/source.ipynb #b6fb1e7a
 class _Positions:
-    """Numbers the instructions that count, since offsets move with those left out.
+    """Turns a byte offset in a function into the number of the instruction there.
 
-    A statement that is moved into an `if` or a `try` changes no instruction. It changes
-    only where a jump lands, or what a handler covers.
+    `fingerprint` must compare where jumps land and what each `try` covers, since that is
+    all that changes when a statement is indented into an `if` or a `try`. It cannot
+    compare the offsets themselves, which shift with each `_NOISE` instruction. So the
+    instructions are numbered without those.
     """
 
     def __init__(self, steps: list[dis.Instruction]) -> None:
@@ -54,9 +58,13 @@ class _Positions:
         return bisect.bisect_left(self._offsets, offset)
 
     def landing(self, offset: int) -> int:
-        "Where a jump to `offset` ends. The compiler may or may not skip a second jump."
+        """The number of the instruction at which a jump to `offset` comes to rest.
+
+        A jump may land on another jump. One compilation keeps the two and another merges
+        them, so the whole chain is followed.
+        """
         position = self.of(offset)
-        # The limit ends `while True: pass`.
+        # `while True: pass` jumps to itself, so the steps are limited.
         for _ in self._steps:
             step = self._steps[position]
             if step.opname not in _PLAIN_JUMPS:
