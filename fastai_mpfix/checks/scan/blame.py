@@ -26,6 +26,9 @@ from ...core.fastai_internals import is_stand_in
 _SAMPLE_SIZE = 16
 # This many of the most ordinary items are candidates, and one each of this many forms.
 _CANDIDATES_OF_A_KIND = 3
+# A blamed item is tried this many times more. If a transform fails for one draw in
+# twenty, a sound item then stays blamed for one time in 400.
+_CONFIRMATIONS = 2
 
 # %% ../../../nbs/source/checks/scan/blame.ipynb #037918e5
 _AT_RANDOM = "it does not fail every time"
@@ -80,8 +83,8 @@ class Blame:
 
         # With more than half, all are held back as the pipeline's fault anyway.
         if len(self.misfits) + len(self.trials.errors) <= len(self.trials.tried) / 2:
-            self._confirm()
-            self._confirm()
+            for _ in range(_CONFIRMATIONS):
+                self._confirm()
 
     def _confirm(self) -> None:
         """Try each blamed item again, and doubt those that then pass.

@@ -85,15 +85,14 @@ def _words(opening: str, fault: Fault) -> str:
     return f"{opening}\nFor one of them, {example}.\n{fault.advice}"
 
 # %% ../../../nbs/source/checks/scan/scanning.ipynb #e686432b
-def _general_faults(scans: list[Blame]) -> dict[str, str]:
+def _general_faults(faults_by_scan: dict[Blame, dict[int, Fault]]) -> dict[str, str]:
     "By kind, the words for each fault whose items are not to be listed."
     words: dict[str, str] = {}
-    for scan in scans:
+    for scan, faults in faults_by_scan.items():
         trials = scan.trials
         for fault in scan.general_faults:
             opening = f"Batches of {trials.name} fail, and no few items are the cause."
             words.setdefault(fault.kind, _words(opening, fault))
-        faults = _faults_of_items(scan)
         counts = Counter(fault.kind for fault in faults.values())
         for number, fault in faults.items():
             if fault.kind in words:
@@ -114,17 +113,20 @@ def _gather(scans: list[Blame], found: BadItems) -> None:
     "Fill in `found` from the scans of all the loaders."
     # Deleting is for a file that cannot be read, and not for one with a wrong label.
     are_unreadable = True
+    faults_by_scan = {scan: _faults_of_items(scan) for scan in scans}
     # A small validation set may not show that a fault is general, so what any loader
     # shows holds for all.
-    general = _general_faults(scans)
+    general = _general_faults(faults_by_scan)
     found.pipeline_faults = list(general.values())
-    for scan in scans:
+    views = []
+    for scan, faults in faults_by_scan.items():
         trials = scan.trials
         found.checked += len(trials.tried)
         # A language model's loader is scanned text by text.
         view = trials.view.item_by_item()
+        views.append(view)
         listed: list[tuple[Any, Fault]] = []
-        for number, fault in sorted(_faults_of_items(scan).items()):
+        for number, fault in sorted(faults.items()):
             if fault.kind not in general:
                 listed.append((trials.schedule.keys[number], fault))
         # The numbers follow a shuffled epoch. The dataset's own order reads better.
@@ -138,7 +140,6 @@ def _gather(scans: list[Blame], found: BadItems) -> None:
             if fault.kind in (SHAPE, LABEL):
                 found.alternative = f"Some of these can also be kept. {fault.advice}"
     if found.items:
-        views = [scan.trials.view.item_by_item() for scan in scans]
         found.next_step = next_step(list(found.items), views, are_unreadable)
 
 # %% ../../../nbs/source/checks/scan/scanning.ipynb #6b951739
