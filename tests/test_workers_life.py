@@ -4,6 +4,8 @@ import atexit
 import decimal
 import gzip
 import importlib
+import io
+import logging
 import mimetypes
 import multiprocessing
 import os
@@ -11,7 +13,10 @@ import subprocess
 import sys
 import threading
 import time
+import types
 
+import numpy as np
+import pandas as pd
 import psutil
 import pytest
 from torch.utils.data import DataLoader
@@ -167,6 +172,54 @@ def test_a_copy_s_finalizer_runs_only_for_what_the_worker_has_made(tmp_path):
     used, unused = Writer("used"), Writer("unused")
     once(lambda: used.pending.append(7) or unused.path)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["[7]"]
+
+
+ROWS_KEPT = {
+    "nested": (lambda: {"train": []}, lambda rows: rows["train"].append(7)),
+    "namespace": (lambda: types.SimpleNamespace(count=0), lambda rows: setattr(rows, "count", 7)),
+    "array": (lambda: np.zeros((2, 2)).T, lambda rows: rows.fill(7)),
+    "text": (io.StringIO, lambda rows: rows.write("7")),
+    "table": (lambda: pd.DataFrame({"loss": [0]}), lambda rows: rows.insert(1, "step", 7)),
+}
+
+
+@pytest.mark.parametrize("make, change", ROWS_KEPT.values(), ids=ROWS_KEPT)
+def test_a_finalizer_writes_out_rows_wherever_they_are_kept(tmp_path, make, change):
+    def write_out(writer):
+        rows = getattr(writer, "rows", None)
+        logging.getLogger("rows").debug("writing")
+        writer.path.write_text(rows.getvalue() if isinstance(rows, io.StringIO) else str(rows))
+
+    class Base:
+        def __del__(self):
+            write_out(self)
+
+    class Writer(Base):
+        def __init__(self, name):
+            self.path, self.rows, self.calls = tmp_path / name, make(), 0
+
+        def __del__(self):
+            super().__del__()
+
+    def load():
+        change(used.rows)
+        unused.calls += 1
+
+    used, unused = Writer("used"), Writer("unused")
+    once(load)
+    assert {path.name: "7" in path.read_text() for path in tmp_path.iterdir()} == {"used": True}
+
+
+def test_a_finalizer_writes_out_what_its_class_has_gathered(tmp_path):
+    class Writer:
+        rows = []
+
+        def __del__(self):
+            (tmp_path / "rows").write_text(str(self.rows))
+
+    writer = Writer()
+    once(lambda: writer.rows.append(7))
+    assert (tmp_path / "rows").read_text() == "[7]"
 
 
 def test_persistent_workers_write_out_their_files_as_the_program_ends(tmp_path):
