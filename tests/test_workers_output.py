@@ -127,6 +127,21 @@ def test_a_pillow_plug_in_comes_and_goes(tmp_path, monkeypatch):
         values(widths)
 
 
+def test_a_pillow_plug_in_that_was_put_first_is_tried_first(tmp_path, monkeypatch):
+    class ScanFile(ImageFile.ImageFile):
+        format = "SCAN"
+
+        def _open(self):
+            self._size, self._mode = (3, 2), "L"
+
+    Image.new("L", (5, 5)).save(tmp_path / "a.scan", "PNG")
+    Image.init()
+    monkeypatch.setattr(Image, "ID", ["SCAN", *Image.ID])
+    monkeypatch.setitem(Image.OPEN, "SCAN", (ScanFile, lambda start: b"PNG" in start))
+    formats = Items(lambda i: Image.open(tmp_path / "a.scan").format, 1)
+    assert values(formats) == [formats[0]] == ["SCAN"]
+
+
 def test_opencv_s_thread_count():
     cv2 = pytest.importorskip("cv2")
     before = cv2.getNumThreads()

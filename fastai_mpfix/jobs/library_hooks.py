@@ -60,10 +60,11 @@ def _added_entries(tables: dict[str, Any]) -> list[Entry]:
     return entries
 
 # %% ../../nbs/source/jobs/library_hooks.ipynb #5624cef2
-def _register(entries: list[Entry]) -> None:
+def _register(entries: list[Entry], formats_in_order: list[str]) -> None:
     """In a worker: add `entries` to Pillow's tables.
 
-    The session records each change, and takes it back when the worker gets new work.
+    A worker that is kept for many epochs runs this for each. Its `Session` records the
+    changes and takes them back in between, in case the program has removed a format.
     """
     image = importlib.import_module("PIL.Image")
     # Pillow loads its own plug-ins when it first needs them. If that came later, one of
@@ -71,10 +72,13 @@ def _register(entries: list[Entry]) -> None:
     image.init()
     for table, key, value in entries:
         Session.current.assign(getattr(image, table), key, value)
-        # `Image.open` tries only the formats that `ID` lists, in that order.
-        if table == "OPEN" and key not in image.ID:
-            image.ID.append(key)
-            Session.current.undo.callback(image.ID.remove, key)
+
+    # `Image.open` tries the formats that `ID` lists, and the first to accept the file
+    # wins. A reader for a special kind of TIFF works only if it stands before Pillow's,
+    # so the parent's order is kept. Plug-ins that the parent has not loaded come last.
+    formats = [name for name in formats_in_order if name in image.OPEN]
+    formats += [name for name in image.ID if name not in formats]
+    Session.current.assign(image, "ID", formats)
 
 # %% ../../nbs/source/jobs/library_hooks.ipynb #3c06679e
 def _set_numpy_callback(callback: Any, modes: Any) -> None:
@@ -85,9 +89,11 @@ def _set_numpy_callback(callback: Any, modes: Any) -> None:
 def library_hooks() -> list[Callable[[], None]]:
     "The hooks that register in a worker what this process has registered."
     hooks: list[Callable[[], None]] = []
-    entries = _added_entries(namespace(sys.modules.get("PIL.Image")))
+    # These are empty if the program has not imported Pillow.
+    tables = namespace(sys.modules.get("PIL.Image"))
+    entries = _added_entries(tables)
     if entries:
-        hooks.append(functools.partial(_register, entries))
+        hooks.append(functools.partial(_register, entries, list(tables["ID"])))
     callback = np.geterrcall()
     # If the callback cannot be sent, a worker warns of a division by zero and the like,
     # as it does without this package.
