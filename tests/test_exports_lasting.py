@@ -144,8 +144,15 @@ def test_other_dates_and_durations_are_not_refused(tmp_path):
     loaded = again(tabular(tmp_path, add_datepart(sales("ns"), "date")))
     for year in (1905, 1969, 1970, 1971, 2100):
         assert loaded.dls.test_dl(add_datepart(sales("ns", year), "date")[:1]).n == 1
-    durations = pd.DataFrame({"TimeElapsed": np.arange(48.0) * 1e4, "sales": np.arange(48, dtype="float32")})
-    assert again(tabular(tmp_path, durations, numbers=["TimeElapsed"])).dls.test_dl(durations[:1] + 30).n == 1
+    for step, new in [(1e4, 30), (2e6, 5e6), (2e6, 1.6e6)]:
+        durations = pd.DataFrame({"TimeElapsed": np.arange(48.0) * step, "sales": np.arange(48, dtype="float32")})
+        assert again(tabular(tmp_path, durations, numbers=["TimeElapsed"])).dls.test_dl(durations[:1] + new).n == 1
+
+
+def test_dates_of_pandas_3_are_refused_with_no_column_of_years(tmp_path):
+    loaded = again(tabular(tmp_path, add_datepart(sales("ns"), "date")))
+    with pytest.raises(ValueError, match="'Elapsed' is 1,000 times smaller"):
+        loaded.dls.test_dl(add_datepart(sales("us"), "date")[["Elapsed"]])
 
 
 # Old objects

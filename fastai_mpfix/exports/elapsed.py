@@ -1,4 +1,4 @@
-"""A tabular export refuses an `Elapsed` column that is a thousand times too small
+"""A loaded tabular model refuses an `Elapsed` column in another unit than in training
 
 fastai's `add_datepart` makes the column `Elapsed` by dividing a date's number by a
 billion. That gives seconds for dates in nanoseconds, as pandas 2 parsed them. pandas 3
@@ -29,7 +29,7 @@ from fastai_mpfix.core.origins import (
 
 # %% ../../nbs/source/exports/elapsed.ipynb #c5ce7208
 # The units that dates may have. Each makes `Elapsed` a thousand times smaller than the
-# one before.
+# one before: a date in 2020 gives 1.6e9, 1.6e6, 1.6e3 and 1.6.
 _UNITS = ["ns", "us", "ms", "s"]
 _SECONDS_IN_A_YEAR = 365.25 * 24 * 3600
 
@@ -75,6 +75,8 @@ def _size_in_training(learn: Any, name: str) -> float:
     for proc in table.procs.fs:
         statistics = instance_variables(proc)
         if name in statistics.get("means", ()):
+            # This is the root of the mean square, which is large for dates on both
+            # sides of 1970 too, though their mean is near 0.
             return math.hypot(statistics["means"][name], statistics["stds"][name])
     batch_norm = getattr(learn.model, "bn_cont", None)
     position = list(table.cont_names).index(name)
@@ -83,28 +85,25 @@ def _size_in_training(learn: Any, name: str) -> float:
     return abs(float(batch_norm.running_mean[position]))
 
 # %% ../../nbs/source/exports/elapsed.ipynb #3e134796
-# The unit in training, by the `id` of a loaded Learner's loaders and then by column.
+# The size in training, by the `id` of a loaded Learner's loaders and then by column.
 # Threads do not race on it, since each load writes only the entry of its own loaders.
-_trained_units: dict[int, dict[str, str]] = {}
+_trained_sizes: dict[int, dict[str, float]] = {}
 
 
 def note_trained_units(learn: Any) -> None:
-    "Note the unit of each `Elapsed` column of a Learner that has just been loaded."
+    "Note the size, and so the unit, of each `Elapsed` column of a loaded Learner."
     tabular_loaders = type_if_imported("fastai.tabular.data", "TabularDataLoaders")
     if not isinstance(learn.dls, tabular_loaders):
         return
     table = learn.dls.train.dataset
-    units = {}
+    sizes = {}
     for name in [*getattr(table, "cat_names", []), *getattr(table, "cont_names", [])]:
         # `add_datepart` puts a prefix before its columns' names, as in `saleElapsed`.
-        if not str(name).endswith("Elapsed"):
-            continue
-        unit = _unit_by_size(_size_in_training(learn, name))
-        if unit is not None:
-            units[name] = unit
-    if units:
-        _trained_units[id(learn.dls)] = units
-        weakref.finalize(learn.dls, _trained_units.pop, id(learn.dls), None)
+        if str(name).endswith("Elapsed"):
+            sizes[name] = _size_in_training(learn, name)
+    if sizes:
+        _trained_sizes[id(learn.dls)] = sizes
+        weakref.finalize(learn.dls, _trained_sizes.pop, id(learn.dls), None)
 
 
 def _fits_the_years(elapsed: Any, years: Any, unit: str) -> bool:
@@ -116,20 +115,30 @@ def _fits_the_years(elapsed: Any, years: Any, unit: str) -> bool:
     return _largest(gaps) < allowed_gap
 
 
-def _unit_of_rows(rows: Any, name: str, trained_unit: str) -> str | None:
+def _is_recent(seconds: float) -> bool:
+    "Whether a date this long after the start of 1970 is between 1985 and 2060."
+    return 1985 < 1970 + seconds / _SECONDS_IN_A_YEAR < 2060
+
+
+def _unit_of_rows(rows: Any, name: str, trained_size: float) -> str | None:
     """The unit of the dates behind the column `name`, or `None` if that is in doubt.
 
     A column such as `TimeElapsed` may hold durations of any size, and must not be
     refused for a small one. So the `Year` column that `add_datepart` makes beside it
     has to confirm the unit.
     """
-    unit = _unit_by_size(_largest(rows[name]))
+    size = _largest(rows[name])
+    unit = _unit_by_size(size)
     if unit is None:
         return None
     year_name = name.removesuffix("Elapsed") + "Year"
     if year_name not in rows:
-        # With no years to go by, only the change that pandas 3 brought is believed.
-        return unit if (trained_unit, unit) == ("ns", "us") else None
+        # A program may keep `Elapsed` alone of all those columns. Its size is then the
+        # only sign, so just the change that pandas 3 brought is believed, and only if
+        # the numbers would be recent dates in training and in the rows alike.
+        if _is_recent(trained_size) and _is_recent(size * 1000):
+            return unit
+        return None
     years = rows[year_name]
     if not _fits_the_years(rows[name], years, unit):
         return None
@@ -138,12 +147,13 @@ def _unit_of_rows(rows: Any, name: str, trained_unit: str) -> str | None:
     return unit if is_far_from_1970 else None
 
 
-def _refuse_other_units(rows: Any, trained_units: dict[str, str]) -> None:
+def _refuse_other_units(rows: Any, trained_sizes: dict[str, float]) -> None:
     "Raise `ValueError` if a column of `rows` has another unit than in training."
-    for name, trained_unit in trained_units.items():
-        if name not in rows:
+    for name, trained_size in trained_sizes.items():
+        trained_unit = _unit_by_size(trained_size)
+        if trained_unit is None or name not in rows:
             continue
-        unit = _unit_of_rows(rows, name, trained_unit)
+        unit = _unit_of_rows(rows, name, trained_size)
         if unit is None or unit == trained_unit:
             continue
         steps = _UNITS.index(unit) - _UNITS.index(trained_unit)
@@ -169,9 +179,9 @@ def patch_test_dl(original: Callable[..., object]) -> Callable[..., object]:
         # fastai's next arguments are `rm_type_tfms` and `process`. Rows that come with
         # `process=False` are already normalised, so their size shows no unit.
         is_raw = args[1] if len(args) > 1 else kwargs.get("process", True)
-        if id(self) in _trained_units and is_raw:
+        if id(self) in _trained_sizes and is_raw:
             if isinstance(test_items, type_if_imported("pandas", "DataFrame")):
-                _refuse_other_units(test_items, _trained_units[id(self)])
+                _refuse_other_units(test_items, _trained_sizes[id(self)])
         return original(self, test_items, *args, **kwargs)
 
     return test_dl
