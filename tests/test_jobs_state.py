@@ -67,12 +67,12 @@ def test_unchanged_data_is_handed_over_once_and_dropped_data_is_forgotten(spawn)
     stop_workers()
     dataset = Items(abs, paths=LARGE["paths"]())
     values(dataset)
-    (items,) = large_data.items.values()
+    (items,) = large_data.snapshots.values()
     values(dataset)
-    assert [*large_data.items.values()][0] is items
+    assert [*large_data.snapshots.values()][0] is items
     del dataset.paths
     values(dataset)
-    assert not large_data.items
+    assert not large_data.snapshots
 
 
 def test_views_of_one_tensor_stay_views(spawn):
@@ -252,6 +252,14 @@ def test_persistent_workers_keep_their_own_copy(method):
     calls = []
     loader = DataLoader(Items(lambda i: calls.append(i) or len(calls), 2), None, num_workers=2, persistent_workers=True)
     assert_same([[1, 1], [2, 2]], [list(loader), list(loader)])
+
+
+def test_hooks_that_are_named_with_an_underscore_all_stay(monkeypatch):
+    monkeypatch.setattr(state, "hooks", {})
+    for result in "abb":
+        cell = f"@on_worker_start\ndef _(): return {result!r}"
+        exec(cell, {"on_worker_start": on_worker_start, "__name__": "__main__"})
+    assert [hook() for hook in state.hooks.values()] == ["a", "b"]
 
 
 def test_hooks_with_one_name(monkeypatch):
