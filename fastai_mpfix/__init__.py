@@ -55,7 +55,7 @@ Modules:
 - `fastai_mpfix.culprits.tolerant`: A pickler and an unpickler that note their failures and go on
 - `fastai_mpfix.culprits.user_names`: What the user's code calls an object, or a library's function
 - `fastai_mpfix.demo`: What `python -m fastai_mpfix` runs
-- `fastai_mpfix.exports.elapsed`: A tabular export refuses an `Elapsed` column that is a thousand times too small
+- `fastai_mpfix.exports.elapsed`: A loaded tabular model refuses an `Elapsed` column in another unit than in training
 - `fastai_mpfix.exports.empty_loaders`: What an export keeps of a Learner's data
 - `fastai_mpfix.exports.first_prediction`: An export that opens and then fails names the libraries that have changed
 - `fastai_mpfix.exports.leftovers`: Plots and copies of the last batch stay out of an export
@@ -74,7 +74,7 @@ Modules:
 - `fastai_mpfix.jobs.job`: A worker's work, pickled with all that it needs
 - `fastai_mpfix.jobs.job_pickler`: One pickler for everything that goes to a spawned worker
 - `fastai_mpfix.jobs.large_containers`: A million paths are handed over once, until they change
-- `fastai_mpfix.jobs.large_data`: Arrays reach workers through shared memory, which each maps copy-on-write
+- `fastai_mpfix.jobs.large_data`: A dataset's large arrays and long lists, sent to spawned workers without a copy for each
 - `fastai_mpfix.jobs.late_patches`: The program's changes to libraries that a worker may never import
 - `fastai_mpfix.jobs.library_hooks`: The code that the program has registered with Pillow and numpy
 - `fastai_mpfix.jobs.main_globals`: Which globals of a notebook or script go to a worker with a function
@@ -128,7 +128,7 @@ Modules:
 - `fastai_mpfix.patches`: The one table of what this package changes in other libraries
 - `fastai_mpfix.pickling.by_value`: cloudpickle, with what fastai and notebooks need added
 - `fastai_mpfix.pickling.databases`: HDF5 files, LMDB environments and SQLite connections, opened again with their options
-- `fastai_mpfix.pickling.finalizers`: A copy's `__del__` runs only if it has work of its own
+- `fastai_mpfix.pickling.finalizers`: In a worker, a copied object's `__del__` runs only if loading has changed the object
 - `fastai_mpfix.pickling.handles`: Files, connections, locks and generators that can be made again
 - `fastai_mpfix.pickling.memory_maps`: A numpy `memmap`, mapped again and not copied
 - `fastai_mpfix.pickling.mp_objects`: `mp.Value`, locks, queues, sockets and shared tensors, for a running worker

@@ -81,6 +81,7 @@ def _count_in_output(learn: Any, inputs: Any) -> int | None:
         return None
     # A copy takes any state that a forward pass leaves. It shares the weights, and the
     # activations that a U-Net's hooks have stored, which `deepcopy` would refuse.
+    # `deepcopy` takes this as its record of what is copied already.
     shared: dict[int, object] = {}
     for level in levels([learn.model], held_by):
         for tensor in values_of_kind(level, torch.Tensor):
@@ -185,7 +186,8 @@ class Labels:
         ignored = getattr(getattr(loss, "func", loss), "ignore_index", None)
         # Trying the loss also sees an `ignore_index` inside the user's own function. It
         # cannot be tried if it fails for a sound label, as with weights on a GPU.
-        if not _loss_raises(loss, batch[-1], count, 0):
+        can_try_loss = not _loss_raises(loss, batch[-1], count, 0)
+        if can_try_loss:
             if not _loss_raises(loss, batch[-1], count, value):
                 return None
         elif ignored is None:
