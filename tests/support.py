@@ -84,6 +84,14 @@ def unchanged(item):
     return item
 
 
+def kept(make, count=1):
+    """A fastai loader of `Items(make, count)`, whose one worker stays between loops."""
+    # Workers import this module, and most of them need no fastai.
+    from fastai.data.load import DataLoader as FastaiLoader
+
+    return FastaiLoader(Items(make, count), num_workers=1, persistent_workers=True, create_batch=lambda item: item)
+
+
 def worker_pids():
     return set(values(Items(lambda i: os.getpid(), 2)))
 

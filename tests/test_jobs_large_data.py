@@ -10,7 +10,6 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from fastai.data.load import DataLoader as FastaiLoader
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 from fastai_mpfix import check_pickle
@@ -19,7 +18,7 @@ from fastai_mpfix.loaders.items import search
 from fastai_mpfix.loaders.items.draws import find_generators
 from fastai_mpfix.loaders.loop.indices import dump_indices
 
-from support import Items, posix_only, values
+from support import Items, kept, posix_only, values
 
 MB = 1 << 20
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -69,15 +68,12 @@ def test_persistent_workers_share_the_dataset_s_tensors(spawn, size):
     assert seen == [0, 1, 2]
 
 
-def keeping_its_worker(dataset):
-    return FastaiLoader(dataset, num_workers=1, persistent_workers=True, create_batch=lambda item: item)
-
-
 @linux_only
 def test_300_epochs_that_edit_and_add_data(spawn):
-    dataset = Items(None, 2, table=np.zeros(MB // 2), extras=[])
+    loader, held = kept(None, 2), []
+    dataset = loader.dataset
+    dataset.table, dataset.extras = np.zeros(MB // 2), []
     dataset.make = lambda i: (dataset.table[0], len(dataset.extras), torch.ones(100_000), os.getpid())
-    loader, held = keeping_its_worker(dataset), []
     for epoch in range(300):
         dataset.table[0] = epoch
         dataset.extras = [*dataset.extras[-19:], np.zeros(20_000)]
@@ -107,7 +103,7 @@ def test_16_loaders_made_and_dropped(method):
         held.append((shared_bytes(), descriptors(), memory))
     (shared, count, memory), later = held[7], held[-1]
     assert later[0] <= shared and later[1] <= count and later[2] <= memory + 24 * MB
-    assert len(large_data.items) <= 1
+    assert len(large_data.snapshots) <= 1
 
 
 def test_a_job_s_segments_are_kept_until_it_is_loaded(spawn):

@@ -6,12 +6,11 @@ import warnings
 
 import pytest
 import torch
-from fastai.data.load import DataLoader as FastaiLoader
 from torch.utils.data import DataLoader
 
 from fastai_mpfix.core import notices
 
-from support import Items, run_script
+from support import Items, kept, run_script
 
 pytestmark = [pytest.mark.timeout(200), pytest.mark.usefixtures("spawn")]
 
@@ -64,13 +63,9 @@ def test_one_object_stays_one_after_a_change(helper):
     assert first(module.Rows(), worker_init_fn=module.set_up) == (True, 2, 10, {"p": 1, "scale": 10})
 
 
-def keeping_its_worker(make):
-    return FastaiLoader(Items(make, 1), num_workers=1, persistent_workers=True, create_batch=lambda item: item)
-
-
 def test_a_change_lasts_only_as_long_as_it_does_here_and_costs_no_worker(helper):
     module = helper("import os\nSIZE, SIZES = 1, [1]\ndef item(i): return os.getpid(), SIZE, SIZES[0]")
-    loader = keeping_its_worker(module.item)
+    loader = kept(module.item)
     [(pid, *_)] = loader
     for size in (2, 1):
         module.SIZE = module.SIZES[0] = size
@@ -123,7 +118,7 @@ def test_per_worker_at_the_top_of_a_module_costs_no_worker(helper):
         FILE = fastai_mpfix.per_worker(open, __file__)
         def item(i): return os.getpid(), FILE.read(3)
     """)
-    loader = keeping_its_worker(module.item)
+    loader = kept(module.item)
     assert list(loader) == list(loader)
 
 
@@ -206,7 +201,7 @@ def test_a_tensor_edited_during_a_loop_reaches_workers(size):
 def test_a_module_that_an_item_imports_has_its_settings_and_costs_no_worker(helper):
     module = helper("SIZES = [1]")
     module.SIZES[0], name = 2, module.__name__
-    loader = keeping_its_worker(lambda i: (os.getpid(), __import__(name).SIZES[0]))
+    loader = kept(lambda i: (os.getpid(), __import__(name).SIZES[0]))
     [(pid, size)] = loader
     assert size == 2 and list(loader) == [(pid, 2)]
 

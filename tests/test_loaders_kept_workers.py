@@ -27,7 +27,7 @@ from fastai_mpfix.core import notices
 from fastai_mpfix.workers.options import options
 from fastai_mpfix.workers.pool import pool
 
-from support import SPAWNED, Items, eventually, is_running, posix_only
+from support import SPAWNED, Items, eventually, is_running, kept, posix_only
 
 pytestmark = [pytest.mark.timeout(200), pytest.mark.usefixtures("spawn")]
 KEPT = {"num_workers": 1, "persistent_workers": True}
@@ -35,10 +35,6 @@ KEPT = {"num_workers": 1, "persistent_workers": True}
 
 def pid(_):
     return os.getpid()
-
-
-def kept(make, count=1):
-    return DataLoader(Items(make, count), create_batch=lambda item: item, **KEPT)
 
 
 def workers_of(dl):

@@ -20,7 +20,7 @@ from fastai_mpfix.core import notices
 from fastai_mpfix.jobs.state import start_hooks
 from fastai_mpfix.workers.pool import pool
 
-from support import Items, eventually, posix_only, values
+from support import Items, eventually, kept, posix_only, values
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -112,12 +112,8 @@ def test_persistent_workers_are_replaced_after_a_death(spawn, tmp_path):
     assert list(loader) == [0, 1]
 
 
-def keeping_its_worker():
-    return FastaiLoader(Items(lambda i: os.getpid()), num_workers=1, persistent_workers=True)
-
-
 def test_an_idle_worker_that_died_is_replaced(spawn):
-    loader = keeping_its_worker()
+    loader = kept(lambda i: os.getpid(), 8)
     (victim,) = set(loader)
     psutil.Process(victim).kill()
     assert eventually(lambda: victim not in [each.pid for each in pool.idle if each.is_alive()])
@@ -142,7 +138,7 @@ def test_abandoned_loops_do_not_pile_up(method):
 
 
 def test_a_loop_left_in_a_cycle_gives_its_workers_to_the_next(spawn):
-    loader, pids = keeping_its_worker(), set()
+    loader, pids = kept(lambda i: os.getpid(), 8), set()
     for _ in range(3):
         cycle = [iter(loader)]
         cycle.append(cycle)
@@ -172,8 +168,8 @@ def test_large_indices_and_large_batches_do_not_block_each_other(method):
 @pytest.mark.parametrize("keep", [lambda batch: batch, lambda batch: batch[1, 5:], lambda batch: batch.numpy()[1]])
 def test_a_kept_batch_is_never_overwritten(method, keep):
     loader = DataLoader(Items(lambda i: torch.full((100_000,), float(i // 2)), 80), 2, num_workers=2)
-    kept = [(i, keep(batch)) for _ in range(2) for i, batch in enumerate(loader) if i % 3 == 0]
-    assert all((part == i).all() for i, part in kept)
+    parts = [(i, keep(batch)) for _ in range(2) for i, batch in enumerate(loader) if i % 3 == 0]
+    assert all((part == i).all() for i, part in parts)
 
 
 def test_a_batch_that_the_worker_keeps_is_not_overwritten(method):
