@@ -1,13 +1,14 @@
 """Plain torch loops under fork, with the patches on and off. Run as a script, it prints the samples as JSON."""
 
+import functools
 import json
-import resource
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from clocks import processor_seconds
 from torch.utils.data import DataLoader
 
 from fastai_mpfix import disable_mpfix, enable_mpfix
@@ -58,19 +59,10 @@ def loops() -> dict[str, list[DataLoader]]:
     }
 
 
-def _used() -> tuple[float, float]:
-    own, children = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return own.ru_utime + own.ru_stime, children.ru_utime + children.ru_stime
-
-
-def processor_seconds(switch: Callable[[], None], loaders: list[DataLoader]) -> list[float]:
-    "Of this process, and of its workers, which have ended by the time that a loop has."
-    switch()
-    before = _used()
+def go_through(loaders: list[DataLoader]) -> None:
     for loader in loaders:
         for _ in loader:
             pass
-    return [now - then for now, then in zip(_used(), before)]
 
 
 def measure(rounds: int = 15) -> dict[str, dict[str, list[float]]]:
@@ -79,7 +71,8 @@ def measure(rounds: int = 15) -> dict[str, dict[str, list[float]]]:
         times = samples[name] = defaultdict(list)
         for _ in range(rounds):
             for who, switch in (("stock fork", disable_mpfix), ("ours fork", enable_mpfix)):
-                own, workers = processor_seconds(switch, loaders)
+                switch()
+                own, workers = processor_seconds(functools.partial(go_through, loaders))
                 times[who].append(own + workers)
                 times[f"{who}, workers"].append(workers)
     return samples

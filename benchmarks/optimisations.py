@@ -5,7 +5,6 @@ Each is taken out of this process in turns. The workers are forked, so they lack
 
 import contextlib
 import json
-import resource
 import sys
 import timeit
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from unittest import mock
 import plum
 import torch
 import workloads
+from clocks import processor_seconds
 from fastai.vision.all import TensorImage
 
 # Read before the package replaces them.
@@ -35,15 +35,6 @@ OPTIMISATIONS: dict[str, tuple[str, Any, str, Any]] = {
 }
 
 
-def processor_seconds(action: Callable[[], object]) -> float:
-    def so_far() -> float:
-        return sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-
-    before = so_far()
-    action()
-    return so_far() - before
-
-
 def action_for(workload: str, folder: Path) -> Callable[[], object]:
     if workload == "operations":
         timer = timeit.Timer("x + x", globals={"x": TensorImage(torch.ones(4, 4))})
@@ -59,7 +50,7 @@ def gains(action: Callable[[], object], without: Any, rounds: int = 30) -> list[
         seconds = {}
         for is_out in (True, False) if turn % 2 else (False, True):
             with without if is_out else contextlib.nullcontext():
-                seconds[is_out] = processor_seconds(action)
+                seconds[is_out] = sum(processor_seconds(action))
         ratios.append(seconds[True] / seconds[False])
     return ratios
 
