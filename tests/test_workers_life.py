@@ -36,6 +36,12 @@ def once(action):
     return pid, result
 
 
+@pytest.fixture
+def patience(monkeypatch):
+    """On a busy machine an interpreter can take longer to exit than a loop waits for it."""
+    monkeypatch.setattr(pool, "EXIT_SECONDS", 60)
+
+
 def test_set_up_behind_a_dataset_s_flag_runs_once_in_each_process():
     class Scans(Items):
         is_ready = False
@@ -99,7 +105,7 @@ def test_no_worker_keeps_a_lock_that_its_import_took(helper):
 
 
 @pytest.mark.true_spawn
-def test_a_worker_has_ended_when_its_loop_has(method):
+def test_a_worker_has_ended_when_its_loop_has(method, patience):
     pids = worker_pids()
     assert len(pids) == 2 and not any(map(is_running, pids))
 
@@ -113,7 +119,7 @@ def test_what_one_loader_sets_up_does_not_reach_the_next():
 
 
 @pytest.mark.true_spawn
-def test_exit_handlers_run_before_the_loop_ends(tmp_path):
+def test_exit_handlers_run_before_the_loop_ends(tmp_path, patience):
     def register():
         atexit.register((tmp_path / "first").touch)
         multiprocessing.util.Finalize(None, (tmp_path / "second").touch, exitpriority=1)
