@@ -180,6 +180,20 @@ def test_a_notebook_s_globals_by_text_and_those_of_a_constructor_that_items_call
     assert printed.strip() == "((1, 1, 100003), True)"  # Code that computes a name may read any global.
 
 
+def test_the_globals_of_a_constructor_that_a_class_method_calls(spawn, tmp_path):
+    code = """
+        log, LARGE, LEVELS = open("log", "w"), [0], numpy.ones(100_000)
+        class Sample:
+            def __init__(self): self.level = int(LEVELS[0])
+            @classmethod
+            def another(cls): return cls()
+        KEPT = Sample()
+        def item(): return KEPT.another().level
+        run()
+    """
+    assert run_script(tmp_path, code, prelude=SCRIPT.format(method=spawn), quiet=True).startswith("(1, ")
+
+
 def test_a_library_outside_site_packages_is_known_by_its_record(tmp_path, monkeypatch):
     from fastai_mpfix.core.origins import is_library_file
 

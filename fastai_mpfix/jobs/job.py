@@ -331,7 +331,7 @@ def pack(
                 parts.dump(hooks, payload, is_for_new_workers)
             used_modules = [sys.modules[name] for name in parts.finder.user_modules]
             mentioned.update(names_in_use(used_modules, pickler.needs.names))
-            if pickler.globals.taken_for_unmentioned.isdisjoint(mentioned):
+            if pickler.globals.methods.taken_for_unmentioned.isdisjoint(mentioned):
                 return Packing(
                     stream=file.getvalue(),
                     pickler=pickler,

@@ -615,7 +615,7 @@ class JobPickler(DefinitionPickler):
 
         # `_reducers` has an entry for the type of each object that has been met so far.
         has_instance = any(cls in kind.__mro__ for kind in self._reducers)
-        self.globals.note_methods(cls, has_instance)
+        self.globals.methods.note_class(cls, has_instance)
         variables = class_variables(cls)
         self.holders.note_globals(variables.values())
         if is_replayed:
