@@ -269,6 +269,13 @@ def test_info_prints_the_record_and_runs_nothing(tmp_path, install, capsys):
     assert "is not an export" in capsys.readouterr().err
 
 
+def test_a_version_with_remarks_does_not_damage_the_record(tmp_path, monkeypatch):
+    monkeypatch.setattr("fasttransform.__version__", "2.9.9 (dt dec pq3)")
+    learner(tmp_path).export()
+    installed = importlib.metadata.version("fasttransform")
+    assert ("fasttransform", "fasttransform", installed) in read_record(tmp_path / "export.pkl").libraries
+
+
 def test_a_damaged_record_is_named_and_stops_no_prediction(tmp_path):
     path = stored_by_stock(learner(tmp_path))
     with zipfile.ZipFile(path, "a") as archive:

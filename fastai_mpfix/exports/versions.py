@@ -52,6 +52,8 @@ class Record(NamedTuple):
 # The common packages that pip knows by another name. Finding that name in general reads
 # every installed distribution, which takes longer than an export.
 _DISTRIBUTIONS = {"PIL": "pillow", "plum": "plum-dispatch", "sklearn": "scikit-learn"}
+# A name or a version, as pip takes them.
+_WORD = re.compile(r"\w[\w.!+-]*")
 
 
 @functools.cache
@@ -81,9 +83,11 @@ def _version_here(package: str, distribution: str) -> str | None:
     It is `None` if the library is not installed.
     """
     # A package's own number is quicker to read. But a distribution of another name may
-    # have another number, as `opencv-python` has for `cv2`.
+    # have another number, as `opencv-python` has for `cv2`. And some packages add text
+    # to theirs, as in "2.9.9 (dt dec pq3)".
     version = namespace(sys.modules.get(package)).get("__version__")
-    if not isinstance(version, str) or distribution != _likely_distribution(package):
+    is_another_s = distribution != _likely_distribution(package)
+    if is_another_s or not isinstance(version, str) or not _WORD.fullmatch(version):
         try:
             version = importlib.metadata.version(distribution)
         except importlib.metadata.PackageNotFoundError:
@@ -135,7 +139,7 @@ def _parse_record(text: bytes) -> Record:
     # These words are printed in a `pip install` for the user to paste into a shell, so
     # one with a space or a semicolon could add a command of its own.
     for word in words:
-        if not re.fullmatch(r"\w[\w.!+-]*", word):
+        if not _WORD.fullmatch(word):
             raise ValueError(f"{word!r} is no name or version")
     return Record(python, libraries)
 
@@ -233,5 +237,5 @@ def raise_or_note_differences(error: Exception, record: Record | None) -> None:
         raise kind(f"{error}\n{text}", name=error.name) from error
     if kind in _PLAIN_ERRORS:
         raise kind(f"{error}\n{text}") from error
-    # This is `error.add_note(text)`, which Python 3.10 lacks.
+    # This is `error.add_note(text)`, which Python 3.10 lacks, and does not print.
     vars(error).setdefault("__notes__", []).append(text)
