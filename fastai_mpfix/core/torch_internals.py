@@ -16,8 +16,8 @@ __all__ = ['TENSOR_NAMES', 'without_subclasses', 'make_subclass', 'object_state'
            'SerialIterator', 'DataPipeWrapper', 'worker_loop', 'TORCHDATA_NAMES', 'STATEFUL_ITERATOR', 'LOOP_ARGUMENTS',
            'sharing_by_name', 'typed_storage', 'untyped_storage', 'loop_places', 'Loader', 'LoaderIterator',
            'wrapped_datapipe', 'forget_worker_info', 'base_seed', 'wrap_fetcher', 'fetch_by_index', 'is_batched',
-           'pretend_to_be_worker', 'detach_persistent_iterator', 'without_persistent_iterator', 'is_pinning',
-           'shut_down', 'is_watched_by_sigchld', 'disable_sigchld_handler', 'forget_persistent_iterator']
+           'pretend_to_be_worker', 'without_persistent_iterator', 'is_pinning', 'shut_down', 'is_watched_by_sigchld',
+           'disable_sigchld_handler', 'forget_persistent_iterator']
 
 # %% ../../nbs/source/core/torch_internals.ipynb #bcc39a92
 import contextlib
@@ -246,11 +246,6 @@ def pretend_to_be_worker(undo: Undo, **info: Any) -> None:
     """
     worker_module = sys.modules[worker_loop.__module__]
     undo.set(worker_module, "_worker_info", _WorkerInfo(**info))
-
-# %% ../../nbs/source/core/torch_internals.ipynb #10f502e1
-def detach_persistent_iterator(loader: Loader, undo: Undo) -> None:
-    "Take the iterator from a loader with `persistent_workers`, until `undo` is closed."
-    undo.set(vars(loader), "_iterator", None)
 
 # %% ../../nbs/source/core/torch_internals.ipynb #22de4330
 def without_persistent_iterator(attributes: dict[str, object]) -> dict[str, object]:

@@ -16,13 +16,14 @@ from collections.abc import Callable, Iterator
 
 from ...core.fastai_internals import StandIn
 from ...core.groups import FASTAI_LOADERS, require
-from ...core.torch_internals import Loader, detach_persistent_iterator
+from ...core.torch_internals import Loader
 from ...core.undo import Undo
 from ...workers.options import options
 
 # %% ../../../nbs/source/loaders/debugging/in_process.ipynb #85a92daa
-# This has an entry for each open `no_workers`. All threads share it, since a framework
-# may iterate on a thread of its own. Adding or removing an entry needs no lock.
+# This has a key for each open `no_workers`, and its values mean nothing. All threads
+# share it, since a framework may iterate on a thread of its own. Adding or removing an
+# entry needs no lock.
 _open_contexts: dict[Undo, bool] = {}
 
 # %% ../../../nbs/source/loaders/debugging/in_process.ipynb #2372e46a
@@ -51,7 +52,7 @@ def workers_are_off() -> bool:
 
 # %% ../../../nbs/source/loaders/debugging/in_process.ipynb #97a88da5
 @contextlib.contextmanager
-def as_serial(loader: Loader) -> Iterator[Undo]:
+def as_serial(loader: Loader) -> Iterator[None]:
     """In this context, `loader` has no workers and no timeout.
 
     torch's iterator for loading in one process raises unless both are 0. `loader` is
@@ -60,7 +61,7 @@ def as_serial(loader: Loader) -> Iterator[Undo]:
     with Undo() as undo:
         undo.set(vars(loader), "num_workers", 0)
         undo.set(vars(loader), "timeout", 0)
-        yield undo
+        yield
 
 # %% ../../../nbs/source/loaders/debugging/in_process.ipynb #27c6ddda
 def patch_iter(original: Callable[[object], object]) -> Callable[[Loader], object]:
@@ -70,10 +71,8 @@ def patch_iter(original: Callable[[object], object]) -> Callable[[Loader], objec
         if not workers_are_off() or not loader.num_workers:
             return original(loader)
         # torch's iterator copies the settings as it is made, so they can go back then.
-        with as_serial(loader) as undo:
-            if loader.persistent_workers:
-                # Or torch would use the iterator that it keeps, and its workers, again.
-                detach_persistent_iterator(loader, undo)
+        # With a count of 0, it leaves a `persistent_workers` iterator as it is.
+        with as_serial(loader):
             return original(loader)
 
     return __iter__
@@ -82,7 +81,7 @@ def patch_iter(original: Callable[[object], object]) -> Callable[[Loader], objec
 def serial_batches(
     make_iterator: Callable[[object], Iterator[object]], stand_in: StandIn
 ) -> Iterator[object]:
-    """The batches of a fastai loader that has workers, loaded here.
+    """What a fastai loader that has workers iterates over, inside `no_workers`.
 
     The stand-in's count is 0 as the iterator is made, and while each batch loads. So
     code that reads it there sees what `num_workers=0` gives. Between batches, the body
