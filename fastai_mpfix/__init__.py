@@ -74,7 +74,7 @@ Modules:
 - `fastai_mpfix.jobs.job`: A worker's work, pickled with all that it needs
 - `fastai_mpfix.jobs.job_pickler`: One pickler for everything that goes to a spawned worker
 - `fastai_mpfix.jobs.large_containers`: A million paths are handed over once, until they change
-- `fastai_mpfix.jobs.large_data`: A dataset's large arrays and long lists, sent to spawned workers without a copy for each
+- `fastai_mpfix.jobs.large_data`: Large arrays and long lists, sent to spawned workers without a copy for each
 - `fastai_mpfix.jobs.late_patches`: The program's changes to libraries that a worker may never import
 - `fastai_mpfix.jobs.library_hooks`: The code that the program has registered with Pillow and numpy
 - `fastai_mpfix.jobs.main_globals`: Which globals of a notebook or script go to a worker with a function
@@ -93,6 +93,7 @@ Modules:
 - `fastai_mpfix.jobs.state.user_patches`: Patches, added rules and settings, which importing a module again would not repeat
 - `fastai_mpfix.jobs.state.user_state`: The objects of the user's that loading an item can reach, each with its path
 - `fastai_mpfix.jobs.unpacking`: Loading, in a worker, the work that the parent has pickled
+- `fastai_mpfix.jobs.unused_methods`: A method that loading never calls goes to a worker without its troublesome globals
 - `fastai_mpfix.jobs.variables`: What the program has changed in its own modules, on its way to a worker
 - `fastai_mpfix.lazy`: For video readers, clients and other handles that each process must make for itself
 - `fastai_mpfix.loaders.count.fastai_options`: The worker options that fastai overrules or drops

@@ -19,15 +19,17 @@ from torch import Tensor
 class WholeBatchDiceLoss:
     "One minus the Dice score of all the pixels and classes of a batch together."
 
-    # There is no `__init__`. `old_objects` sets the `__class__` of a loaded `DiceLoss`
-    # to this class, and that object already has these two attributes.
+    # There is no `__init__`. The module `old_objects` knows an old `DiceLoss` by its
+    # lack of `reduction`, and sets its `__class__` to this. It has these attributes.
     axis: int
     smooth: float
 
     def __call__(self, scores: Tensor, target: Tensor) -> Tensor:
+        # torch refuses to multiply tensors of two unrelated subclasses.
         chances = self.activation(scores).as_subclass(Tensor)
         classes = target.as_subclass(Tensor)
         class_count = scores.shape[self.axis]
+        # The old loss put the classes second here, whatever its `axis` was.
         masks = torch.stack([classes == each for each in range(class_count)], dim=1)
         overlap = (chances.flatten() * masks.flatten()).sum()
         total = chances.sum() + masks.sum()

@@ -40,23 +40,33 @@ class _Loaded(NamedTuple):
 
 # %% ../../../nbs/source/checks/scan/inspector.ipynb #5b6d5af0
 class Inspection(NamedTuple):
-    "What came of one batch. Items are known by their number in the `Schedule`."
+    "What came of one batch. An item's *number* is its place among the scan's keys."
 
+    # What each item that failed to load has raised.
     errors: dict[int, Fault]
     # The items that went into the batch, in order. The others raised or were skipped.
     numbers: list[int]
+    # The types and shapes in each of those, by which the odd one out can be found.
     forms: list[Form]
     batch: object = None
+    # What collating them has raised, in which case there is no batch.
     fault: Fault | None = None
 
 # %% ../../../nbs/source/checks/scan/inspector.ipynb #cf33b0dd
 class Inspector:
-    "Holds what the workers of `view` would be sent, and the `keys` to load."
+    """Loads the items of the loader that `view` wraps.
+
+    `keys` are the indices to load, such as row numbers. `join_keys` is for a dataset
+    that is indexed by a whole batch's keys at once, and makes that index of their list.
+    """
 
     def __init__(
         self, view: TorchView, keys: list[object], join_keys: JoinKeys = None
     ) -> None:
+        # The user's dataset, `collate_fn` and `worker_init_fn`. A worker is sent these
+        # and not the view, whose loader may hold things that cannot be pickled.
         self.parts = view.parts
+        # Whether `collate_fn` takes a list of items, and not a single one.
         self.collates_lists = view.collates_lists
         self.keys = keys
         self.join_keys = join_keys
@@ -64,7 +74,8 @@ class Inspector:
     def set_up(self, worker_id: int) -> None:
         "The `worker_init_fn`, which also runs the user's own."
         # torch has put the inspector in `get_worker_info().dataset`, where the user's
-        # code expects to find its own dataset.
+        # code expects to find its own dataset. This lasts for as long as the worker's
+        # loop, so the `Undo` is never closed.
         info: Any = torch.utils.data.get_worker_info()
         pretend_to_be_worker(
             Undo(),
@@ -78,6 +89,11 @@ class Inspector:
 
     @functools.cached_property
     def _steps(self) -> ItemSteps:
+        """How the loader makes a batch: `load` each key, `gather` the list, `collate`.
+
+        `gather` mostly passes the list on. But if the dataset reads whole batches,
+        `load` only gives the key back, and `gather` does the reading.
+        """
         return view_of(self.parts).item_steps(self.collates_lists, self.join_keys)
 
     def __getitem__(self, number: int) -> _Loaded:

@@ -43,7 +43,7 @@ def _waits_for_ever(call: str) -> bool:
     return is_private and is_wait and not time_limit
 
 # %% ../../../nbs/source/workers/watching/deadlock.ipynb #4f441753
-def _endless_waits(pid: int, ignored_thread: int) -> dict[str, list[str]] | None:
+def _switches_if_all_wait(pid: int, ignored_thread: int) -> dict[str, list[str]] | None:
     """Each thread's counts of context switches, or `None` unless all wait for ever.
 
     The counts are lines of its `status` file, and they change whenever the thread runs.
@@ -66,17 +66,18 @@ def cannot_wake(pid: int, ignored_thread: int) -> bool:
     That is so if all of them are waiting for each other at once. It is false where that
     cannot be seen.
 
-    The caller ignores the worker's thread that reads our pipe, which wakes no other
-    library's thread. It must check for itself that no alarm is set, which could.
+    `ignored_thread` is for the worker's thread that waits for the parent's messages,
+    since it wakes no other library's thread. A signal's handler could wake one, so the
+    caller must check that the worker has set no alarm.
     """
     try:
-        first = _endless_waits(pid, ignored_thread)
+        first = _switches_if_all_wait(pid, ignored_thread)
         if not first:
             return False
         # The threads are read one by one, and could be taking turns. So they are read
         # twice, and none may have run in between.
         time.sleep(0.2)
-        return _endless_waits(pid, ignored_thread) == first
+        return _switches_if_all_wait(pid, ignored_thread) == first
     except OSError:
         # This is not Linux, or there is no permission, or a thread has just ended.
         return False
