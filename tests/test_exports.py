@@ -2,6 +2,7 @@ import io
 import os
 import pickle
 import sys
+import textwrap
 import threading
 import zipfile
 from pathlib import Path
@@ -82,18 +83,55 @@ PREDICT = """
 """
 
 
-def predicts(tmp_path, folder, prelude="import fastai_mpfix", **options):
-    return run_script(tmp_path, PREDICT.format(folder=str(folder), prelude=prelude), **options).split()[-1] == "ok"
+def predicts(tmp_path, folder, **options):
+    code = PREDICT.format(folder=str(folder), prelude="import fastai_mpfix")
+    return run_script(tmp_path, code, **options).split()[-1] == "ok"
 
 
-def test_it_loads_where_the_package_is_missing(written, tmp_path):
-    assert predicts(tmp_path, written, "sys.modules['fastai_mpfix'] = None")
+VERSIONS = sorted(TRAIN.parent.glob("v*"))
+FROM_SOURCE_ALONE = (
+    "from fastai_mpfix.pickling import portable; "
+    "portable.python_version = lambda: str(time.perf_counter_ns()); portable._Bytecode.build = None"
+)
+# Each program gets a process of its own. Where those are forked, they share the import of fastai.
+RUN_EACH = """
+    import contextlib, multiprocessing, os, pathlib, runpy, sys, traceback
+    import fastai.vision.all
+    def run(folder):
+        os.chdir(folder)
+        with open("said", "w") as said, contextlib.redirect_stdout(said):
+            try: runpy.run_path("program.py", run_name="__main__")
+            except Exception: traceback.print_exc(file=said)
+    if __name__ == "__main__":
+        context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+        for program in list(pathlib.Path().glob("*/program.py")):
+            process = context.Process(target=run, args=(program.parent,))
+            process.start()
+            process.join()
+"""
 
 
-def test_it_loads_from_source_alone(written, tmp_path):
-    never_the_same = "portable.python_version = lambda: str(time.perf_counter_ns())"
-    prelude = f"from fastai_mpfix.pickling import portable; {never_the_same}; portable._Bytecode.build = None"
-    assert predicts(tmp_path, written, prelude)
+@pytest.fixture(scope="module")
+def said(written, tmp_path_factory):
+    """What `PREDICT` prints for each export, in a process that has loaded no other."""
+    cases = {folder.name: (folder, "import fastai_mpfix") for folder in VERSIONS}
+    cases["no_package"] = written, "sys.modules['fastai_mpfix'] = None"
+    cases["source_alone"] = written, FROM_SOURCE_ALONE
+    root = tmp_path_factory.mktemp("predictions")
+    for name, (folder, prelude) in cases.items():
+        (root / name).mkdir()
+        code = textwrap.dedent(PREDICT.format(folder=str(folder), prelude=prelude))
+        (root / name / "program.py").write_text(code, encoding="utf-8")
+    run_script(root, RUN_EACH)
+    return {name: (root / name / "said").read_text() for name in cases}
+
+
+def test_it_loads_where_the_package_is_missing(said):
+    assert said["no_package"].split()[-1] == "ok", said["no_package"]
+
+
+def test_it_loads_from_source_alone(said):
+    assert said["source_alone"].split()[-1] == "ok", said["source_alone"]
 
 
 def test_it_travels_between_pythons(written, tmp_path, request):
@@ -104,9 +142,9 @@ def test_it_travels_between_pythons(written, tmp_path, request):
     assert predicts(tmp_path, tmp_path)
 
 
-@pytest.mark.parametrize("folder", sorted(TRAIN.parent.glob("v*")), ids=lambda folder: folder.name)
-def test_files_of_every_format_version_open(folder, tmp_path):
-    assert predicts(tmp_path, folder)
+@pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
+def test_files_of_every_format_version_open(folder, said):
+    assert said[folder.name].split()[-1] == "ok", said[folder.name]
     partial, looped, leaf, reader = pickle.loads((folder / "objects.pkl").read_bytes())
     assert partial(2) == 6 and partial.keywords == {"factor": 3} and partial.__annotations__ == {"x": int}
     assert looped.me is looped and looped.tolist() == [1, 2] and leaf.requires_grad and reader[1] == 1
