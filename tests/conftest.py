@@ -9,7 +9,7 @@ import uuid
 import pytest
 
 from fastai_mpfix.core import notices  # Importing the package applies the patches.
-from fastai_mpfix.workers import fork_server
+from fastai_mpfix.workers import fork_server, pool
 
 pytest.register_assert_rewrite("support")
 
@@ -56,9 +56,21 @@ def quick_loops():
     gc.collect()
     gc.freeze()
     # Every worker imports a test file, and with it these.
+    libraries = ["hypothesis", "psutil", "pytest"]
     preload = fork_server.fastai_modules_to_preload
+    if "forkserver" in METHODS:  # fastcore's pools use Python's own server.
+        multiprocessing.set_forkserver_preload(["fastai_mpfix", *preload(), *libraries])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fork_server, "fastai_modules_to_preload", lambda: [*preload(), "psutil", "pytest"])
+        patch.setattr(fork_server, "fastai_modules_to_preload", lambda: [*preload(), *libraries])
+        yield
+
+
+@pytest.fixture(autouse=True)
+def lasting_fork_server(request):
+    """`stop_workers` and `disable_mpfix` end the fork server, and the next test would wait for a new one to import."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("stops_the_server"):
+            patch.setattr(pool, "stop_server", lambda: None)
         yield
 
 

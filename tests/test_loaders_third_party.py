@@ -91,6 +91,7 @@ def test_a_default_socket_timeout(method):
     assert sizes == [1100 + 900 * i for i in range(300)]
 
 
+@pytest.mark.stops_the_server
 def test_timeout_does_not_count_a_worker_s_start(spawn):
     stop_workers()
     assert values(range(4), timeout=0.5) == [0, 1, 2, 3]

@@ -255,6 +255,7 @@ def test_a_worker_has_the_time_zone_and_the_umask_of_now(monkeypatch):
 
 
 @needs_a_server
+@pytest.mark.stops_the_server
 def test_the_fork_server_stays_between_loops_until_it_is_stopped():
     stop_workers()  # An earlier test's open loop would hold its own server.
     server = once(os.getppid)[1]
@@ -265,6 +266,7 @@ def test_the_fork_server_stays_between_loops_until_it_is_stopped():
 
 
 @needs_a_server
+@pytest.mark.stops_the_server
 def test_the_fork_server_is_replaced_after_a_reload_and_its_running_loop_goes_on():
     import colorsys
 
