@@ -23,6 +23,7 @@ from torch.utils import data
 
 from fastai_mpfix import disable_mpfix, enable_mpfix, no_workers, replay_failure
 from fastai_mpfix.loaders.debugging import replay, whereabouts
+from fastai_mpfix.workers.watching.progress import Progress
 
 from support import METHODS, Items, eventually, is_running, posix_only, values
 
@@ -195,6 +196,21 @@ def holds_the_interpreter_s_lock(i):
 def test_a_timeout_has_the_item_and_the_stack(spawn, item):
     text = failure_of(data.DataLoader(Items(item), sampler=[3], num_workers=1, timeout=0.5), RuntimeError)
     assert "DataLoader timed out after 0.5 seconds" in text and "loading item 3" in text and item.__name__ in text
+
+
+@posix_only
+def test_a_stack_from_the_signal_is_not_replaced_by_a_later_one(spawn, monkeypatch):
+    def slowly(progress, seconds):
+        if wait_for_stack(progress, seconds):
+            time.sleep(0.5)  # The signal has ended the item's sleep, so the worker now gets to the first request.
+        return wait_for_stack(progress, 0)
+
+    wait_for_stack = Progress.wait_for_stack
+    monkeypatch.setattr(Progress, "wait_for_stack", slowly)
+    loader = data.DataLoader(Items(holds_the_interpreter_s_lock), sampler=[3], num_workers=1, timeout=0.5)
+    text = failure_of(loader, RuntimeError)
+    stack = text.rpartition("It is at:\n")[2]
+    assert stack.startswith(("Thread", "Current thread")) and "in holds_the_interpreter_s_lock" in stack
 
 
 @linux_only

@@ -238,6 +238,10 @@ class Progress:
             has_alarm = seconds_left > 0
         _LINK.pack_into(self.memory, _LINK_AT, threading.get_native_id(), has_alarm)
 
+        # The signal has been answered already, if native code kept this thread waiting.
+        # That stack shows where the worker was stuck, and it has since moved on.
+        if self.memory[_STACK_AT]:
+            return
         text = _main_thread_stack().encode(errors="replace")
         # Of a stack that is too long for the page, the innermost calls are kept.
         text = text[-_STACK_SIZE:]
