@@ -108,6 +108,7 @@ RUN_EACH = """
             process = context.Process(target=run, args=(program.parent,))
             process.start()
             process.join()
+            assert process.exitcode == 0, (program, process.exitcode)
 """
 
 

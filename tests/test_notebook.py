@@ -106,7 +106,7 @@ def test_fastcore_s_pools(kernel):
         def square(side):
             if side > LIMIT: raise TooLarge(side, LIMIT)
             return Square(side * side)
-        *squares, error = parallel(square, range(4), n_workers=1, method="spawn", return_exceptions=True)
+        *squares, error = parallel(square, range(4), n_workers=2, method="spawn", return_exceptions=True)
         assert squares == [Square(0), Square(1), Square(4)] and type(error) is TooLarge
         test_fail(lambda: parallel(square, [3], n_workers=1, method="spawn"), contains="3 > 2")
     """)
