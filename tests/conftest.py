@@ -13,7 +13,7 @@ from fastai_mpfix.workers import fork_server, pool
 
 pytest.register_assert_rewrite("support")
 
-from support import METHODS, SPAWNED, Kernel  # noqa: E402
+from support import METHODS, SPAWNED  # noqa: E402
 
 os.environ.setdefault("MPLBACKEND", "Agg")
 
@@ -116,20 +116,6 @@ def fork():
     if "fork" not in METHODS:
         pytest.skip("workers are not forked on this system")
     yield from _using("fork")
-
-
-@pytest.fixture(scope="session")
-def kernel(tmp_path_factory):
-    """One kernel for all tests, since each new interpreter is dear."""
-    kernel = Kernel(tmp_path_factory.mktemp("notebook"))
-    kernel.run(f"""
-        from fastai.vision.all import *
-        from fastai_mpfix import *
-        from torch.utils.data import DataLoader as TorchLoader
-        multiprocessing.set_start_method("{SPAWNED}", force=True)
-    """)
-    yield kernel
-    kernel.close()
 
 
 @pytest.fixture(scope="session")

@@ -34,32 +34,6 @@ def last_lines(loader):
     return note
 
 
-def test_each_global_handle_is_named_with_its_function_and_its_fix_works(kernel):
-    kernel.run("""
-        import sqlite3
-        path = ":memory:"
-        catalogue, ledger = sqlite3.connect(path), sqlite3.connect(path)
-        def parity(i): return catalogue.execute("select ? % 2", [i]).fetchone()[0]
-        def double(i): return ledger.execute("select ? * 2", [i]).fetchone()[0]
-        shop = DataBlock(get_x=double, get_y=parity).dataloaders(range(16), bs=4, num_workers=1)
-        problems = shop.check_pickle().problems
-        assert sorted(eval(each.path) is ledger for each in problems) == [False, True], problems
-        assert {each.title for each in problems} == {"`catalogue`, used by `parity`", "`ledger`, used by `double`"}
-        assert "\\n  `ledger`, used by `double`\\n    at shop." in str(shop.check_pickle())
-        assert "self." not in str(problems)
-    """)
-    kernel.run("""
-        from concurrent.futures import ThreadPoolExecutor
-        catalogue, ledger = per_worker(sqlite3.connect, path), per_worker(sqlite3.connect, path)
-        helpers = ThreadPoolExecutor(1)
-        def through_helpers(i): return helpers.submit(abs, i).result()
-        signs = TorchLoader([-1], None, num_workers=1, collate_fn=through_helpers)
-        (problem,) = check_pickle(signs).problems
-        exec(problem.fix.partition(": ")[2])
-        assert list(signs) == [1] and shop.check_pickle().ok
-    """)
-
-
 def test_only_an_attribute_of_the_user_s_is_to_be_assigned():
     class Reader:
         def __init__(self):
@@ -108,22 +82,6 @@ def test_an_error_after_a_fork_names_the_inherited_object_that_was_in_use(fork, 
     printed = capsys.readouterr().out
     assert "Replaying frames, batch 0: item 0, item 1" in printed and "clients['a']" in printed
     used.close(), unused.close()
-
-
-def test_an_error_in_a_spawned_worker_offers_a_hook_that_works(kernel):
-    kernel.run("""
-        import mimetypes
-        def add_scans(): mimetypes.add_type("image/x-scan", ".scan")
-        add_scans()
-        scans = TorchLoader(["a.scan"], None, num_workers=1, collate_fn=lambda name: mimetypes.guess_type(name)[0][:5])
-        try: list(scans)
-        except TypeError as error: assert "@on_worker_start" in error.__notes__[0] and "(scans)" in error.__notes__[0]
-        else: assert False
-        assert replay_failure() == "image"
-        on_worker_start(add_scans)
-        assert list(scans) == ["image"]
-        sys.modules["fastai_mpfix.jobs.state.start_hooks"].hooks.clear()
-    """)
 
 
 @pytest.mark.parametrize(

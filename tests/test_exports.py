@@ -43,21 +43,6 @@ def test_an_export_leaves_the_learner_and_a_failed_one_the_file(learn, tmp_path)
     assert vars(learn).keys() == before.keys() and all(vars(learn)[name] is before[name] for name in before)
 
 
-def test_a_patch_gets_a_warning(kernel, digits):
-    kernel.run(f"""
-        stock = RegexLabeller.__call__
-        @patch
-        def __call__(self: RegexLabeller, o): return "same"
-        try:
-            files = get_image_files({str(digits)!r})[:8]
-            learn = Learner(ImageDataLoaders.from_name_re(".", files, r"(.)", bs=2, num_workers=0), nn.Linear(1, 1))
-            with warnings.catch_warnings(record=True) as caught: learn.export()
-        finally:
-            RegexLabeller.__call__ = stock
-        assert "RegexLabeller.__call__" in str(caught[0].message)
-    """)
-
-
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
     """An export with lambdas, a notebook-style class and an added rule, made by another process."""

@@ -162,17 +162,6 @@ def test_it_works_with_no_room_for_shared_memory(method, monkeypatch):
     assert values(Items(lambda i: shared[i][0], 3)) == [0, 1, 2]
 
 
-def test_items_of_a_notebook_s_class(kernel):
-    kernel.run("""
-        from dataclasses import dataclass
-        @dataclass
-        class Shot:
-            seconds: int
-        shots = shared_list(map(Shot, range(4)))
-        assert list(TorchLoader(shots, None, num_workers=2, collate_fn=noop)) == list(map(Shot, range(4)))
-    """)
-
-
 def test_one_at_the_top_of_a_module_follows_the_program(spawn, helper):
     module = helper("""
         from fastai_mpfix import shared_list

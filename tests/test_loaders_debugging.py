@@ -145,35 +145,6 @@ def test_no_workers(method):
         enable_mpfix()
 
 
-def test_all_of_it_in_a_kernel(kernel):
-    printed = kernel.run("""
-        import traceback
-        def rate(i):
-            warnings.warn("a low rate")
-            return 10 / (i - 2)
-        loader = TorchLoader(range(4), None, num_workers=1, collate_fn=rate)
-        try: list(loader)
-        except ZeroDivisionError: print(traceback.format_exc())
-    """)
-    assert "while loading item 2" in printed and "return 10 / (i - 2)" in printed and "Cell In[" in printed
-    assert printed.count("UserWarning: a low rate") == 1 and 'warnings.warn("a low rate")' in printed
-    with pytest.raises(AssertionError, match="ZeroDivisionError"):
-        kernel.run("replay_failure()")
-    kernel.run("assert list(traceback.walk_tb(sys.last_traceback))[-1][0].f_locals == {'i': 2}")
-    kernel.run(f"""
-        def stops(i): breakpoint()
-        hook, stopped = sys.breakpointhook, []
-        sys.breakpointhook = sys.__breakpointhook__  # A debugger's hook is left alone, and the kernel has debugpy's.
-        for method in {METHODS}:
-            loader = TorchLoader([0], None, num_workers=1, collate_fn=stops, multiprocessing_context=method)
-            test_fail(lambda: list(loader), contains="with no_workers():")
-        sys.breakpointhook = lambda: stopped.append(os.getpid())
-        with no_workers(): list(loader)
-        sys.breakpointhook = hook
-        assert stopped == [os.getpid()]
-    """)
-
-
 def a_slow_item(i):
     time.sleep(3.5 * (i == 3))
     return i

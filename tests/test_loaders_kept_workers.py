@@ -114,29 +114,6 @@ def test_what_an_item_leaves_in_a_module_stays_until_the_program_changes_it(help
     assert list(dl) == [11]
 
 
-def test_a_notebook_s_set_up_runs_once_and_its_deleted_names_go(kernel):
-    kernel.run("""
-        import mimetypes
-        is_ready, EXTRA = False, 1
-        class Scans:
-            size = 2
-            def __len__(self): return 1
-            def __getitem__(self, i):
-                global is_ready
-                if not is_ready:
-                    mimetypes.add_type("image/scan", f".scan{len(mimetypes.types_map)}")
-                    is_ready = True
-                try: extra = EXTRA
-                except NameError: extra = 0
-                types = sum(name.startswith(".scan") for name in mimetypes.types_map)
-                return tensor([types, extra, hasattr(self, "size")])
-        scans = DataLoader(Scans(), num_workers=1, persistent_workers=True)
-        assert [each.tolist() for each in scans] == [[1, 1, 1]]
-        del EXTRA, Scans.size
-        assert [each.tolist() for each in scans] == [[1, 0, 0]]
-    """)
-
-
 def test_a_patch_that_the_program_takes_back_goes():
     dl, original = kept(lambda i: textwrap.dedent(" a")), textwrap.dedent
     textwrap.dedent = lambda text: "patched"

@@ -5,7 +5,24 @@ import time
 
 import pytest
 
-from support import Kernel, posix_only
+from support import METHODS, SPAWNED, Kernel, posix_only
+
+
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    """One kernel, since each new interpreter is dear.
+
+    What a cell does stays in it. So only this file's tests share it, whose order is the same in every run.
+    """
+    kernel = Kernel(tmp_path_factory.mktemp("notebook"))
+    kernel.run(f"""
+        from fastai.vision.all import *
+        from fastai_mpfix import *
+        from torch.utils.data import DataLoader as TorchLoader
+        multiprocessing.set_start_method("{SPAWNED}", force=True)
+    """)
+    yield kernel
+    kernel.close()
 
 
 def test_training_on_images(kernel, digits):
@@ -191,3 +208,135 @@ def test_a_profile_shows_a_bar_and_tables(kernel):
         output_hook=lambda message: shown.append(message["content"].get("data", {}).get("text/html", "")),
     )
     assert any("<progress" in each for each in shown) and any("Items a second" in each for each in shown)
+
+
+def test_each_global_handle_is_named_with_its_function_and_its_fix_works(kernel):
+    kernel.run("""
+        import sqlite3
+        path = ":memory:"
+        catalogue, ledger = sqlite3.connect(path), sqlite3.connect(path)
+        def parity(i): return catalogue.execute("select ? % 2", [i]).fetchone()[0]
+        def double(i): return ledger.execute("select ? * 2", [i]).fetchone()[0]
+        shop = DataBlock(get_x=double, get_y=parity).dataloaders(range(16), bs=4, num_workers=1)
+        problems = shop.check_pickle().problems
+        assert sorted(eval(each.path) is ledger for each in problems) == [False, True], problems
+        assert {each.title for each in problems} == {"`catalogue`, used by `parity`", "`ledger`, used by `double`"}
+        assert "\\n  `ledger`, used by `double`\\n    at shop." in str(shop.check_pickle())
+        assert "self." not in str(problems)
+    """)
+    kernel.run("""
+        from concurrent.futures import ThreadPoolExecutor
+        catalogue, ledger = per_worker(sqlite3.connect, path), per_worker(sqlite3.connect, path)
+        helpers = ThreadPoolExecutor(1)
+        def through_helpers(i): return helpers.submit(abs, i).result()
+        signs = TorchLoader([-1], None, num_workers=1, collate_fn=through_helpers)
+        (problem,) = check_pickle(signs).problems
+        exec(problem.fix.partition(": ")[2])
+        assert list(signs) == [1] and shop.check_pickle().ok
+    """)
+
+
+def test_an_error_in_a_spawned_worker_offers_a_hook_that_works(kernel):
+    kernel.run("""
+        import mimetypes
+        def add_scans(): mimetypes.add_type("image/x-scan", ".scan")
+        add_scans()
+        scans = TorchLoader(["a.scan"], None, num_workers=1, collate_fn=lambda name: mimetypes.guess_type(name)[0][:5])
+        try: list(scans)
+        except TypeError as error: assert "@on_worker_start" in error.__notes__[0] and "(scans)" in error.__notes__[0]
+        else: assert False
+        assert replay_failure() == "image"
+        on_worker_start(add_scans)
+        assert list(scans) == ["image"]
+        sys.modules["fastai_mpfix.jobs.state.start_hooks"].hooks.clear()
+    """)
+
+
+def test_items_of_a_notebook_s_class(kernel):
+    kernel.run("""
+        from dataclasses import dataclass
+        @dataclass
+        class Shot:
+            seconds: int
+        shots = shared_list(map(Shot, range(4)))
+        assert list(TorchLoader(shots, None, num_workers=2, collate_fn=noop)) == list(map(Shot, range(4)))
+    """)
+
+
+def test_errors_warnings_and_breakpoints_in_workers(kernel):
+    printed = kernel.run("""
+        import traceback
+        def rate(i):
+            warnings.warn("a low rate")
+            return 10 / (i - 2)
+        loader = TorchLoader(range(4), None, num_workers=1, collate_fn=rate)
+        try: list(loader)
+        except ZeroDivisionError: print(traceback.format_exc())
+    """)
+    assert "while loading item 2" in printed and "return 10 / (i - 2)" in printed and "Cell In[" in printed
+    assert printed.count("UserWarning: a low rate") == 1 and 'warnings.warn("a low rate")' in printed
+    with pytest.raises(AssertionError, match="ZeroDivisionError"):
+        kernel.run("replay_failure()")
+    kernel.run("assert list(traceback.walk_tb(sys.last_traceback))[-1][0].f_locals == {'i': 2}")
+    kernel.run(f"""
+        def stops(i): breakpoint()
+        hook, stopped = sys.breakpointhook, []
+        sys.breakpointhook = sys.__breakpointhook__  # A debugger's hook is left alone, and the kernel has debugpy's.
+        for method in {METHODS}:
+            loader = TorchLoader([0], None, num_workers=1, collate_fn=stops, multiprocessing_context=method)
+            test_fail(lambda: list(loader), contains="with no_workers():")
+        sys.breakpointhook = lambda: stopped.append(os.getpid())
+        with no_workers(): list(loader)
+        sys.breakpointhook = hook
+        assert stopped == [os.getpid()]
+    """)
+
+
+def test_a_notebook_s_set_up_runs_once_and_its_deleted_names_go(kernel):
+    kernel.run("""
+        import mimetypes
+        is_ready, EXTRA = False, 1
+        class Scans:
+            size = 2
+            def __len__(self): return 1
+            def __getitem__(self, i):
+                global is_ready
+                if not is_ready:
+                    mimetypes.add_type("image/scan", f".scan{len(mimetypes.types_map)}")
+                    is_ready = True
+                try: extra = EXTRA
+                except NameError: extra = 0
+                types = sum(name.startswith(".scan") for name in mimetypes.types_map)
+                return tensor([types, extra, hasattr(self, "size")])
+        scans = DataLoader(Scans(), num_workers=1, persistent_workers=True)
+        assert [each.tolist() for each in scans] == [[1, 1, 1]]
+        del EXTRA, Scans.size
+        assert [each.tolist() for each in scans] == [[1, 0, 0]]
+    """)
+
+
+def test_print_reaches_a_notebook_on_windows(kernel):
+    printed = kernel.run("""
+        from fastai_mpfix.workers import output
+        output.sys = type("OnWindows", (), {"platform": "win32", "__getattr__": lambda _, name: getattr(sys, name)})()
+        def item(i): print("item", i, type(sys.stdout).__name__)
+        try: list(TorchLoader([7], None, num_workers=1, collate_fn=item))
+        finally: output.sys = sys
+    """)
+    assert printed.count("item 7 _PrintedStream") == 1
+
+
+def test_a_patch_gets_a_warning_on_export(kernel, digits):
+    """Keep this last: once a cell has patched fastai, every worker imports it."""
+    kernel.run(f"""
+        stock = RegexLabeller.__call__
+        @patch
+        def __call__(self: RegexLabeller, o): return "same"
+        try:
+            files = get_image_files({str(digits)!r})[:8]
+            learn = Learner(ImageDataLoaders.from_name_re(".", files, r"(.)", bs=2, num_workers=0), nn.Linear(1, 1))
+            with warnings.catch_warnings(record=True) as caught: learn.export()
+        finally:
+            RegexLabeller.__call__ = stock
+        assert "RegexLabeller.__call__" in str(caught[0].message)
+    """)

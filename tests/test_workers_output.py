@@ -97,17 +97,6 @@ def test_a_filter_for_a_library_s_category_holds_in_a_worker():
         assert values(Items(item, 1)) == ["raised"]
 
 
-def test_print_reaches_a_notebook_on_windows(kernel):
-    printed = kernel.run("""
-        from fastai_mpfix.workers import output
-        output.sys = type("OnWindows", (), {"platform": "win32", "__getattr__": lambda _, name: getattr(sys, name)})()
-        def item(i): print("item", i, type(sys.stdout).__name__)
-        try: list(TorchLoader([7], None, num_workers=1, collate_fn=item))
-        finally: output.sys = sys
-    """)
-    assert printed.count("item 7 _PrintedStream") == 1
-
-
 def test_a_pillow_plug_in_comes_and_goes(tmp_path, monkeypatch):
     class ScanFile(ImageFile.ImageFile):
         format = "SCAN"
