@@ -103,6 +103,25 @@ def is_running(pid):
         return False
 
 
+def in_family(measure):
+    """`measure(process)` for this process and each one below it.
+
+    One that ends meanwhile is left out, since the pool's thread may be ending an earlier test's worker.
+    """
+    measured = [measure(psutil.Process())]
+    for process in psutil.Process().children(recursive=True):
+        try:
+            measured.append(measure(process))
+        except (OSError, psutil.Error):
+            if not eventually(lambda pid=process.pid: not is_running(pid), seconds=5):
+                raise
+    return measured
+
+
+def open_files(process):
+    return process.num_handles() if os.name == "nt" else process.num_fds()
+
+
 def eventually(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:

@@ -18,7 +18,7 @@ from fastai_mpfix.loaders.items import search
 from fastai_mpfix.loaders.items.draws import find_generators
 from fastai_mpfix.loaders.loop.indices import dump_indices
 
-from support import Items, kept, posix_only, values
+from support import Items, in_family, kept, open_files, posix_only, values
 
 MB = 1 << 20
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -33,8 +33,8 @@ def nothing_from_earlier_tests():
 def shared_bytes():
     """The size of all the segments that this process and its children have mapped."""
     sizes = {}
-    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
-        for line in Path(f"/proc/{process.pid}/maps").read_text().splitlines():
+    for maps in in_family(lambda process: Path(f"/proc/{process.pid}/maps").read_text()):
+        for line in maps.splitlines():
             if "memfd:fastai_mpfix" in line:
                 start, end = (int(each, 16) for each in line.split()[0].split("-"))
                 sizes[line.split()[4]] = end - start
@@ -42,7 +42,7 @@ def shared_bytes():
 
 
 def descriptors():
-    return sum(each.num_fds() for each in [psutil.Process(), *psutil.Process().children(recursive=True)])
+    return sum(in_family(open_files))
 
 
 def test_a_check_moves_nothing(spawn):

@@ -20,7 +20,7 @@ from fastai_mpfix.core import notices
 from fastai_mpfix.jobs.state import start_hooks
 from fastai_mpfix.workers.pool import pool
 
-from support import Items, eventually, kept, posix_only, values
+from support import Items, eventually, in_family, kept, open_files, posix_only, values
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -190,8 +190,8 @@ def test_descriptors_and_processes_stay_flat(method):
     def held_after(epochs):
         for _ in range(epochs):
             assert len(list(loader)) == 2
-        family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-        return len(family), sum(each.num_handles() if os.name == "nt" else each.num_fds() for each in family)
+        counts = in_family(open_files)
+        return len(counts), sum(counts)
 
     (processes, descriptors), later = held_after(3), held_after(15)
     assert later[0] <= processes and later[1] <= descriptors
