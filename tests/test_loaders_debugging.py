@@ -145,6 +145,29 @@ def test_no_workers(method):
         enable_mpfix()
 
 
+def test_two_threads_inside_no_workers_leave_the_count_as_it_was():
+    has_begun, may_end = threading.Semaphore(0), {"a": threading.Event(), "b": threading.Event()}
+
+    def load(i):
+        if i == 1:
+            has_begun.release()
+            may_end[threading.current_thread().name].wait(30)
+        return i
+
+    dl = TfmdDL(Items(load, 2), bs=1, num_workers=2, timeout=60, device="cpu")
+    with no_workers():
+        loops = {name: iter(dl) for name in may_end}
+        assert [int(next(loop)) for loop in loops.values()] == [0, 0]
+        threads = [threading.Thread(target=list, args=(loop,), name=name) for name, loop in loops.items()]
+        for thread in threads:
+            thread.start()
+            assert has_begun.acquire(timeout=30)
+        for thread in threads:  # The first to begin its batch is the first to end it.
+            may_end[thread.name].set()
+            thread.join()
+    assert (dl.fake_l.num_workers, dl.fake_l.timeout) == (2, 60)
+
+
 def a_slow_item(i):
     time.sleep(3.5 * (i == 3))
     return i

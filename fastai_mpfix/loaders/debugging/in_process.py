@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from ...core.fastai_internals import StandIn
 from ...core.groups import FASTAI_LOADERS, require
 from ...core.torch_internals import Loader
-from ...core.undo import Undo
+from ...core.undo import Undo, assign
 from ...workers.options import options
 
 # %% ../../../nbs/source/loaders/debugging/in_process.ipynb #85a92daa
@@ -58,9 +58,15 @@ def as_serial(loader: Loader) -> Iterator[None]:
     torch's iterator for loading in one process raises unless both are 0. `loader` is
     torch's, or `dl.fake_l`, the stand-in that a fastai loader gives to torch.
     """
+    variables = vars(loader)
     with Undo() as undo:
-        undo.set(vars(loader), "num_workers", 0)
-        undo.set(vars(loader), "timeout", 0)
+        for name in ("num_workers", "timeout"):
+            value = variables.get(name)
+            # A 0 may be that of another thread which is in this context. To put it back
+            # after that thread had left would take the loader's workers away for good.
+            if value:
+                undo.callback(assign, variables, name, value)
+                variables[name] = 0
         yield
 
 # %% ../../../nbs/source/loaders/debugging/in_process.ipynb #27c6ddda
