@@ -9,6 +9,7 @@ import logging
 import mimetypes
 import multiprocessing
 import os
+import pprint
 import subprocess
 import sys
 import threading
@@ -214,6 +215,50 @@ def test_a_finalizer_writes_out_rows_wherever_they_are_kept(tmp_path, make, chan
     used, unused = Writer("used"), Writer("unused")
     once(load)
     assert {path.name: "7" in path.read_text() for path in tmp_path.iterdir()} == {"used": True}
+
+
+def as_text(writer):
+    return repr(writer)
+
+
+class Gathered(list):
+    def __init__(self, path):
+        self.path, self.rows = path, []
+
+    def __repr__(self):
+        return str([*self, *self.rows])
+
+
+class Formats(Gathered):
+    def __del__(self):
+        self.path.write_text(f"{self}")
+
+
+class CallsALibrary(Gathered):
+    def __del__(self):
+        self.path.write_text(pprint.pformat(self))
+
+
+class CallsAHelper(Gathered):
+    def __del__(self):
+        self.path.write_text(as_text(self))
+
+
+class ReadsItsItems(Gathered):
+    def __del__(self):
+        self.path.write_text(str(self.copy() + self.rows))
+
+
+@pytest.mark.parametrize("kind", [Formats, CallsALibrary, CallsAHelper, ReadsItsItems])
+def test_a_finalizer_that_uses_its_object_whole(tmp_path, kind):
+    def load():
+        by_attribute.rows.append(7)
+        by_item.append(7)
+        return len(unused)
+
+    by_attribute, by_item, unused = kind(tmp_path / "attribute"), kind(tmp_path / "item"), kind(tmp_path / "unused")
+    once(load)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"attribute": "[7]", "item": "[7]"}
 
 
 def test_a_finalizer_writes_out_what_its_class_has_gathered(tmp_path):

@@ -21,7 +21,7 @@ import logging
 import operator
 from collections.abc import Iterable
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -32,6 +32,7 @@ from fastai_mpfix.core.functions import (
     globals_of,
     has_user_code,
     names_in,
+    takers_of_first_argument,
     values_of_kind,
 )
 from ..core.objects import attributes_of, held_by, levels, parts_of
@@ -82,40 +83,71 @@ def disarm_finalizers(copies: Iterable[object]) -> None:
             if type(copy) in kinds:
                 ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(copy))
 
-# %% ../../nbs/source/pickling/finalizers.ipynb #316a1ed7
-def _used_by_finalizer(kind: type) -> tuple[set[str], list[object]]:
-    """The names that the `__del__` of `kind` uses, and what it reads beside `self`.
+# %% ../../nbs/source/pickling/finalizers.ipynb #c7a5c927
+def _class_attributes(kind: type, name: str) -> list[object]:
+    "What `kind` and each of its bases have as `name`, since `super()` reaches them."
+    return [vars(cls)[name] for cls in kind.__mro__ if name in vars(cls)]
 
-    The latter are the values of class attributes, globals and captured variables. The
-    methods that it calls count too, and so do the user's functions.
-    """
-    names: set[str] = set()
-    variables: list[object] = []
+# %% ../../nbs/source/pickling/finalizers.ipynb #316a1ed7
+class _Used(NamedTuple):
+    "What a `__del__` uses, with the methods and the user's functions that it calls."
+
+    names: set[str]
+    # The values of the class attributes, globals and captured variables that it reads.
+    variables: list[object]
+    functions: set[FunctionType]
+
+# %% ../../nbs/source/pickling/finalizers.ipynb #fc7d8b01
+def _used_by_finalizer(kind: type) -> _Used:
+    used = _Used(set(), [], set())
 
     def note_name(name: str) -> list[FunctionType]:
-        # `super().__del__()` reaches a base's method, so every class's counts.
-        attributes = [vars(cls)[name] for cls in kind.__mro__ if name in vars(cls)]
-        names.add(name)
-        variables.extend(attributes)
+        used.names.add(name)
+        attributes = _class_attributes(kind, name)
+        used.variables.extend(attributes)
         return [function for each in attributes for function in functions_in(each)]
 
     waiting = note_name("__del__")
-    seen: set[FunctionType] = set()
     while waiting:
         function = waiting.pop()
-        if function in seen:
+        if function in used.functions:
             continue
-        seen.add(function)
+        used.functions.add(function)
         # A string may be a name too, as in `getattr(self, "pending", None)`.
         strings = values_of_kind(function.__code__.co_consts, str)
         for name in [*names_in(function.__code__), *strings]:
-            if name not in names:
+            if name not in used.names:
                 waiting += note_name(name)
         for value in [*globals_of(function).values(), *captured_by(function).values()]:
-            variables.append(value)
+            used.variables.append(value)
             if has_user_code(value):
                 waiting += functions_in(value)
-    return names, variables
+    return used
+
+# %% ../../nbs/source/pickling/finalizers.ipynb #bd0e5c17
+def _is_method(function: FunctionType) -> bool:
+    first_argument = function.__code__.co_varnames[:1]
+    return function.__name__ == "__del__" or first_argument == ("self",)
+
+# %% ../../nbs/source/pickling/finalizers.ipynb #3acc141f
+def _uses_object_whole(used: _Used) -> bool:
+    """Whether a `__del__` may use attributes that it does not name.
+
+    It may if `self` goes to code that is not among `used.functions`, as it does in
+    `pickle.dump(self, file)` or `f"{self}"`.
+    """
+    if "vars" in used.names or "__dict__" in used.names:
+        return True
+    # The list grows as it is read, with each helper that is given the object.
+    given_the_object = [each for each in used.functions if _is_method(each)]
+    for function in given_the_object:
+        for taker in takers_of_first_argument(function.__code__):
+            helpers = [each for each in used.functions if each.__name__ == taker]
+            # These two read one attribute, whose name is among `used.names`.
+            if not helpers and taker not in ("getattr", "hasattr"):
+                return True
+            given_the_object += set(helpers).difference(given_the_object)
+    return False
 
 # %% ../../nbs/source/pickling/finalizers.ipynb #a2391a3d
 def _parts_of_all(objects: list[object]) -> list[object]:
@@ -161,10 +193,13 @@ class _State:
     """
 
     def __init__(self, copy: object) -> None:
-        names, roots = _used_by_finalizer(type(copy))
-        uses_every_attribute = "vars" in names or "__dict__" in names
+        used = _used_by_finalizer(type(copy))
+        # A subclass of `list` or `dict` keeps rows in itself, under no name.
+        parts = parts_of(copy)
+        roots = [*used.variables, *parts.keys, *parts.items]
+        is_used_whole = _uses_object_whole(used)
         for name, value in attributes_of(copy).items():
-            if name in names or uses_every_attribute:
+            if is_used_whole or name in used.names:
                 roots.append(value)
 
         self.objects: list[object] = []
