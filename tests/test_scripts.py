@@ -103,7 +103,7 @@ time.sleep(600)
         finally:
             parent.kill()
     assert len(pids) >= 3 and eventually(lambda: not any(map(is_running, pids)))
-    assert shared_memory_files() <= before
+    assert eventually(lambda: shared_memory_files() <= before)  # A test beside this one may have a file there just now.
 
 
 @posix_only
