@@ -90,6 +90,14 @@ def test_a_tokenizer_of_spacy_2_is_warned_of_and_a_stream_opens(tmp_path):
     assert list(learn.dls.tokenizer("don't go!")) == ["xxbos", "do", "n't", "go", "!"]
 
 
+@pytest.mark.filterwarnings("ignore:.*spaCy 2")
+def test_a_function_with_no_module_still_pickles_after_an_old_export_is_opened(tmp_path, helper):
+    load_learner(unpack("2.0.13", tmp_path) / "text_spacy.pkl")
+    module = helper("def blur(): pass")
+    module.blur.__module__ = None  # As with OpenCV's functions, pickle must ask every module for this name.
+    assert pickle.loads(pickle.dumps(module.blur)) is module.blur
+
+
 def test_stock_bytecode_of_another_python_takes_the_program_s_definitions(tmp_path):
     unpack("2.8.4", tmp_path)
     code = """

@@ -33,7 +33,11 @@ from .elapsed import note_trained_units
 from .empty_loaders import restore_workers
 from .first_prediction import watch_first_prediction
 from .leftovers import drop_plots
-from .old_names import OldNames, missing_names_error
+from fastai_mpfix.exports.old_names import (
+    OLD_TRANSFORM_MODULES,
+    OldNames,
+    missing_names_error,
+)
 from .old_objects import migrate
 from .old_rules import restore_rules
 from fastai_mpfix.exports.versions import (
@@ -167,6 +171,11 @@ class _Reader:
                     raise pickle.UnpicklingError(
                         "Loading a figure would open it in this process."
                     )
+                # What fastcore has left under these names raises `ImportError` for any
+                # attribute. Once imported, it would break all code that searches every
+                # module for a name, as pickle does for a function of OpenCV's.
+                if module in OLD_TRANSFORM_MODULES and module not in sys.modules:
+                    raise pickle.UnpicklingError(f"{module} has moved.")
                 return super().find_class(module, name)
 
             def load(self) -> object:
