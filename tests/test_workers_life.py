@@ -15,6 +15,7 @@ import sys
 import threading
 import time
 import types
+import typing
 
 import numpy as np
 import pandas as pd
@@ -181,8 +182,17 @@ def test_a_copy_s_finalizer_runs_only_for_what_the_worker_has_made(tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["[7]"]
 
 
+class Queue(typing.NamedTuple):
+    waiting: list
+    done: list
+
+    def __str__(self):
+        return "7" * len(self.done)
+
+
 ROWS_KEPT = {
     "nested": (lambda: {"train": []}, lambda rows: rows["train"].append(7)),
+    "moved": (lambda: Queue([8], []), lambda rows: rows.done.append(rows.waiting.pop())),
     "namespace": (lambda: types.SimpleNamespace(count=0), lambda rows: setattr(rows, "count", 7)),
     "array": (lambda: np.zeros((2, 2)).T, lambda rows: rows.fill(7)),
     "text": (io.StringIO, lambda rows: rows.write("7")),
