@@ -173,11 +173,12 @@ def test_a_notebook_s_globals_by_text_and_those_of_a_constructor_that_items_call
         KEPT = Sample()
         def item(): return KEPT.level, make().level, by_text(0)
         def make(): return Sample()
-        def by_text(i): return globals()[f"GAIN_{i}"] + eval("len(LEVELS)")
+        def by_text(i): return globals()[f"GAIN_{i}"] + eval("len(LEVELS)") + globals()[f"_BIAS_{i}"]
+        _BIAS_0 = 20
         run()
     """
     printed = run_script(tmp_path, code, prelude=SCRIPT.format(method=spawn), quiet=True)
-    assert printed.strip() == "((1, 1, 100003), True)"  # Code that computes a name may read any global.
+    assert printed.strip() == "((1, 1, 100023), True)"  # Code that computes a name may read any global.
 
 
 def test_the_globals_of_a_constructor_that_a_class_method_calls(spawn, tmp_path):
@@ -192,6 +193,32 @@ def test_the_globals_of_a_constructor_that_a_class_method_calls(spawn, tmp_path)
         run()
     """
     assert run_script(tmp_path, code, prelude=SCRIPT.format(method=spawn), quiet=True).startswith("(1, ")
+
+
+def test_the_globals_of_a_constructor_that_no_code_names(spawn, tmp_path):
+    code = """
+        log, LARGE = open("log", "w"), numpy.zeros(100_000)
+        ONES, TWOS, THREES, FOURS = (numpy.full(100_000, level) for level in (1, 2, 3, 4))
+        class Listed:
+            def __init__(self): self.level = int(ONES[0])
+        class Aliased:
+            def __init__(self): self.level = int(TWOS[0])
+        class Held:
+            def __init__(self): self.level = int(THREES[0])
+        class Base:
+            def __init__(self, items=()): self.level = int(FOURS[0])
+        class Collated(Base, list): pass
+        KEPT = [Listed(), Aliased(), Held(), Collated()]
+        KINDS, Other = {"a": Listed}, Aliased
+        def levels(rows): return KINDS["a"]().level, Other().level, rows.factory().level, remade(KEPT[3]).level
+        def remade(row): return getattr(row, "__class__")()  # As a library would, whose code is not read.
+        Rows.read = lambda rows: (levels(rows), "LARGE" in vars(sys.modules["__main__"]))
+        rows = Rows()
+        rows.sample, rows.factory = KEPT, Held
+        print(*torch.utils.data.DataLoader(rows, None, num_workers=1, collate_fn=str))
+    """
+    printed = run_script(tmp_path, code, prelude=SCRIPT.format(method=spawn), quiet=True)
+    assert printed.strip() == "((1, 2, 3, 4), False)"
 
 
 def test_a_library_outside_site_packages_is_known_by_its_record(tmp_path, monkeypatch):

@@ -74,6 +74,11 @@ class Holders:
                 self._globals[id(value)] = value
                 self._unwalked.append(value)
 
+    @property
+    def roots(self) -> list[object]:
+        "The payload, and each global that goes with it."
+        return [self._payload, *self._globals.values()]
+
     @functools.cached_property
     def _in_payload(self) -> set[int]:
         return _addresses_under([self._payload])

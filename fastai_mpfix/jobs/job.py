@@ -43,6 +43,7 @@ from .state.settings import Change
 from .state.surroundings import Surroundings, added_collate_rules
 from .state.user_modules import code_watch
 from .state.user_patches import ChangeFinder, patches_anywhere
+from .unused_methods import mentioned_by_data
 from fastai_mpfix.jobs.variables import (
     Variable,
     add_variables,
@@ -331,7 +332,11 @@ def pack(
                 parts.dump(hooks, payload, is_for_new_workers)
             used_modules = [sys.modules[name] for name in parts.finder.user_modules]
             mentioned.update(names_in_use(used_modules, pickler.needs.names))
-            if pickler.globals.methods.taken_for_unmentioned.isdisjoint(mentioned):
+            guessed = pickler.globals.methods.taken_for_unmentioned
+            if guessed:
+                # This walks all the data, so it is done only if a global was left out.
+                mentioned.update(mentioned_by_data(pickler.holders.roots))
+            if guessed.isdisjoint(mentioned):
                 return Packing(
                     stream=file.getvalue(),
                     pickler=pickler,

@@ -38,6 +38,11 @@ from .state.main_script import always_assigned
 from .state.settings import is_plain, own_names
 from .unused_methods import PickleTest, UnusedMethods
 
+# %% ../../nbs/source/jobs/main_globals.ipynb #48cabb49
+# Python makes the likes of `__doc__`. IPython keeps a notebook's history in `In`,
+# `Out`, `_`, `_1`, `_i`, `_i1`, `_ih` and so on.
+_AUTOMATIC_NAME = re.compile(r"__\w+__|In|Out|_+|_i+|_i?\d+|_[dio]h")
+
 # %% ../../nbs/source/jobs/main_globals.ipynb #e10d69e0
 def _words_in_strings(code: CodeType) -> set[str]:
     "The words in the string constants of `code`, and of the functions inside it."
@@ -56,7 +61,8 @@ class GlobalsChooser:
     replayed: the globals that the replay gives a worker, if there is one.
     skip_optional: look for case 3. It takes a slow trial of each value, so the caller
         asks for that only once a pickle with everything in it has failed.
-    mentioned: see `UnusedMethods`. It is `None` if this pickle is itself such a trial.
+    mentioned: see `UnusedMethods`. It is `None` if this pickle is itself such a trial,
+        and then `eval` is not followed either.
     """
 
     def __init__(
@@ -79,7 +85,7 @@ class GlobalsChooser:
 
     @functools.cached_property
     def _own_names(self) -> list[str]:
-        """The script's variables that could hold a setting.
+        """The script's variables whose values the parent may send.
 
         That leaves out what it has imported from a library, and what its source makes
         with `mkdtemp`, `getpid` and the like.
@@ -118,9 +124,8 @@ class GlobalsChooser:
         """
         named = _words_in_strings(code)
         for name, value in list(main_variables().items()):
-            # IPython keeps the notebook's history in `In`, `Out`, `_`, `_i1` and so on.
-            is_history = name.startswith("_") or name in ("In", "Out")
-            is_own = not is_history and (is_user_code(value) or not callable(value))
+            is_automatic = _AUTOMATIC_NAME.fullmatch(name)
+            is_own = not is_automatic and (is_user_code(value) or not callable(value))
             is_wanted = name in named or (is_own and is_plain(value))
             if is_wanted and self.pickles(value, is_small=False, is_data_alone=False):
                 yield name, value
@@ -128,8 +133,8 @@ class GlobalsChooser:
     def _flags_among(self, values: dict[str, object], code: CodeType) -> list[str]:
         """Those of the sent `values` that are flags in the source of `code`.
 
-        With no replay, a worker needs a flag's first value. It is told which values are
-        flags, so that in later epochs it keeps its own.
+        With no replay, a new worker has no value, so it is sent the parent's. It is
+        told which values are flags, so that in later epochs it keeps its own.
         """
         main = main_variables()
         flags = self._flags_of(code.co_filename)
@@ -153,7 +158,7 @@ class GlobalsChooser:
         code = function.__code__
         used = globals_of(function)
         read_names = names_in(code, "LOAD_GLOBAL")
-        looks_up_by_text = "eval" in read_names or "globals" in read_names
+        looks_up_by_text = not {"eval", "exec", "globals"}.isdisjoint(read_names)
         if looks_up_by_text and self._follows_eval:
             used = dict(self._reached_by_text(code)) | used
         values = {
