@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import http.client
+import multiprocessing
 import os
 import socket
 import socketserver
@@ -10,6 +11,7 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import filelock
 import pytest
 import requests
 from torch.utils.data import DataLoader
@@ -125,17 +127,46 @@ def test_each_forked_worker_has_a_connection_of_its_own(fork, serve, connect):
     assert fetch(7) == 7 and values(Items(fetch, 60)) == list(range(60)) and fetch(8) == 8
 
 
+def ask(link):
+    link.sendall(b"?\n")
+    return link.recv(1)
+
+
+@pytest.mark.parametrize("has_an_unused_lock", [False, True])
+def test_any_other_shared_connection_raises_if_replies_can_cross(fork, serve, has_an_unused_lock):
+    with socket.create_connection(serve(Echo), 10) as link:
+        lock = worker_context().Lock() if has_an_unused_lock else None
+        dataset = Items(lambda i: ask(dataset.client.link), client=Items(None, link=link), lock=lock)
+        with pytest.raises(RuntimeError, match=r"dataset\.client\.link`.*per_worker"):
+            values(dataset)
+
+
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("use", ["requests and replies", "with a lock", "only sends"])
-def test_any_other_shared_connection_raises_if_replies_can_cross(fork, serve, use):
-    def talk(i):
-        dataset.client.link.sendall(b"?\n")
-        return b"!" if use == "only sends" else dataset.client.link.recv(1)
+def test_workers_may_share_a_connection_that_they_only_send_on(fork, serve):
+    with socket.create_connection(serve(Echo), 10) as link:
+        assert values(Items(lambda i: link.send(b"?\n"))) == [2] * 8
+
+
+@pytest.fixture(params=["Lock", "RLock", "Semaphore", "a manager's", "a file's"])
+def get_lock(request, fork, tmp_path):
+    if request.param == "a manager's":
+        with multiprocessing.Manager() as manager:
+            lock = manager.Lock()
+            yield lambda: lock
+    elif request.param == "a file's":
+        if not os.path.exists("/proc/locks"):
+            pytest.skip("this system does not list its file locks")
+        yield lambda: filelock.FileLock(tmp_path / "lock")
+    else:
+        lock = getattr(worker_context(), request.param)()
+        yield lambda: lock
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_workers_may_take_turns_with_a_connection(serve, get_lock):
+    def ask_in_turn(i):
+        with get_lock():
+            return ask(link)
 
     with socket.create_connection(serve(Echo), 10) as link:
-        dataset = Items(talk, client=Items(None, link=link), lock=use == "with a lock" and worker_context().Lock())
-        if use == "requests and replies":
-            with pytest.raises(RuntimeError, match=r"dataset\.client\.link`.*per_worker"):
-                values(dataset)
-        else:
-            assert values(dataset) == [b"!"] * 8
+        assert values(Items(ask_in_turn)) == [b"!"] * 8

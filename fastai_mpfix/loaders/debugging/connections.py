@@ -20,6 +20,7 @@ import os
 import socket
 import stat
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import xxhash
@@ -44,6 +45,29 @@ def _identity(descriptor: int) -> int:
     # The descriptor is duplicated, since the socket object closes the one it is given.
     with socket.socket(fileno=os.dup(descriptor)) as twin:
         return xxhash.xxh3_64_intdigest(repr(twin.getsockname()).encode())
+
+# %% ../../../nbs/source/loaders/debugging/connections.ipynb #5c1be7a2
+def _holds_a_process_lock(view: TorchView) -> bool:
+    "Whether this worker may now hold one of the dataset's multiprocessing locks."
+    of_the_system = type_if_imported("multiprocessing.synchronize", "SemLock")
+    of_a_manager = type_if_imported("multiprocessing.managers", "AcquirerProxy")
+
+    def may_be_held(lock: Any) -> bool:
+        # A manager does not tell who holds its lock.
+        if isinstance(lock, of_a_manager):
+            return True
+        # This is how often this process has acquired the lock and not released it.
+        # multiprocessing has no public name for it.
+        return lock._semlock._count() > 0
+
+    return bool(find_held(view.item_makers, (of_the_system, of_a_manager), may_be_held))
+
+# %% ../../../nbs/source/loaders/debugging/connections.ipynb #b90d43f6
+def _holds_a_file_lock() -> bool:
+    "Whether this worker has locked a file, as `filelock` does. Only Linux tells."
+    # Each line reads like "1: FLOCK  ADVISORY  WRITE 4021 ...", with the owner's id.
+    table = Path("/proc/locks")
+    return table.exists() and f" WRITE {os.getpid()} " in table.read_text()
 
 # %% ../../../nbs/source/loaders/debugging/connections.ipynb #e08fb138
 class InheritedSockets:
@@ -94,11 +118,8 @@ class InheritedSockets:
         # `Connection` has no `type`, and is one.
         if getattr(connection, "type", socket.SOCK_STREAM) != socket.SOCK_STREAM:
             return
-        # If the dataset holds a lock between processes, the workers may be taking turns
-        # with the connection, which gives each its own reply.
-        process_lock = type_if_imported("multiprocessing.synchronize", "SemLock")
-        locks = find_held(self.view.item_makers, (process_lock,), lambda _: True)
-        if locks:
+        # Workers that take turns with the connection each get their own reply.
+        if _holds_a_process_lock(self.view) or _holds_a_file_lock():
             return
         text = (
             f"Workers share the connection {self._name_of(connection)}, and read each "
