@@ -171,16 +171,26 @@ def test_a_notebook_s_globals_by_text_and_those_of_a_constructor_that_items_call
         class Sample:
             def __init__(self): self.level = int(LEVELS[0])
         KEPT = Sample()
-        def item(): return KEPT.level, make().level, by_text(0), by_statement([])
+        def item(): return KEPT.level, make().level, by_text(0)
         def make(): return Sample()
-        def by_statement(found): return exec("found.append(len(ROWS))") or found
-        ROWS = numpy.ones(50_000)
         def by_text(i): return globals()[f"GAIN_{i}"] + eval("len(LEVELS)") + globals()[f"_BIAS_{i}"]
         _BIAS_0 = 20
         run()
     """
     printed = run_script(tmp_path, code, prelude=SCRIPT.format(method=spawn), quiet=True)
-    assert printed.strip() == "((1, 1, 100023, [50000]), True)"  # Code that computes a name may read any global.
+    assert printed.strip() == "((1, 1, 100023), True)"  # Code that computes a name may read any global.
+
+
+def test_a_global_that_only_exec_reads(spawn, tmp_path):
+    code = """
+        log, LARGE, ROWS = open("log", "w"), [0], numpy.ones(50_000)
+        def item():
+            found = []
+            exec("found.append(len(ROWS))")
+            return found
+        run()
+    """
+    assert run_script(tmp_path, code, prelude=SCRIPT.format(method=spawn), quiet=True).startswith("([50000], ")
 
 
 def test_the_globals_of_a_constructor_that_a_class_method_calls(spawn, tmp_path):
